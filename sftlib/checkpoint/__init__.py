@@ -1,0 +1,1 @@
+"""Writing, finding, verifying and exporting checkpoints."""

@@ -1,0 +1,1 @@
+"""The `sftlib` command: one file for each subcommand."""

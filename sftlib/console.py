@@ -1,0 +1,30 @@
+"""Lines for the person at the terminal: printed by one rank, and never read as markup or escape codes."""
+
+import os
+import re
+import sys
+
+# C0 and C1 controls except tab and newline, the marks that reorder text, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that data cannot drive the terminal."""
+    return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def is_first_rank() -> bool:
+    """Whether this process speaks for the run. It reads the launcher's variables, so it needs no process group."""
+    if "RANK" in os.environ:
+        return os.environ["RANK"] == "0"
+    return all(os.environ.get(name, "0") == "0" for name in ("LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+
+
+def say(message: str) -> None:
+    if is_first_rank():
+        print(printable(message), flush=True)
+
+
+def warn(message: str) -> None:
+    if is_first_rank():
+        print(printable(f"warning: {message}"), file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""From files to loss-masked token sequences, and from those to steps and packs."""

@@ -1,0 +1,62 @@
+"""The one type that every data format is adapted to, and what it becomes once encoded."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Kind = Literal["squad", "pairs", "chat", "text", "tokens"]
+
+NO_ANSWER = "unanswerable"  # the target of a SQuAD v2.0 question that has no answer
+
+
+class BadRow(Exception):
+    """A row that cannot be used. The message names the field and the fix; whoever reads the row adds its place."""
+
+
+class TokenSequence(NamedTuple):
+    """Whole, unshifted ids. The mask is true on each token that the model must produce, so never on the first."""
+
+    input_ids: NDArray[np.int32]
+    loss_mask: NDArray[np.bool_]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Example:
+    """One row of data. `kind` says which fields are set.
+
+    squad   `passage`, `prompt` (the question), `response`, `references`, and `answer_start` where the row has one
+    pairs   `prompt`, `response`, and `system` where the row has one
+    chat    `messages` and `tools`
+    text    `response`
+    tokens  `sequences`
+
+    A message is `{"role", "content"}` with role system, developer, user, assistant or tool, and text content. An
+    assistant's may add `reasoning_content`, `weight` (0 for no loss) and `tool_calls`, each
+    `{"type": "function", "function": {"name", "arguments": <object>}}` with its `id` if it has one. A tool's may add
+    `name` and `tool_call_id`.
+    """
+
+    kind: Kind
+    id: str | None = None
+    system: str | None = None
+    passage: str = ""
+    prompt: str = ""
+    response: str = ""
+    references: tuple[str, ...] = ()  # every accepted answer; none for an unanswerable question
+    answer_start: int | None = None  # in characters of `passage`, as the row gives it; may be wrong
+    messages: tuple[dict[str, Any], ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+    sequences: tuple[TokenSequence, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Question:
+    """What generation is scored on: an example up to its last reply. Its prompt is never cut with the answer's help."""
+
+    id: str
+    kind: Kind
+    prompt: str  # as a person would read it in a table: the question, or the last user turn
+    prompt_ids: NDArray[np.int32]  # whole, even where that is too long to run
+    references: tuple[str, ...]

@@ -1,0 +1,23 @@
+"""The failures that sftlib reports as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SftlibError(Exception):
+    """A failure whose message gives the cause and the fix."""
+
+    exit_status = 1
+
+
+class InputError(SftlibError, ValueError):
+    """The user's flags, files or model cannot be used as given."""
+
+    exit_status = 2
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+    known = list(known)
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"

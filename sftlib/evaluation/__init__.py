@@ -1,0 +1,1 @@
+"""Validation loss, generation, scores and the report."""

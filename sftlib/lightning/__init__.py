@@ -1,0 +1,1 @@
+"""The module, DataModule, strategies, checkpoint IO and callbacks that Lightning runs."""

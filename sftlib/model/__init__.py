@@ -1,0 +1,1 @@
+"""Loading, sharding and running the Hugging Face model, and its optimizer."""

@@ -1,0 +1,43 @@
+"""Which data is read, and how it becomes token sequences."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from sftlib.settings.fields import Settings, option
+
+DEFAULT_MAX_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class DataSettings(Settings):
+    # From Python, a source may also be a `datasets.Dataset`, a `DatasetDict` or a list of dicts.
+    data: tuple[Any, ...] = option(
+        (), "file, folder, glob or hub id to train on; may be repeated (default: the bundled sample)", metavar="SOURCE"
+    )
+    _: KW_ONLY
+    split: str = option("train", "split to train on, with an optional slice such as train[:10]")
+    val_data: tuple[Any, ...] = option((), "data to validate on; may be repeated", metavar="SOURCE")
+    val_split: str | None = option(None, "split to validate on, with an optional slice", metavar="SPLIT")
+    val_fraction: float | None = option(None, "share of the groups to hold out for validation", above=0, below=1)
+    max_train: int = option(0, "train on at most this many examples, taken in whole groups; 0 is all", at_least=0)
+    max_val: int = option(0, "validate on at most this many examples; 0 is all", at_least=0)
+    balance_by: str | None = option(None, "field whose values get even shares of --max-train", metavar="FIELD")
+    format: Literal["auto", "squad", "pairs", "alpaca", "chat", "text", "tokens"] = option(
+        "auto", "layout of a row; auto reads it from the columns"
+    )
+    prompt_column: str | None = option(None, "column with the prompt, dotted for nested fields", metavar="FIELD")
+    response_column: str | None = option(None, "column with the response, dotted for nested fields", metavar="FIELD")
+    prompt_template: str | None = option(None, "prompt built from columns, such as 'Translate: {src}'")
+    prompt_style: Literal["auto", "plain", "chat"] = option(
+        "auto", "auto uses the chat template where the tokenizer has one"
+    )
+    chat_template: str | None = option(None, "a Jinja file, or another model to take it from", metavar="FILE|MODEL")
+    chat_template_kwargs: dict[str, Any] | None = option(None, "variables for the chat template", metavar="JSON")
+    train_on: Literal["assistant", "last", "all"] = option("assistant", "which turns carry loss")
+    max_length: int | None = option(
+        None, f"longest sequence, in tokens (default: {DEFAULT_MAX_LENGTH}, or the model's limit if lower)", at_least=2
+    )
+    overlong: Literal["skip", "truncate", "error"] | None = option(
+        None, "what to do with a longer example (default: skip, but stop if that loses over 10% of the examples)"
+    )
+    on_bad_row: Literal["error", "skip"] = option("error", "what to do with a row that cannot be used")

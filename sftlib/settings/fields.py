@@ -1,0 +1,140 @@
+"""How a setting is declared and checked. Flags, the fiddle config and the public classes all read these fields."""
+
+import dataclasses
+import functools
+import inspect
+import math
+import os
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+
+from sftlib.errors import InputError, did_you_mean
+
+P = ParamSpec("P")
+S = TypeVar("S", bound="Settings")
+T = TypeVar("T")
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a JSON object"}
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    metavar: str | None = None,
+    at_least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    flag: bool = True,
+) -> Any:
+    """A dataclass field with its help and bounds. With `flag=False` only `--set` and Python reach it."""
+    rules = {"help": help, "metavar": metavar, "at_least": at_least, "above": above, "below": below, "flag": flag}
+    return dataclasses.field(default=default, metadata=rules)
+
+
+def flag_name(field: dataclasses.Field) -> str:
+    return "--" + field.name.replace("_", "-") if field.metadata["flag"] else field.name
+
+
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the one type."""
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def describe(hint: Any) -> str:
+    """A type in the words of an error message."""
+    words: list[str] = []
+    for kind in alternatives(hint):
+        origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+        if origin is Literal:
+            words += arguments
+        elif origin is tuple:
+            words.append("a list" if ... in arguments else f"a list of {len(arguments)} numbers")
+        elif kind is not type(None):
+            words.append(_KINDS.get(origin or kind, "a function"))
+    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    """`value` as the type `hint`, or a TypeError. Only lossless changes are made, such as a path to its text."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    for kind in alternatives(hint):
+        origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+        if kind is Any:
+            return value
+        if origin is Literal:
+            if isinstance(value, str) and value in arguments:
+                return value
+        elif origin is tuple:
+            # A list of dicts is one source of rows, not a list of sources.
+            several = isinstance(value, list | tuple) and not (value and isinstance(value[0], dict))
+            items = list(value) if several else [] if value is None else [value]
+            if ... in arguments or len(items) == len(arguments):
+                return tuple(_convert(item, arguments[0]) for item in items)
+        elif isinstance(value, bool) and kind is not bool:
+            continue
+        elif kind is float and isinstance(value, int | float):
+            if math.isfinite(value):
+                return float(value)
+        elif isinstance(value, origin or kind):
+            return value
+    raise TypeError
+
+
+@functools.cache
+def hints(settings: type) -> dict[str, Any]:
+    return typing.get_type_hints(settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A group of settings that checks each value's type and bounds as it is made."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value, hint = flag_name(field), getattr(self, field.name), hints(type(self))[field.name]
+            try:
+                value = _convert(value, hint)
+            except TypeError:
+                raise InputError(f"{name} must be {describe(hint)}, not {value!r}") from None
+            object.__setattr__(self, field.name, value)
+            for number in value if isinstance(value, tuple) else (value,):
+                if isinstance(number, int | float):
+                    _check_bounds(name, number, field)
+
+
+def _check_bounds(name: str, value: float, field: dataclasses.Field) -> None:
+    at_least, above, below = (field.metadata[rule] for rule in ("at_least", "above", "below"))
+    if at_least is not None and value < at_least:
+        raise InputError(f"{name} must be at least {at_least}, not {value}")
+    if above is not None and value <= above:
+        raise InputError(f"{name} must be above {above}, not {value}")
+    if below is not None and value >= below:
+        raise InputError(f"{name} must be below {below}, not {value}")
+
+
+def as_keywords(*groups: Settings) -> dict[str, Any]:
+    """The groups' values by name. Unlike `dataclasses.asdict`, it copies no data set."""
+    return {field.name: getattr(group, field.name) for group in groups for field in dataclasses.fields(group)}
+
+
+def takes(settings: Callable[P, S]) -> Callable[[Callable[[T, S], None]], Callable[Concatenate[T, P], None]]:
+    """Give `__init__(self, settings)` the signature of the settings class, so that callers pass plain keywords."""
+    signature = inspect.signature(settings)
+
+    def decorate(init: Callable[[T, S], None]) -> Callable[Concatenate[T, P], None]:
+        @functools.wraps(init)
+        def with_keywords(self: T, /, *args: P.args, **kwargs: P.kwargs) -> None:
+            for name in kwargs.keys() - signature.parameters.keys():
+                hint = did_you_mean(name, signature.parameters)
+                raise InputError(f"{type(self).__name__} has no setting {name}; {hint}")
+            init(self, settings(*args, **kwargs))
+
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        with_keywords.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
+        return with_keywords
+
+    return decorate
