@@ -1,0 +1,27 @@
+"""The wording of prompts and targets where there is no chat template."""
+
+from sftlib.data.example import Example
+
+QUESTION_LABEL = " Question:"
+
+
+def squad_prompt(passage: str, question: str) -> str:
+    """A passage and its question. The passage comes first, so that its questions share it."""
+    return f"Context: {passage}{QUESTION_LABEL} {question}"
+
+
+def plain_prompt(example: Example) -> str:
+    """A pair's prompt is kept as it is, after its system text and a blank line if it has one."""
+    prompt = f"{squad_prompt(example.passage, example.prompt)} Answer:" if example.kind == "squad" else example.prompt
+    return f"{example.system}\n\n{prompt}" if example.system else prompt
+
+
+def plain_target(example: Example) -> str:
+    """The response, after a space unless the pair has whitespace of its own at the join.
+
+    "2+2?", "4" -> " 4"        "Answer: ", "Paris" -> "Paris"        "Poem:", "\\nRoses" -> "\\nRoses"
+    """
+    if example.kind == "squad":
+        return " " + example.response.strip()
+    joined = example.prompt[-1:].strip() and example.response[:1].strip()
+    return " " + example.response if joined else example.response

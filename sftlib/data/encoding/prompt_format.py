@@ -1,0 +1,62 @@
+"""How a model was prompted in training, saved beside its weights so that inference can do the same."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from sftlib.data.encoding.plain import squad_prompt
+from sftlib.data.example import Kind
+from sftlib.errors import InputError
+
+FILE_NAME = "prompt_format.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptFormat:
+    """The chat template itself is not here: it is saved with the tokenizer."""
+
+    style: Literal["plain", "chat"]
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    prompt_template: str | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    kind: Kind | None = None  # of the training data, where known
+    date: str | None = None  # the day that the chat template printed in training, if it prints one; see `Encoder`
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        text = json.dumps(dataclasses.asdict(self), indent=2)
+        Path(folder, FILE_NAME).write_text(text + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self | None:
+        """The format saved in `folder`, or None where there is none, as for a model that was trained elsewhere."""
+        path = Path(folder, FILE_NAME)
+        if not path.is_file():
+            return None
+        try:
+            saved = json.loads(path.read_text(encoding="utf-8"))
+            if saved["style"] not in ("plain", "chat"):
+                raise ValueError(f"unknown style {saved['style']!r}")
+            return cls(**saved | {"stop_token_ids": tuple(saved["stop_token_ids"])})
+        except (ValueError, TypeError, KeyError) as error:
+            raise InputError(
+                f"{path} is damaged or from a newer sftlib ({type(error).__name__}: {error}); "
+                "restore it, or delete it and give the prompt flags"
+            ) from error
+
+    def describe(self, kind: Kind | None = None) -> str:
+        """The prompt for data of this kind, in one line."""
+        kind = kind or self.kind
+        if kind == "tokens":
+            return "none; the rows' own ids and masks"
+        if kind == "text":
+            return "none; the whole text is the target"
+        prompt = squad_prompt("{context}", "{question}") if kind == "squad" else self.prompt_template or "{prompt}"
+        if self.style == "plain":
+            return f"plain, {prompt + ' Answer:' if kind == 'squad' else prompt!r}"
+        variables = f" with {json.dumps(self.chat_template_kwargs)}" if self.chat_template_kwargs else ""
+        dated = f", dated {self.date}" if self.date else ""
+        turn = "" if kind == "chat" else f", user turn {prompt!r}"
+        return f"chat template{variables}{dated}{turn}"
