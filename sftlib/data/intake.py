@@ -1,0 +1,100 @@
+"""A source's rows as numbered examples, with every row that cannot be used accounted for."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import xxhash
+
+from sftlib.data.example import BadRow, Example
+from sftlib.data.formats import choose_format, lookup
+from sftlib.data.sources import Row, Source
+from sftlib.errors import InputError
+from sftlib.settings.data import DataSettings
+
+FIRST_ROWS = 100  # read to detect the format
+NAMED_BAD_ROWS = 5  # the rest are only counted
+
+
+class Item(NamedTuple):
+    number: int  # from 1, counting bad rows too
+    place: str
+    example: Example | BadRow
+    balance_value: str
+
+
+@dataclass
+class BadRows:
+    count: int = 0
+    first: list[str] = field(default_factory=list)
+
+    def add(self, message: str) -> None:
+        self.count += 1
+        if len(self.first) < NAMED_BAD_ROWS:
+            self.first.append(message)
+
+    def enforce(self, settings: DataSettings) -> None:
+        if self.count and settings.on_bad_row == "error":
+            raise InputError(f"{self.first[0].rstrip('.')}. To leave out such rows, pass --on-bad-row skip")
+
+    def warnings(self, name: str) -> list[str]:
+        if not self.count:
+            return []
+        rest = [f"and {self.count - len(self.first):,} more"] if self.count > len(self.first) else []
+        return ["\n  ".join([f"skipped {counted(self.count, 'bad row')} of {name}:", *self.first, *rest])]
+
+
+class Intake:
+    """One pass over a source, in the format that its first rows show."""
+
+    def __init__(self, source: Source, settings: DataSettings) -> None:
+        rows = iter(source.rows())
+        first = list(itertools.islice(rows, FIRST_ROWS))
+        if not first:
+            raise InputError(f"{source.name} has no rows; check the file, and the split if you gave one")
+        self._adapter = choose_format(first, settings, source.name)
+        self._rows = itertools.chain(first, rows)
+        self._balance_by = settings.balance_by
+        self.format: str = self._adapter.description
+
+    def __iter__(self) -> Iterator[Item]:
+        for number, row in enumerate(self._rows, 1):
+            try:
+                item = Item(number, str(row.place), self._adapter(row), self._balance_value(row))
+            except BadRow as bad:
+                item = Item(number, str(row.place), bad, "")
+            yield item
+
+    def _balance_value(self, row: Row) -> str:
+        if self._balance_by is None:
+            return ""
+        value = lookup(row.fields, self._balance_by)
+        if value is None:
+            raise BadRow(f"the field {self._balance_by}, which --balance-by names, is missing")
+        text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
+        return text.encode(errors="backslashreplace").decode()
+
+
+def content_key(example: Example) -> int:
+    """Equal for examples that say the same, whatever their ids."""
+    structure: Any = ""
+    if example.kind in ("chat", "tokens"):
+        sequences = [[xxhash.xxh3_64_intdigest(array.tobytes()) for array in pair] for pair in example.sequences]
+        structure = json.dumps([example.messages, example.tools, sequences], sort_keys=True, default=str)
+    parts = (example.kind, example.system or "", example.passage, example.prompt, example.response, structure)
+    return _hash("\0".join(parts))
+
+
+def group_key(example: Example) -> int:
+    """Equal for examples that must not be on both sides of a validation split: on one passage, or else identical."""
+    return _hash(example.passage) if example.passage else content_key(example)
+
+
+def _hash(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
