@@ -28,10 +28,12 @@ def option(
     above: float | None = None,
     below: float | None = None,
     flag: bool = True,
+    aliases: tuple[str, ...] = (),
 ) -> Any:
     """A dataclass field with its help and bounds. With `flag=False` only `--set` and Python reach it."""
-    rules = {"help": help, "metavar": metavar, "at_least": at_least, "above": above, "below": below, "flag": flag}
-    return dataclasses.field(default=default, metadata=rules)
+    bounds = {"at_least": at_least, "above": above, "below": below}
+    spelling = {"help": help, "metavar": metavar, "flag": flag, "aliases": aliases}
+    return dataclasses.field(default=default, metadata=bounds | spelling)
 
 
 def flag_name(field: dataclasses.Field) -> str:

@@ -1,0 +1,77 @@
+"""The entry point: choose a subcommand, and turn a known failure into one message and an exit status."""
+
+import contextlib
+import hashlib
+import importlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from sftlib import __version__
+from sftlib.cli.flags import Parser
+from sftlib.console import is_first_rank, printable
+from sftlib.errors import InputError, SftlibError, did_you_mean
+
+COMMANDS = {
+    "train": "Fine-tune a model.",
+    "data": "Show what would be trained on, without loading weights.",
+    "export": "Write a plain model folder from a run, a checkpoint or an adapter.",
+    "verify": "Check that a checkpoint or an export is complete, undamaged and loadable.",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    return reporting(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
+
+
+def _dispatch(arguments: list[str]) -> int | None:
+    name = arguments[0] if arguments else "--help"
+    if name == "--version":
+        print(f"sftlib {__version__}")
+    elif name in ("-h", "--help"):
+        print("usage: sftlib COMMAND [--help] ...\n\nSupervised fine-tuning of Hugging Face causal language models.\n")
+        print("\n".join(f"  {command:10}{job}" for command, job in COMMANDS.items()))
+    elif name not in COMMANDS:
+        raise InputError(f"unknown command {name}; {did_you_mean(name, COMMANDS)}")
+    else:
+        command = importlib.import_module(f"sftlib.cli.{name}")
+        parser = Parser(prog=f"sftlib {name}", description=COMMANDS[name])
+        command.add_arguments(parser)
+        parsed = parser.parse(arguments[1:])
+        if getattr(parsed, "offline", False):
+            go_offline()
+        return command.run(parsed)
+    return 0
+
+
+def go_offline() -> None:
+    """The libraries read these as they are imported, and then make no request of their own."""
+    os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+
+def reporting(command: Callable[[], int | None]) -> int:
+    try:
+        return command() or 0
+    except SftlibError as error:
+        if _is_first_to_report(str(error)):
+            print(printable(f"error: {error}"), file=sys.stderr, flush=True)
+        else:
+            time.sleep(2)  # a launcher kills every rank when one exits, so let the one that speaks finish
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+
+
+def _is_first_to_report(message: str) -> bool:
+    """One rank prints a failure. Under torchrun that is the first to meet it, as rank 0 may be slower or unaffected."""
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # <attempt's folder>/<local rank>/error.json
+        marker = Path(error_file).parent.parent / hashlib.sha256(message.encode(errors="replace")).hexdigest()
+        with contextlib.suppress(OSError):
+            try:
+                marker.touch(exist_ok=False)
+            except FileExistsError:
+                return False
+            return True
+    return is_first_rank()

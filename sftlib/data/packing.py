@@ -1,0 +1,93 @@
+"""Split a step's sequences across ranks, then each rank's share into packs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from sftlib.data import tree
+from sftlib.data.example import TokenSequence
+from sftlib.data.tree import Integers, Pack
+from sftlib.settings.execution import Packing
+
+# What a pack costs besides its tokens, in tokens: a fixed part (reading the weights, adding up their gradients), and
+# attention over the whole square, which costs as much as the tokens themselves at this size.
+PACK_OVERHEAD = 128
+SQUARE_EQUALS_TOKENS_AT = 3000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packer:
+    packing: Packing
+    budget: int  # tokens in a pack; a longer sequence gets a pack of its own
+    alone_above: int | None = None  # so does a sequence longer than this
+
+    def packs(self, sequences: Sequence[TokenSequence], rank: int = 0, ranks: int = 1) -> list[Pack]:
+        """This rank's packs, at least one. Together the ranks' packs hold each target of `sequences` once."""
+        ordered = tree.in_tree_order(sequence for sequence in sequences if sequence.loss_mask.any())
+        cuts = split_evenly(*self._lengths_and_shared(ordered), ranks)
+        share = ordered[cuts[rank] : cuts[rank + 1]]
+        packs = [tree.alone(sequence) for sequence in share if self._is_alone(sequence)]
+        share = [sequence for sequence in share if not self._is_alone(sequence)]
+        if self.packing == "none":
+            share.sort(key=lambda sequence: -len(tree.inputs(sequence)))
+        packs += [self.pack(share[start:end]) for start, end in pairwise(self._cut_into_packs(share))]
+        return packs or [tree.filler()]
+
+    def pack(self, sequences: Sequence[TokenSequence]) -> Pack:
+        if len(sequences) == 1:
+            return tree.alone(sequences[0])
+        return tree.pad(sequences) if self.packing == "none" else tree.merge(sequences, self.packing)
+
+    def _is_alone(self, sequence: TokenSequence) -> bool:
+        return len(sequence.input_ids) > min(self.budget, self.budget if self.alone_above is None else self.alone_above)
+
+    def _lengths_and_shared(self, sequences: Sequence[TokenSequence]) -> tuple[Integers, Integers]:
+        lengths = np.array([len(tree.inputs(sequence)) for sequence in sequences], np.int64)
+        if self.packing != "tree":
+            return lengths, np.zeros_like(lengths)
+        can_share = np.array([not self._is_alone(sequence) for sequence in sequences], np.bool_)
+        return lengths, tree.shared_lengths(sequences) * can_share * np.roll(can_share, 1)
+
+    def _cut_into_packs(self, sequences: Sequence[TokenSequence]) -> list[int]:
+        """The cheapest cuts within the budget. They fall between passages where they can, as that repeats least."""
+        lengths, shared = self._lengths_and_shared(sequences)
+        computed = np.concatenate([[0], np.cumsum(lengths - shared)])
+        cheapest, last_cut = np.zeros(len(sequences) + 1), [0]
+        for end in range(1, len(sequences) + 1):
+            if self.packing == "none":
+                sizes, widths = (end - np.arange(end)) * lengths[:end], lengths[:end]
+            else:
+                sizes = widths = computed[end] - computed[:end] + shared[:end]
+            costs = cheapest[:end] + PACK_OVERHEAD + sizes * (1 + widths / SQUARE_EQUALS_TOKENS_AT)
+            last_cut.append(int(np.where(sizes <= self.budget, costs, np.inf).argmin()))
+            cheapest[end] = costs[last_cut[end]]
+        cuts = [len(sequences)]
+        while cuts[-1]:
+            cuts.append(last_cut[cuts[-1]])
+        return cuts[::-1]
+
+
+def split_evenly(lengths: Integers, shared: Integers, ranks: int) -> list[int]:
+    """The `ranks + 1` cuts that leave the busiest rank least to do. A rank pays again for the prefix it starts in.
+
+    lengths  10 10 10 4      on 2 ranks
+    shared    0  8  8 0
+    cuts     0, 2, 4         12 tokens and 14
+    """
+    computed = np.concatenate([[0], np.cumsum(lengths - shared)])
+
+    def cuts_within(load: int) -> list[int]:
+        cuts = [0]
+        for _ in range(ranks):
+            start = cuts[-1]
+            limit = load + computed[start] - (shared[start] if start < len(lengths) else 0)
+            cuts.append(int(computed.searchsorted(limit, side="right")) - 1)
+        return cuts
+
+    low, high = int(lengths.max(initial=0)), int(computed[-1])
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if cuts_within(middle)[-1] == len(lengths) else (middle + 1, high)
+    return cuts_within(low)

@@ -1,0 +1,92 @@
+"""A step's gradient: added up over its packs and ranks, measured and clipped."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from sftlib.data.tree import Pack
+from sftlib.model.loss import summed_loss
+from sftlib.model.network import Network
+from sftlib.model.placement import copies, local
+
+BUCKET = 2**24  # elements in one all-reduce
+
+
+@dataclass(frozen=True)
+class Measured:
+    loss: float
+    grad_norm: float
+    computed_tokens: int
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+
+class Gradients:
+    """FSDP reduces the gradients of sharded parameters. The others live in one buffer, all-reduced once a step.
+
+    That stands in for DistributedDataParallel, which reorders its buckets after a process's first step, so that on
+    three ranks or more a resumed run would round differently. A parameter that a step does not use gets zeros.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.parameters = list(network.trainable().values())
+        self.sharded = [parameter for parameter in self.parameters if isinstance(parameter, DTensor)]
+        self.replicated = [parameter for parameter in self.parameters if not isinstance(parameter, DTensor)]
+        self.buffer = torch.empty(sum(p.numel() for p in self.replicated), device=network.placement.device)
+
+    def compute(self, packs: list[Pack], target_tokens: int) -> Measured:
+        """Leave in `.grad` the gradient of the whole step's summed loss, divided by its `target_tokens`."""
+        placement = self.network.placement
+        scale = placement.data_ranks if self.sharded else 1  # FSDP takes the mean over the ranks
+        self._zero()
+        total = torch.zeros((), dtype=torch.float64, device=placement.device)
+        with self.network.frozen_weights():
+            for pack in packs:
+                loss = summed_loss(self.network, pack)
+                (loss * (scale / target_tokens)).backward()
+                total += loss.detach()
+        for bucket in self.buffer.split(BUCKET):
+            placement.add_up(bucket.div_(scale) if scale > 1 else bucket)
+        for parameter in self.sharded:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return self._measure(total / target_tokens, sum(pack.size for pack in packs))
+
+    def clip(self, norm: float, limit: float) -> None:
+        if 0 < limit < norm:
+            for gradient in (self.buffer, *(local(p.grad) for p in self.sharded if p.grad is not None)):
+                gradient.mul_(limit / (norm + 1e-6))
+
+    def drop(self) -> None:
+        """With no gradient, the optimizer leaves a parameter and its state as they are."""
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _zero(self) -> None:
+        self.drop()
+        views = self.buffer.zero_().split([parameter.numel() for parameter in self.replicated])
+        for parameter, view in zip(self.replicated, views, strict=True):
+            parameter.grad = view.view_as(parameter)
+
+    def _measure(self, loss: Tensor, computed_tokens: int) -> Measured:
+        """One all-reduce, and the step's only wait for the device."""
+        world_size = dist.get_world_size() if self.network.placement.mesh else 1
+        gradients = [self.buffer, *(parameter.grad for parameter in self.sharded if parameter.grad is not None)]
+        squares = sum(_sum_of_squares(local(gradient)) / copies(gradient, world_size) for gradient in gradients)
+        totals = torch.stack([loss, torch.as_tensor(squares), torch.full_like(loss, computed_tokens)])
+        loss_value, squares_value, tokens = self.network.placement.add_up(totals).tolist()
+        return Measured(loss_value, math.sqrt(squares_value), round(tokens))
+
+
+def _sum_of_squares(tensor: Tensor, run: int = 4096) -> Tensor:
+    """In short runs, as an fp32 sum over millions of elements loses digits, and a float64 copy is slow."""
+    flat = tensor.flatten()
+    body, tail = flat.tensor_split([len(flat) - len(flat) % run])
+    return body.view(-1, run).norm(dim=1).double().square().sum() + tail.double().square().sum()

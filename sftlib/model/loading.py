@@ -1,0 +1,125 @@
+"""Load a model's weights, whole or straight into shards."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging as transformers_logging
+
+from sftlib.console import say, warn
+from sftlib.errors import InputError
+from sftlib.model import sharding
+from sftlib.model.network import Network
+from sftlib.model.placement import Placement
+from sftlib.model.source import ModelSource, explaining_failures, hub_options
+from sftlib.settings.execution import Precision
+
+
+def load_network(
+    source: ModelSource,
+    placement: Placement,
+    precision: Precision,
+    *,
+    dtype: torch.dtype = torch.float32,
+    vocabulary: int = 0,
+) -> Network:
+    """The model with weights in `dtype`, and embeddings grown to hold `vocabulary` tokens."""
+    settings = source.settings
+    options = hub_options(settings) | {"config": source.config, "dtype": dtype}
+    if settings.attn_implementation:
+        options["attn_implementation"] = settings.attn_implementation
+    with explaining_failures(settings):
+        network, report = _load(AutoModelForCausalLM, source.name, options, source, placement, precision, vocabulary)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"--model {source.name} has no weights for {_some(missing)}, which would start at random; "
+            "choose a model that was saved as a causal language model"
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        warn(f"{source.name} has weights that a causal language model does not use; left out: {_some(unused)}")
+    return network
+
+
+def load_like(network: Network, folder: Path, dtype: torch.dtype, *, own_config: bool) -> Network:
+    """The weights in `folder`, placed as `network`'s are. No code comes from the folder, as the class is given."""
+    options: dict[str, Any] = {"dtype": dtype, "use_safetensors": True, "local_files_only": True}
+    if not own_config:
+        options["config"] = copy.deepcopy(network.model.config)
+    twin, report = _load(type(network.model), str(folder), options, network.source, network.placement, "fp32", 0)
+    require_exact_keys(folder, report)
+    return twin
+
+
+def require_exact_keys(folder: Path, report: dict[str, Any]) -> None:
+    for kind in ("missing", "unexpected", "mismatched"):
+        if keys := sorted(map(str, report[f"{kind}_keys"])):
+            raise InputError(f"{folder} does not fit its model: it has {kind} weights: {_some(keys)}")
+
+
+def _load(
+    model_class: Any,
+    name: str,
+    options: dict[str, Any],
+    source: ModelSource,
+    placement: Placement,
+    precision: Precision,
+    vocabulary: int,
+) -> tuple[Network, dict[str, Any]]:
+    network = Network(None, source, placement, precision)
+
+    def must_grow() -> bool:
+        return vocabulary > network.model.get_input_embeddings().weight.shape[0]
+
+    def prepare(model: Any) -> None:
+        network.model = model
+        if placement.sharded:
+            sharding.shard_blocks(network)
+            if not must_grow():
+                sharding.shard_root(network)
+
+    try:
+        with quietly(), sharding.before_weights_load(prepare) as hook:
+            model, report = model_class.from_pretrained(
+                name, **options, **hook, device_map={"": placement.device}, output_loading_info=True
+            )
+    except SafetensorError as error:
+        raise InputError(f"the weights of {name} are damaged ({error}); download or copy them again") from error
+    vars(model.config).pop("distributed_config", None)
+    if must_grow():
+        _grow_embeddings(model, vocabulary)
+        if placement.sharded:
+            sharding.shard_root(network)
+    return network.eval(), report
+
+
+def _grow_embeddings(model: Any, vocabulary: int) -> None:
+    """New rows start as the mean of the old ones, so every rank gets the same and the old predictions barely move."""
+    old = model.get_input_embeddings().weight.shape[0]
+    model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    with torch.no_grad():
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            for parameter in layer.parameters():
+                parameter[old:] = parameter[:old].mean(0)
+    say(f"The tokenizer has {vocabulary - old} more tokens than the model, so the embeddings grow to {vocabulary:,}.")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' progress bar and load report, which every rank would print. Callers read the report."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    hook = transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        transformers_logging.set_tqdm_hook(hook)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,49 @@
+"""The attention mask of a prefix tree, in the form that a model's config calls for."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A dense mask and its attention grow with the square of a pack, so tree and flat packs stop at this many tokens.
+DENSE_MASK_TOKENS = 8192
+
+
+def visible(subtree_end: Tensor) -> Tensor:
+    """[query, key]: whether the key is the query or one of its ancestors."""
+    places = torch.arange(len(subtree_end), device=subtree_end.device)
+    return (places <= places[:, None]) & (places[:, None] < subtree_end)
+
+
+def attention_masks(config: Any, sees: Tensor, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Any:
+    """`sees`, narrowed to each layer's window by the positions of the `queries` and `keys`.
+
+    It is one tensor, or a dict by layer type where layers differ. The mask is additive, because eager attention adds
+    whatever it is given to the scores, so a boolean one would hide nothing.
+    """
+    config = config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
+    masks = {}
+    for kind in dict.fromkeys(kinds):
+        allowed = sees
+        if kind == "sliding_attention":
+            allowed = sees & (queries[:, None] - window < keys)
+        elif kind == "chunked_attention":
+            allowed = sees & (queries[:, None] // config.attention_chunk_size == keys // config.attention_chunk_size)
+        mask = torch.full(sees.shape, torch.finfo(dtype).min, dtype=dtype, device=sees.device)
+        masks[kind] = mask.masked_fill_(allowed, 0)[None, None]
+    return masks if len(masks) > 1 else masks.popitem()[1]
+
+
+def rope_threshold(config: Any) -> int | None:
+    """The length past which the rotary embedding changes for a whole forward pass, neighbours included."""
+    config = config.get_text_config()
+    parameters = getattr(config, "rope_parameters", None) or {}
+    thresholds = []
+    for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
+        if rope.get("rope_type") == "longrope":
+            thresholds.append(rope["original_max_position_embeddings"])
+        elif "dynamic" in rope.get("rope_type", ""):
+            thresholds.append(config.max_position_embeddings)
+    return min(thresholds, default=None)

@@ -1,0 +1,67 @@
+"""A Hugging Face model, placed on its devices and ready to run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from sftlib.model.placement import Placement
+from sftlib.model.source import ModelSource
+from sftlib.settings.execution import Precision
+
+T = TypeVar("T")
+
+
+class Network(nn.Module):
+    """The root of FSDP. It owns the embedding and the head, so they are whole for all of `forward`, loss included."""
+
+    def __init__(self, model: Any, source: ModelSource, placement: Placement, precision: Precision) -> None:
+        super().__init__()
+        self.model = model
+        self.source = source
+        self.placement = placement
+        self.precision = precision
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def forward(self, work: Callable[["Network"], T]) -> T:
+        with torch.autocast(self.placement.device.type, torch.bfloat16, enabled=self.precision == "bf16"):
+            return work(self)
+
+    @contextmanager
+    def frozen_weights(self) -> Iterator[None]:
+        """A stretch in which no weight changes, so that each is cast to bf16 once and not for every pack.
+
+        Autocast keeps its casts until the outermost context ends, even a disabled one.
+        """
+        with torch.autocast(self.placement.device.type, enabled=False):
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Dropout and gradients off. Afterwards the model is as it was, even if a forward pass failed."""
+        was_training = self.training
+        self.eval()
+        try:
+            with torch.no_grad(), self.frozen_weights():
+                yield
+        finally:
+            self.train(was_training)
+            if isinstance(self, FSDPModule):
+                self.reset_iter_state()  # with no backward pass, the root's parameters would stay gathered
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def weights(self) -> dict[str, Tensor]:
+        """What a checkpoint saves: parameters and persistent buffers, a tied one under the name that it loads from."""
+        tied = self.model.all_tied_weights_keys or {}
+        state = self.model.state_dict(keep_vars=True)
+        skipped = {name for name, source in tied.items() if state.get(name) is state.get(source)}
+        skipped.update(self.model._keys_to_ignore_on_save or ())
+        return {name: tensor for name, tensor in state.items() if name not in skipped}

@@ -1,0 +1,174 @@
+"""Find out which packing a model gets right, by trying each on the live model, back end and device.
+
+Matching separate forward passes is a sharp test in fp32, but bf16 hides small faults in its rounding. So three more
+checks are exact in any precision: no gradient reaches a token that should be unseen, positions change the output,
+and a lone sequence under our mask gives what it gives under the model's own.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sftlib.data import tree
+from sftlib.data.example import TokenSequence
+from sftlib.data.packing import Packer
+from sftlib.data.tree import Pack
+from sftlib.errors import InputError
+from sftlib.model import masks
+from sftlib.model.loading import quietly
+from sftlib.model.loss import logits_at, model_inputs
+from sftlib.model.network import Network
+from sftlib.ranks import Ranks
+from sftlib.settings.execution import Packing
+
+PACKINGS: tuple[Packing, ...] = ("tree", "flat", "none")
+TOLERANCE = {"fp32": 1e-4, "bf16": 0.1}  # relative error of a sequence's logits
+SAME_ARITHMETIC = 1e-4  # the same, between two passes of equal shapes, in any precision
+TRUNK, SHORT = 4, 12  # tokens that the probe's sequences share, and the length of the short ones
+
+
+@dataclass(frozen=True)
+class Verdict:
+    packer: Packer
+    refused: dict[Packing, str]  # the faster packings that failed, and why
+
+
+def choose_packing(
+    network: Network, candidates: tuple[Packing, ...], budget: int, tokens: np.ndarray, longest: int, ranks: Ranks
+) -> Verdict:
+    """The first candidate that passes on all ranks. `tokens` is text from the run, and `longest` its longest sequence."""
+    threshold = masks.rope_threshold(network.model.config)
+    highest = min(max(SHORT, min(longest, budget, masks.DENSE_MASK_TOKENS)), threshold or longest + SHORT)
+    probe = _Probe(network, tokens, highest, min(budget, masks.DENSE_MASK_TOKENS))
+
+    def failure_of(check: Callable[[], str | None]) -> str | None:
+        return next(filter(None, ranks.gather(_attempt(network, check))), None)
+
+    if failure := failure_of(probe.causality):
+        raise InputError(f"--model {network.source.name} cannot be trained as a causal language model: {failure}")
+    refused: dict[Packing, str] = {}
+    for packing in candidates:
+        packer = Packer(packing=packing, budget=budget if packing == "none" else probe.budget, alone_above=threshold)
+        if (failure := failure_of(lambda: probe.check(packer))) is None:  # noqa: B023 (called at once)
+            return Verdict(packer, refused)
+        refused[packing] = failure
+    if "none" in refused:
+        return Verdict(Packer(packing="none", budget=budget, alone_above=0), refused)
+    raise InputError(f"--packing {packing} would be wrong for {network.source.name}: {failure}; use --packing auto")
+
+
+def _attempt(network: Network, check: Callable[[], str | None]) -> str | None:
+    try:
+        with quietly(), network.evaluating():
+            return check()
+    except (torch.OutOfMemoryError, torch.distributed.DistError):
+        raise
+    except Exception as error:
+        return f"the model raises {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
+    finally:
+        network.zero_grad()
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """Each check returns what is wrong, or None."""
+
+    network: Network
+    tokens: np.ndarray
+    highest: int
+    budget: int
+
+    def causality(self) -> str | None:
+        ids = self._sequence(0, SHORT).input_ids
+        early = (np.arange(len(ids)) > 0) & (np.arange(len(ids)) <= len(ids) // 2)
+        pack = tree.alone(TokenSequence(ids, early))
+        if not self._reached(pack)[len(ids) // 2 :].any():
+            return None
+        # A recurrent layer's backward pass may leave rounding where it should leave zeros, so look at the output too.
+        changed = pack.input_ids.copy()
+        changed[0, len(ids) // 2 :] = (changed[0, len(ids) // 2 :] + 1) % (self.tokens.max() + 1)
+        moved = _error(self._logits(replace(pack, input_ids=changed)), self._logits(pack)).max()
+        return "its predictions depend on later tokens" if moved > SAME_ARITHMETIC else None
+
+    def check(self, packer: Packer) -> str | None:
+        small = [self._sequence(1, SHORT), self._sequence(2, SHORT - 3, trunk=0), self._sequence(3, SHORT)]
+        if packer.packing == "tree":
+            small[1], small[2] = small[2], small[1]  # a tree shares only between neighbours
+            return self._isolation(packer, small) or self._positions(small) or self._window() or self._match(packer)
+        return self._isolation(packer, small) or self._match(packer)
+
+    def _isolation(self, packer: Packer, sequences: list[TokenSequence]) -> str | None:
+        pack = packer.pack(sequences)
+        first = int(sequences[0].loss_mask.sum())
+        later = replace(pack, target_places=pack.target_places[first:], target_ids=pack.target_ids[first:])
+        if pack.subtree_end is None:
+            may_reach = torch.arange(pack.size) >= pack.input_ids.shape[1]
+        else:
+            may_reach = masks.visible(torch.as_tensor(pack.subtree_end))[later.target_places].any(0)
+        return "examples in a pack see each other" if (self._reached(later) & ~may_reach).any() else None
+
+    def _positions(self, sequences: list[TokenSequence]) -> str | None:
+        pack = tree.merge(sequences, "tree")
+        moved = self._logits(pack, position_ids=torch.zeros_like(model_inputs(self.network, pack)["position_ids"]))
+        return "the model ignores position ids" if torch.equal(moved, self._logits(pack)) else None
+
+    def _window(self) -> str | None:
+        """The last token is marked as padding, which makes the model build its mask and so use the same kernel."""
+        long = self._sequence(0, self.highest)
+        ours = tree.merge([TokenSequence(np.append(long.input_ids, 0), np.append(long.loss_mask, True))], "tree")
+        ours = replace(ours, target_places=ours.target_places[:-1])
+        theirs = replace(ours, layout="padded", positions=None, subtree_end=None, lengths=np.array([ours.size - 1]))
+        error = _error(self._logits(ours), self._logits(theirs)).max()
+        return None if error <= SAME_ARITHMETIC else f"the model's own attention mask differs (error {error:.2g})"
+
+    def _match(self, packer: Packer) -> str | None:
+        """A full pack, with the highest position, and a short branch as far from its trunk as any will be."""
+        length = self.highest if packer.packing != "none" else min(self.highest, max(SHORT, self.budget // 3))
+        checked = [self._sequence(0, length), self._sequence(1, SHORT), self._sequence(2, SHORT - 3, trunk=0)]
+        spare = (self.budget - 2 * SHORT) // length - 1 if packer.packing != "none" else 0
+        filling = [self._sequence(3 + number, length) for number in range(min(spare, 16))]
+        sequences = [*filling, *checked]
+        counts = [int(sequence.loss_mask.sum()) for sequence in sequences]
+        packed = self._logits(packer.pack(sequences)).split(counts)[len(filling) :]
+        for logits, sequence in zip(packed, checked, strict=True):
+            errors = _error(logits, self._logits(tree.alone(sequence)))
+            # In bf16, rounding alone can send a token to another expert.
+            error = errors.max() if self.network.precision == "fp32" else errors.median()
+            if not error <= TOLERANCE[self.network.precision]:
+                return f"packed logits differ from separate ones (error {error:.2g})"
+        return None
+
+    def _sequence(self, number: int, length: int, trunk: int = TRUNK) -> TokenSequence:
+        """The common trunk and then a stretch of text of its own, with up to 8 targets at the end."""
+        length = min(length, self.highest)
+        own = self.tokens.take(np.arange(trunk, length) + 17 * number, mode="wrap")
+        ids = np.concatenate([self.tokens.take(np.arange(trunk), mode="wrap"), own])[:length]
+        return TokenSequence(ids, np.arange(length) >= max(min(trunk + 1, length - 1), length - 8))
+
+    def _logits(self, pack: Pack, **changes: Any) -> Tensor:
+        inputs = model_inputs(self.network, pack) | changes
+        return self.network(lambda network: logits_at(network, pack.target_places, inputs)).float()
+
+    def _reached(self, pack: Pack) -> Tensor:
+        """For each input token, whether the pack's logits have any gradient with respect to it."""
+        offsets: list[Tensor] = []
+
+        def offset(_module: Any, _arguments: Any, embedded: Tensor) -> Tensor:
+            offsets.append(torch.zeros_like(embedded, requires_grad=True))
+            return embedded + offsets[-1]
+
+        with self.network.model.get_input_embeddings().register_forward_hook(offset), torch.enable_grad():
+            torch.clear_autocast_cache()  # casts made without gradients must not be reused with them
+            (gradient,) = torch.autograd.grad(self._logits(pack).square().sum(), offsets[0])
+        return gradient.reshape(-1, gradient.shape[-1])[: pack.size].ne(0).any(-1).cpu()
+
+
+def _error(logits: Tensor, reference: Tensor) -> Tensor:
+    """For each target, the distance between the logits, relative to how far the reference's are spread."""
+    finite = reference.isfinite() & (reference > -1e30)  # some models rule tokens out with a huge negative logit
+    difference, reference = (logits - reference).where(finite, 0), reference.where(finite, 0)
+    return difference.norm(dim=-1) / (reference - reference.mean(-1, keepdim=True)).norm(dim=-1).clamp(min=1e-12)

@@ -1,0 +1,63 @@
+"""Shard a model with FSDP2: a unit for each block, and one for all the rest."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import PreTrainedModel
+from transformers.distributed import DistributedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from sftlib.model.network import Network
+
+
+def blocks(model: Any) -> dict[str, nn.Module]:
+    """The model's repeated layers by name, found by what transformers marks them with."""
+    found: dict[str, nn.Module] = {}
+    for name, layers in model.named_modules():
+        if isinstance(layers, nn.ModuleList) and not name.startswith(tuple(f"{block}." for block in found)):
+            for index, layer in layers.named_children():
+                marked = type(layer).__name__.removeprefix("FSDP") in (model._no_split_modules or ())
+                if marked or isinstance(layer, GradientCheckpointingLayer):
+                    found[f"{name}.{index}"] = layer
+    return found
+
+
+def shard_blocks(network: Network) -> None:
+    tied = [name for pair in (network.model.all_tied_weights_keys or {}).items() for name in pair]
+    for name, block in blocks(network.model).items():
+        if not any(weight.startswith(f"{name}.") for weight in tied):  # tied weights must share a unit: the root
+            _shard(block, network)
+
+
+def shard_root(network: Network) -> None:
+    # Ranks that use different parameters, such as different experts, must still reduce the same ones.
+    _shard(network, network).set_reduce_scatter_unused_params(True)
+
+
+def _shard(module: nn.Module, network: Network) -> Any:
+    policy = MixedPrecisionPolicy(
+        param_dtype=network.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+    )
+    return fully_shard(module, mesh=network.placement.mesh, mp_policy=policy)
+
+
+@contextmanager
+def before_weights_load(prepare: Callable[[Any], None]) -> Iterator[dict[str, Any]]:
+    """Options for a `from_pretrained` that calls `prepare` on the still empty model, and then reads only local shards.
+
+    transformers shards at that point by its own plans, but not on one rank, not on the CPU of a machine with a GPU,
+    and in blocks only for Llama's names. So its hook is replaced for the length of the call.
+    """
+
+    def hook(model: Any, *_: Any) -> Any:
+        del model.config.distributed_config
+        prepare(model)
+        return model
+
+    with mock.patch.object(PreTrainedModel, "maybe_distribute_model", staticmethod(hook)):
+        yield {"distributed_config": DistributedConfig()}

@@ -1,0 +1,123 @@
+"""Find a model and read its config, without loading its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import errors as hub_errors
+from transformers import AutoConfig
+from transformers.models.auto import modeling_auto
+
+from sftlib.console import warn
+from sftlib.data.encoding import Encoder, load_tokenizer
+from sftlib.errors import InputError
+from sftlib.settings.data import DEFAULT_MAX_LENGTH, DataSettings
+from sftlib.settings.model import ModelSettings
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    settings: ModelSettings
+    config: Any
+
+    @property
+    def name(self) -> str:
+        return self.settings.model
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that the model was published in."""
+        return self.config.dtype or torch.float32
+
+    @property
+    def position_limit(self) -> int | None:
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return limit if limit and limit > 0 else None
+
+    def encoder(self, data: DataSettings) -> Encoder:
+        limit, settings = self.position_limit, self.settings
+        max_length = data.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+        if limit and max_length > limit:
+            if not getattr(self.config.get_text_config(), "rope_parameters", None):
+                raise InputError(f"--max-length {max_length} is over {self.name}'s {limit} positions; use {limit}")
+            warn(f"--max-length {max_length} is over the {limit} positions that {self.name} was made for")
+        tokenizer = load_tokenizer(
+            self.name,
+            revision=settings.revision,
+            trust_remote_code=settings.trust_remote_code,
+            offline=settings.offline,
+        )
+        return Encoder(tokenizer, data, max_length, offline=settings.offline)
+
+
+def open_model(settings: ModelSettings) -> ModelSource:
+    path = Path(settings.model)
+    if path.exists() and not (path / "config.json").is_file():
+        raise InputError(f"--model {path} has no config.json; give the folder of a Hugging Face model")
+    if not path.exists() and (settings.model.startswith((".", "/", "~")) or settings.model.count("/") > 1):
+        raise InputError(f"--model {settings.model}: there is no such folder; check the path, or give a hub id")
+    with explaining_failures(settings):
+        config = AutoConfig.from_pretrained(settings.model, **hub_options(settings))
+    _require_causal(settings.model, config)
+    return ModelSource(settings, config)
+
+
+def hub_options(settings: ModelSettings) -> dict[str, Any]:
+    return {
+        "revision": settings.revision or "main",
+        "trust_remote_code": settings.trust_remote_code,
+        "local_files_only": settings.offline,
+    }
+
+
+def _require_causal(name: str, config: Any) -> None:
+    kind = config.model_type
+    generates = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    # BERT and its kin have a causal class too, which looks ahead unless the config says that it is a decoder.
+    is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", True)
+    if not (generates or has_own_code) or is_encoder or config.is_encoder_decoder:
+        raise InputError(
+            f"--model {name} is a {kind} model, not a causal language model; "
+            f"choose a decoder-only model such as {ModelSettings.model}"
+        )
+
+
+@contextmanager
+def explaining_failures(settings: ModelSettings) -> Iterator[None]:
+    """Turn what the hub and transformers raise while fetching a model into a message with the fix."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, ImportError, hub_errors.StrictDataclassError) as error:
+        raise InputError(f"--model {settings.model}: {_explain(error, settings)}") from error
+
+
+def _explain(error: BaseException, settings: ModelSettings) -> str:
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+
+    def caused_by(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(cause, kinds) for cause in causes)
+
+    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    if caused_by(hub_errors.GatedRepoError):
+        return f"it is gated; ask for access at huggingface.co/{settings.model}, then run `hf auth login`"
+    if caused_by(hub_errors.RevisionNotFoundError):
+        return f"it has no revision {settings.revision}; give a branch, a tag or a commit with --revision"
+    if caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) or statuses & {401, 403, 404}:
+        return (
+            "there is no such folder, and the hub does not serve it; "
+            "check the spelling, or run `hf auth login` if it is private or gated"
+        )
+    if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
+        why = "--offline forbids the hub" if settings.offline else "the hub cannot be reached"
+        return f"it is not a folder or in the cache, and {why}; download it first with `hf download {settings.model}`"
+    if "trust_remote_code" in str(error):
+        return "it comes with its own modelling code; read that, then allow it with --trust-remote-code"
+    return " ".join(str(error).strip().partition("\n\n")[0].split())

@@ -1,0 +1,23 @@
+"""The update rule and its rate."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sftlib.settings.fields import Settings, option
+
+WARMUP_SHARE = 0.03
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings(Settings):
+    optimizer: Literal["adamw"] = option("adamw", "update rule")
+    lr: float | None = option(None, "peak learning rate (default: chosen from the model's width)", at_least=0)
+    lr_schedule: Literal["linear", "cosine", "constant"] = option("linear", "how the rate falls after the warm-up")
+    warmup_steps: int | None = option(
+        None, f"steps over which the rate rises (default: {WARMUP_SHARE:.0%} of the run)", at_least=0
+    )
+    weight_decay: float = option(0.0, "decoupled weight decay; never applied to biases and norms", at_least=0)
+    grad_clip: float = option(1.0, "largest gradient norm; 0 turns clipping off", at_least=0)
+    min_lr: float = option(0.0, "rate that the schedule falls to", at_least=0, flag=False)
+    betas: tuple[float, float] = option((0.9, 0.999), "AdamW's decay rates", at_least=0, below=1, flag=False)
+    eps: float = option(1e-8, "AdamW's epsilon", above=0, flag=False)
