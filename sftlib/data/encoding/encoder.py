@@ -1,16 +1,28 @@
-"""Examples to token sequences."""
+"""Examples to token sequences, and to the prompts that inference gives for them."""
 
-import hashlib
+import datetime
+import functools
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from sftlib.data.encoding.plain import plain_prompt, plain_target
+from sftlib.data.encoding.fingerprint import fingerprint
+from sftlib.data.encoding.installing import install_template
 from sftlib.data.encoding.prompt_format import PromptFormat
+from sftlib.data.encoding.replies import Turn
+from sftlib.data.encoding.sequences import TurnIds, check_ready_made, cut_ready_made, join_turns
 from sftlib.data.encoding.tokens import Tokens
+from sftlib.data.encoding.truncation import shorten
+from sftlib.data.encoding.turns import Turns, as_messages, trained_turns
 from sftlib.data.example import BadRow, Example, Question, TokenSequence
+from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
+
+# An example's trained turns: each as an example that ends on it, as text, and as ids.
+_Tokenized = tuple[list[Example], list[Turn], list[TurnIds]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +33,10 @@ class Encoded:
 
 
 class Encoder:
-    """Turns examples into sequences whose targets follow the tokens that inference gives.
+    """Turns examples into sequences whose targets follow the tokens that inference gives, and end with a stop token.
+
+    It puts the chat template, and any tokens that this needs, into `tokenizer`, which may then outgrow the model's
+    embeddings.
 
     A chat template that prints today's date is given `date` (ISO; default today), and `prompt_format.date` records
     it. To get the same ids and fingerprint on a later day, a resumed run passes its checkpoint's `PromptFormat.date`.
@@ -31,39 +46,130 @@ class Encoder:
         self, tokenizer: Any, settings: DataSettings, max_length: int, *, offline: bool = False, date: str | None = None
     ) -> None:
         self.tokenizer, self.max_length = tokenizer, max_length
+        self._train_on, self._truncates = settings.train_on, settings.overlong == "truncate"
+        day = datetime.date.fromisoformat(date) if date else datetime.date.today()
+        self._replies = install_template(tokenizer, settings, day, offline)
         self._tokens = Tokens(tokenizer)
-        self.stop_token_ids: tuple[int, ...] = (tokenizer.eos_token_id,)
+        self._turns = Turns(self._tokens, self._replies)
+        self._vocabulary = max(tokenizer.get_vocab().values()) + 1
+        self.stop_token_ids: tuple[int, ...] = tuple(self._turns.stop_ids.values())
         self.prompt_format = PromptFormat(
-            style="plain", prompt_template=settings.prompt_template, stop_token_ids=self.stop_token_ids
+            style="chat" if self._replies else "plain",
+            chat_template_kwargs=dict(settings.chat_template_kwargs or {}),
+            prompt_template=settings.prompt_template,
+            stop_token_ids=self.stop_token_ids,
+            date=self._replies.template.date if self._replies else None,
         )
-        self.fingerprint = hashlib.sha256(
-            repr((sorted(tokenizer.get_vocab().items()), max_length)).encode()
-        ).hexdigest()
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for two encoders that give every example the same ids and mask."""
+        return fingerprint(
+            self.tokenizer,
+            start=self._tokens.start,
+            templates=self._replies.template.sources if self._replies else None,
+            variables=self.prompt_format.chat_template_kwargs,
+            sanitizes=self._turns.sanitizes,
+            train_on=self._train_on,
+            max_length=self.max_length,
+            truncates=self._truncates,
+        )
 
     def encode(self, examples: list[Example]) -> list[Encoded | BadRow]:
-        prompts = self._tokens.prompts([plain_prompt(example) for example in examples])
-        targets = self._tokens.continuations(prompts, [plain_target(example) for example in examples])
+        """One result for each example."""
         results: list[Encoded | BadRow] = []
-        for prompt, target in zip(prompts, targets, strict=True):
-            ids = np.array([*self._tokens.start, *prompt, *target, *self.stop_token_ids], np.int32)
-            mask = np.arange(len(ids)) >= len(self._tokens.start) + len(prompt)
-            results.append(Encoded((TokenSequence(ids, mask),) if len(ids) <= self.max_length else (), len(ids)))
+        for example, turns in zip(examples, self._tokenize(examples, self._train_on), strict=True):
+            if isinstance(turns, BadRow):
+                results.append(turns)
+                continue
+            try:
+                ready = example.kind == "tokens"
+                results.append(self._ready_made(example) if ready else self._encoded(turns[0], turns[2]))
+            except BadRow as error:
+                results.append(error)
         return results
 
     def questions(self, examples: list[Example]) -> list[Question | None]:
-        return [
-            Question(
+        """Each example up to its last reply, uncut. None for text, tokens, and a row that `encode` refuses."""
+        questions: list[Question | None] = []
+        for example, turns in zip(examples, self._tokenize(examples, "last"), strict=True):
+            if isinstance(turns, BadRow) or example.kind in ("text", "tokens"):
+                questions.append(None)
+                continue
+            (last,), (text,), (ids,) = turns
+            asked = [message["content"] for message in as_messages(last) if message["role"] == "user"]
+            question = Question(
                 id=example.id or "",
                 kind=example.kind,
-                prompt=example.prompt,
-                prompt_ids=np.array(self.prompt_ids(example), np.int32),
-                references=example.references if example.kind == "squad" else (example.response,),
+                prompt="".join(asked[-1:]) if example.kind == "chat" else example.prompt,
+                prompt_ids=np.array(ids.prompt, np.int32),
+                references=example.references if example.kind == "squad" else (self._answer(text.target),),
             )
-            for example in examples
-        ]
+            questions.append(question)
+        return questions
 
     def prompt_ids(self, example: Example) -> list[int]:
-        return self._tokens.start + self._tokens.of([plain_prompt(example)])[0]
+        """The ids that inference gives for an example's reply. It need not have one; a text is its own prompt."""
+        if example.kind == "tokens":
+            ids, mask = example.sequences[0]
+            return ids[: mask.argmax() or len(ids)].tolist()
+        try:
+            return self._turns.prompt_ids(example)
+        except BadRow as error:
+            raise InputError(str(error)) from error
 
-    def reply_text(self, generated_ids: list[int]) -> str:
-        return self.tokenizer.decode(generated_ids, skip_special_tokens=True).strip()
+    def reply_text(self, generated_ids: Iterable[int]) -> str:
+        """What was generated before the first stop token, without reasoning or the template's markers."""
+        ids = itertools.takewhile(lambda id: id not in self.stop_token_ids, map(int, generated_ids))
+        return self._answer(self._tokens.text(list(ids)))
+
+    def _answer(self, target: str) -> str:
+        return self._replies.answer(target) if self._replies else target.strip()
+
+    def _tokenize(self, examples: list[Example], train_on: str) -> list[_Tokenized | BadRow]:
+        """Every example's trained turns, tokenized together."""
+        written: list[tuple[list[Example], list[Turn]] | BadRow] = []
+        for example in examples:
+            try:
+                parts = [] if example.kind == "tokens" else trained_turns(example, train_on)
+                written.append((parts, [self._turns.write(part) for part in parts]))
+            except BadRow as error:
+                written.append(error)
+        good = [row for row in written if not isinstance(row, BadRow)]
+        all_parts, all_turns = [part for row in good for part in row[0]], [turn for row in good for turn in row[1]]
+        ids = iter(self._turns.tokenize(all_parts, all_turns))
+        return [row if isinstance(row, BadRow) else (*row, [next(ids) for _ in row[0]]) for row in written]
+
+    def _encoded(self, parts: list[Example], turns: list[TurnIds]) -> Encoded:
+        for part, turn in zip(parts, turns, strict=True):
+            self._turns.check(part, turn)
+        length = max(turn.length for turn in turns)
+        if overlong := length > self.max_length:
+            if not self._truncates:
+                return Encoded((), length)
+            turns = [self._fitted(part, turn) for part, turn in zip(parts, turns, strict=True)]
+        return Encoded(join_turns(turns, train_prompt=self._train_on == "all"), length, overlong)
+
+    def _fitted(self, example: Example, turn: TurnIds) -> TurnIds:
+        """A turn within the limit: its prompt is shortened, and its target only if no prompt leaves room for it."""
+        limit = self.max_length
+        if turn.length > limit and example.kind != "text":
+            if len(turn.target) < limit:
+                turn = self._turns.ids(shorten(example, limit, lambda cut: self._turns.ids(cut).length))
+            if turn.length > limit:  # the target loses its end anyway, so it leaves the prompt up to half
+                turn = self._turns.ids(shorten(example, limit // 2, lambda cut: len(self._turns.ids(cut).prompt)))
+        if len(turn.prompt) >= limit:
+            raise BadRow(
+                f"the prompt takes {len(turn.prompt)} tokens even with its text cut, which leaves the reply no room "
+                f"in --max-length {limit}; raise it"
+            )
+        return TurnIds(turn.prompt, turn.target[: limit - len(turn.prompt)])
+
+    def _ready_made(self, example: Example) -> Encoded:
+        check_ready_made(example.sequences, self._vocabulary)
+        length = max(len(ids) for ids, _ in example.sequences)
+        if length <= self.max_length:
+            return Encoded(example.sequences, length)
+        if not self._truncates:
+            return Encoded((), length)
+        return Encoded(cut_ready_made(example.sequences, self.max_length), length, truncated=True)

@@ -1,6 +1,5 @@
 """Text to ids, in batches: prompts exactly as inference tokenizes them, and targets as their continuations."""
 
-import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +22,10 @@ class Tokens:
         bare, whole = self.of(["a"])[0], tokenizer.encode("a")
         self.start: list[int] = whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
         self._splits_at_label = self._label_is_a_word()
-        self._context = functools.lru_cache(maxsize=4096)(self._context_of)
+
+    def start_before(self, ids: list[int]) -> list[int]:
+        """What to put before a plain text: nothing if the text itself spells the tokenizer's start token."""
+        return [] if ids[: len(self.start)] == self.start else self.start
 
     def of(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text, with nothing added."""
@@ -66,16 +68,15 @@ class Tokens:
         Tokenizing a target alone would be wrong where the tokenizer puts a space before a text, and tokenizing it
         with its prompt would be wrong where a token spans the join: "Answer: " + "Paris" has the token " Paris".
         """
-        contexts = [self._context(tuple(prompt[-_CONTEXT_TOKENS:])) for prompt in prompts]
+        ends = [tuple(prompt[-_CONTEXT_TOKENS:]) for prompt in prompts]
+        spelt = {end: self.text(end) for end in set(ends)}
+        alone = dict(zip(spelt, self.of(list(spelt.values())), strict=True))
+        contexts = [(spelt[end], alone[end]) for end in ends]
         joined = self.of([context + text for (context, _), text in zip(contexts, texts, strict=True)])
         return [
             ids[len(before) :] if ids[: len(before)] == before else self._apart(text)
             for ids, (_, before), text in zip(joined, contexts, texts, strict=True)
         ]
-
-    def _context_of(self, last_ids: tuple[int, ...]) -> tuple[str, list[int]]:
-        text = self.text(last_ids)
-        return text, self.of([text])[0]
 
     def _apart(self, text: str) -> list[int]:
         for context in _NEUTRAL_CONTEXTS:

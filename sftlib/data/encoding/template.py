@@ -1,0 +1,105 @@
+"""A chat template as inference runs it, with two things held steady: the date, and the form of tool arguments."""
+
+import datetime
+import json
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from sftlib.data.example import BadRow
+from sftlib.errors import InputError
+
+Message = dict[str, Any]
+
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+
+
+def pin_date(source: str, date: datetime.date) -> str:
+    """The template with `date` written where it asks for today's. transformers takes no function as a variable.
+
+    {{ strftime_now("%d %b") }}  ->  {{ "26 Jul" }}
+    """
+    pinned = _DATE_CALL.sub(lambda call: json.dumps(date.strftime(call[2])), source)
+    if re.search(r"strftime_now\s*\(", pinned):
+        raise InputError(
+            "the chat template calls strftime_now with a computed format, so its tokens would change from day to "
+            "day; give --chat-template a copy in which the format is a literal"
+        )
+    return pinned
+
+
+def shared_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are texts, not paths)
+
+
+class Template:
+    """The tokenizer's chat template. A conversation that it refuses is a `BadRow`."""
+
+    def __init__(self, tokenizer: Any, variables: dict[str, Any], date: datetime.date) -> None:
+        self.tokenizer, self.variables = tokenizer, variables
+        try:  # a tokenizer may hold a second template for conversations with tools
+            given = [tokenizer.get_chat_template(tools=tools) for tools in (None, [])]
+        except ValueError as error:
+            names = ", ".join(tokenizer.chat_template)
+            raise InputError(f"none of the chat templates ({names}) is the default; give --chat-template") from error
+        self.sources = [pin_date(source, date) for source in given]
+        self.date = date.isoformat() if self.sources != given else None
+        self._arguments_as_text = False
+        self._arguments_as_text = self._wants_arguments_as_text()
+
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self.sources)
+
+    def prompt(self, history: Sequence[Message], tools: Sequence[Message] = ()) -> str:
+        """What the model is given when it is to write the turn after `history`."""
+        return self._apply(history, tools, add_generation_prompt=True, tokenize=False)
+
+    def prompt_ids(self, history: Sequence[Message], tools: Sequence[Message] = ()) -> list[int]:
+        return self._apply(history, tools, add_generation_prompt=True, tokenize=True, return_dict=False)
+
+    def transcript(self, messages: Sequence[Message], tools: Sequence[Message] = ()) -> str:
+        """A finished conversation."""
+        return self._apply(messages, tools, add_generation_prompt=False, tokenize=False)
+
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Message], **options: bool) -> Any:
+        try:
+            return self.tokenizer.apply_chat_template(
+                [self._as_given(message) for message in messages],
+                tools=list(tools) or None,
+                chat_template=self.sources[bool(tools)],
+                **options,
+                **self.variables,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            roles = ", ".join(message["role"] for message in messages[-6:])
+            raise BadRow(
+                f"the chat template refuses the turns {'..., ' if len(messages) > 6 else ''}{roles}: {error}; "
+                "change the row, or give another --chat-template"
+            ) from error
+
+    def _as_given(self, message: Message) -> Message:
+        message = {key: value for key, value in message.items() if key != "weight"}
+        if self._arguments_as_text and message.get("tool_calls"):
+            message["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
+        return message
+
+    def _wants_arguments_as_text(self) -> bool:
+        """Whether the template fails on arguments that are an object, or prints them as Python and not as JSON."""
+        arguments = {"key": "value"}
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        turns: list[Message] = [{"role": "user", "content": "a"}, {"role": "assistant", "content": ""}]
+        turns[1]["tool_calls"] = [call]
+        try:
+            return repr(arguments) in self.transcript(turns)
+        except BadRow:
+            turns[1]["tool_calls"] = [_with_text_arguments(call)]
+        try:
+            return json.dumps(arguments) in self.transcript(turns)
+        except BadRow:
+            return False
+
+
+def _with_text_arguments(call: Message) -> Message:
+    function = call["function"]
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
