@@ -5,6 +5,7 @@
 <cache>/<key>.lock      locked by the writer through the kernel, which lets go when the writer dies
 """
 
+import errno
 import functools
 import importlib.metadata
 import json
@@ -23,6 +24,7 @@ from sftlib.data.progress import Progress
 from sftlib.errors import InputError
 
 MANIFEST = "manifest.json"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def cache_folder() -> Path:
@@ -51,7 +53,9 @@ def cached(inputs: dict[str, Any], write: Callable[[Path], None]) -> Path:
             (partial / MANIFEST).write_bytes(_manifest(partial, key))
             partial.rename(entry)
         except OSError as error:
-            raise _unwritable(error) from error
+            if error.errno in NO_ROOM or key in str(error):  # anything else is a failure to read the data
+                raise _unwritable(error) from error
+            raise
         finally:
             shutil.rmtree(partial, ignore_errors=True)
     return entry

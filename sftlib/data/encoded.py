@@ -108,6 +108,7 @@ def _inputs(source: Source, settings: DataSettings, encoder: Encoder) -> dict[st
     values = {name: value for name, value in values.items() if name not in NOT_IN_KEY}
     values["overlong"] = settings.overlong == "truncate"
     inputs: dict[str, Any] = {"source": source.fingerprint(), "encoder": encoder.fingerprint}
+    inputs["date"] = encoder.prompt_format.date  # which some chat templates print
     if callable(values["format"]):
         # Neither a function's name nor its code says what it returns, so it is run and its results are the key.
         del values["format"]

@@ -70,9 +70,12 @@ class Intake:
     def _balance_value(self, row: Row) -> str:
         if self._balance_by is None:
             return ""
-        value = lookup(row.fields, self._balance_by)
+        try:
+            value = lookup(row.fields, self._balance_by)
+        except BadRow as bad:
+            raise BadRow(f"--balance-by {self._balance_by}: {bad}") from None
         if value is None:
-            raise BadRow(f"the field {self._balance_by}, which --balance-by names, is missing")
+            raise BadRow(f"--balance-by {self._balance_by}: the field is missing or null")
         text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
         return text.encode(errors="backslashreplace").decode()
 

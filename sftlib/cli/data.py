@@ -1,0 +1,74 @@
+"""`sftlib data`: what would be trained on, without loading weights."""
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from sftlib.cli.flags import add_flags, settings_from
+from sftlib.console import printable, warn
+from sftlib.errors import InputError
+from sftlib.settings.data import DataSettings
+from sftlib.settings.model import ModelSettings
+from sftlib.settings.steps import StepSettings
+
+if TYPE_CHECKING:
+    from sftlib.data.corpus import Corpus
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser.add_argument_group("model"), ModelSettings, {"model", "revision", "trust_remote_code", "offline"})
+    add_flags(parser.add_argument_group("data"), DataSettings)
+    add_flags(parser.add_argument_group("steps"), StepSettings, {"global_batch_size", "shuffle", "seed"})
+    output = parser.add_argument_group("output")
+    output.add_argument("--show", type=int, default=3, metavar="N", help="examples to show (default: %(default)s)")
+    output.add_argument("--full", action="store_true", help="show long stretches of text whole")
+    output.add_argument("--json", action="store_true", help="print each kept example's ids and masks as a JSON line")
+
+
+def run(args: argparse.Namespace) -> None:
+    model, data, steps = (
+        settings_from(args, ModelSettings),
+        settings_from(args, DataSettings),
+        settings_from(args, StepSettings),
+    )
+    if args.show < 0:
+        raise InputError(f"--show must be at least 0, not {args.show}")
+    with contextlib.redirect_stdout(sys.stderr):  # whatever a library or a model's own code prints
+        from sftlib.cli.data_view import render
+        from sftlib.data.prepare import prepare
+        from sftlib.model.source import open_model
+
+        encoder = open_model(model).encoder(data)
+        prepared = prepare(data, encoder, steps.seed, offline=model.offline)
+    if args.json:
+        print(printable("\n".join(prepared.summary())), file=sys.stderr)
+    else:
+        _write([render(prepared, encoder, steps, show=args.show, full=args.full)])
+    for warning in prepared.warnings:
+        warn(warning)
+    if args.json:
+        _write(_json_lines(prepared.train))
+
+
+def _json_lines(corpus: "Corpus") -> Iterator[str]:
+    for index in range(len(corpus)):
+        sequences = [
+            {"input_ids": ids.tolist(), "loss_mask": mask.astype(int).tolist()} for ids, mask in corpus.sequences(index)
+        ]
+        yield json.dumps({"sequences": sequences}) + "\n"
+
+
+def _write(texts: Iterable[str]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the data may hold what the terminal's encoding lacks
+    try:
+        sys.stdout.writelines(texts)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has seen enough. Python flushes again as it exits, so give that somewhere to go.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
