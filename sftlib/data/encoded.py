@@ -47,9 +47,11 @@ class Reading:
 class EncodedSource:
     def __init__(self, source: Source, settings: DataSettings, encoder: Encoder) -> None:
         self.source, self.settings, self.encoder = source, settings, encoder
+        self._opening_notes = list(source.notes)  # about its surroundings, such as files not read, so never cached
         self.inputs = _inputs(source, settings, encoder)
         folder = cached(self.inputs, self._write)
         self.reading = _load_reading(folder / "reading.json", source.name)
+        self.reading.notes[:0] = self._opening_notes
         self.reading.bad.enforce(settings)
         batches = map_table(folder / "index.arrow")
         self.index: pa.Table = batches.read_all()
@@ -98,7 +100,7 @@ class EncodedSource:
                 "the format function gave different examples for the same rows, so ranks and resumed runs would "
                 "disagree; make its result depend on the row alone"
             )
-        reading.notes = list(self.source.notes)
+        reading.notes = [note for note in self.source.notes if note not in self._opening_notes]
         (folder / "reading.json").write_text(json.dumps(dataclasses.asdict(reading)))
 
 
@@ -111,10 +113,10 @@ def _inputs(source: Source, settings: DataSettings, encoder: Encoder) -> dict[st
     inputs["date"] = encoder.prompt_format.date  # which some chat templates print
     if callable(values["format"]):
         # Neither a function's name nor its code says what it returns, so it is run and its results are the key.
-        del values["format"]
-        outputs = xxhash.xxh3_128()
+        intake, outputs = Intake(source, settings), xxhash.xxh3_128()
+        values["format"] = intake.format
         with Progress(f"Reading {source.name}") as progress:
-            for _ in _digested(Intake(source, settings), outputs):
+            for _ in _digested(intake, outputs):
                 progress.advance(1)
         inputs["outputs"] = outputs.hexdigest()
     return inputs | {"settings": repr(values)}
@@ -133,7 +135,9 @@ def _load_reading(path: Path, name: str) -> Reading:
     saved = json.loads(path.read_text())
 
     def renamed(message: str) -> str:
-        return message.replace(saved["name"], name, 1)
+        if message.startswith(saved["name"]):
+            return name + message.removeprefix(saved["name"])
+        return message if name == saved["name"] else f"{message} (in a copy read as {saved['name']})"
 
     return Reading(
         name,

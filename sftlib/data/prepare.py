@@ -16,11 +16,10 @@ from sftlib.data.example import BadRow, Example, Kind
 from sftlib.data.intake import BadRows, Intake, counted, group_key
 from sftlib.data.overlong import check_overlong
 from sftlib.data.selection import hold_out, number_groups, take_balanced, take_groups
-from sftlib.data.sources import SAMPLE, Source, open_source
+from sftlib.data.sides import evaluation_sources, training_sources, validation_sources
+from sftlib.data.sources import Source
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
-
-VALIDATION_SPLITS = ("validation", "valid", "val", "dev")  # a test split is used only when it is asked for
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,8 @@ def prepare(settings: DataSettings, encoder: Encoder, seed: int, *, offline: boo
     """Read, encode and choose. Every rank calls this by itself: one encodes, and the others wait on a file lock."""
     _refuse_clashes(settings)
     # Every source is opened before any is encoded, so that a misspelt name does not wait for a long job.
-    sources = [open_source(data, settings.split, offline=offline) for data in settings.data or (SAMPLE,)]
-    val_sources = _validation_sources(settings, sources, offline)
+    sources = training_sources(settings, offline)
+    val_sources = validation_sources(settings, sources, offline)
 
     pool = Pool([EncodedSource(source, settings, encoder) for source in sources])
     lines, warnings = summary.source_lines("Data", pool), summary.bad_row_warnings(pool)
@@ -81,7 +80,7 @@ def prepare(settings: DataSettings, encoder: Encoder, seed: int, *, offline: boo
 
 def prepare_evaluation(settings: DataSettings, encoder: Encoder, seed: int, *, offline: bool = False) -> Corpus:
     """`settings.data` as validation data. What was read, and any warning, goes to standard error."""
-    pool = _validation_pool(_evaluation_sources(settings, offline), settings, encoder)
+    pool = _validation_pool(evaluation_sources(settings, offline), settings, encoder)
     chosen = _choose_validation(pool, pool.everything, settings, seed)
     warnings = summary.bad_row_warnings(pool) + check_overlong(pool, chosen, training=False)
     for line in summary.source_lines("Data", pool):
@@ -104,7 +103,7 @@ def examples(settings: DataSettings, seed: int, *, offline: bool = False) -> Ite
 
 def _read(settings: DataSettings, offline: bool) -> Iterator[Example]:
     rows = 0
-    for source in _evaluation_sources(settings, offline):
+    for source in evaluation_sources(settings, offline):
         bad, before = BadRows(), rows
         for _, place, example, _ in Intake(source, settings):
             rows += 1
@@ -127,26 +126,6 @@ def _refuse_clashes(settings: DataSettings) -> None:
         raise InputError(f"--val-fraction and {other} each choose the validation data; give only one of them")
     if settings.balance_by and not settings.max_train:
         raise InputError(f"--balance-by {settings.balance_by} shares out --max-train, which is not given; add it")
-
-
-def _validation_sources(settings: DataSettings, training: list[Source], offline: bool) -> list[Source]:
-    given = settings.data or (SAMPLE,)
-    if settings.val_data or settings.val_split:
-        return [open_source(data, settings.val_split, offline=offline) for data in settings.val_data or given]
-    if settings.val_fraction is not None:
-        return []
-    trained = {part.partition("[")[0].strip().lower() for part in settings.split.split("+")}
-    if trained & {*VALIDATION_SPLITS, "all"}:
-        return []
-    found = []
-    for data, source in zip(given, training, strict=True):
-        if split := next((name for name in VALIDATION_SPLITS if name in source.splits), None):
-            found.append(open_source(data, split, offline=offline))
-    return found
-
-
-def _evaluation_sources(settings: DataSettings, offline: bool) -> list[Source]:
-    return [open_source(data, settings.val_split, offline=offline) for data in settings.data or (SAMPLE,)]
 
 
 def _validation_pool(sources: list[Source], settings: DataSettings, encoder: Encoder) -> Pool:

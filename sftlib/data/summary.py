@@ -10,7 +10,7 @@ from sftlib.data.corpus import Corpus, Pool
 from sftlib.data.intake import counted
 
 SAMPLE_NOTE = (
-    "This is the bundled sample, a small model-written set in SQuAD's layout. "
+    "The bundled sample is a small model-written set in SQuAD's layout. "
     "To train on real SQuAD, add --data rajpurkar/squad"
 )
 NAMED_VALUES = 8  # of the --balance-by field
