@@ -21,6 +21,8 @@ from sftlib.data.example import BadRow, Example, Question, TokenSequence
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 
+_MANY_TURNS = 20
+
 # An example's trained turns: each as an example that ends on it, as text, and as ids.
 _Tokenized = tuple[list[Example], list[Turn], list[TurnIds]]
 
@@ -132,6 +134,9 @@ class Encoder:
         for example in examples:
             try:
                 parts = [] if example.kind == "tokens" else trained_turns(example, train_on)
+                if len(parts) > _MANY_TURNS and not self._truncates:
+                    # If the last turn is overlong, so is the example, and the others need not be rendered.
+                    parts = parts[-1:] if self._turns.ids(parts[-1]).length > self.max_length else parts
                 written.append((parts, [self._turns.write(part) for part in parts]))
             except BadRow as error:
                 written.append(error)

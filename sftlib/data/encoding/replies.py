@@ -32,7 +32,7 @@ class Replies:
 
     def __init__(self, template: Template) -> None:
         self.template = template
-        self._whole_shapes: set[str] = set()
+        self._whole_shapes: set[int] = set()  # hashes of those that lose nothing
         self._warned = False
         self._empty_block = self._before_reasoning = self._after_reasoning = ""
         try:
@@ -99,7 +99,7 @@ class Replies:
 
     def _check_shape(self, messages: Sequence[Message], tools: Sequence[Message]) -> None:
         copy = marked(messages, tools)
-        shape = repr((copy.messages, len(tools)))
+        shape = hash(repr((copy.messages, len(tools))))
         if shape in self._whole_shapes:
             return
         turn = self._split(copy.messages[:-1], copy.messages[-1], copy.tools, quiet=True)
@@ -107,8 +107,7 @@ class Replies:
         lost += [what for name, what in copy.in_reply.items() if name not in turn.target]
         if lost:
             raise BadRow(f"the chat template drops {' and '.join(list(dict.fromkeys(lost))[:3])}; {_OTHER_TEMPLATE}")
-        if len(self._whole_shapes) < 10_000:
-            self._whole_shapes.add(shape)
+        self._whole_shapes.add(shape)
 
     def _split(self, history: Sequence[Message], reply: Message, tools: Sequence[Message], quiet: bool = False) -> Turn:
         prompt = self.template.prompt(history, tools)

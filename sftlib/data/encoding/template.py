@@ -39,7 +39,7 @@ class Template:
     def __init__(self, tokenizer: Any, variables: dict[str, Any], date: datetime.date) -> None:
         self.tokenizer, self.variables = tokenizer, variables
         try:  # a tokenizer may hold a second template for conversations with tools
-            given = [tokenizer.get_chat_template(tools=tools) for tools in (None, [])]
+            given = [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])]
         except ValueError as error:
             names = ", ".join(tokenizer.chat_template)
             raise InputError(f"none of the chat templates ({names}) is the default; give --chat-template") from error

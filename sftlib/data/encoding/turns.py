@@ -12,6 +12,8 @@ from sftlib.data.encoding.tokens import Tokens
 from sftlib.data.example import BadRow, Example
 from sftlib.errors import InputError
 
+MAX_TURNS = 1000  # each turn's prompt is rendered afresh, so the work grows with the square of their number
+
 
 def trained_turns(example: Example, train_on: str) -> list[Example]:
     """An example for each turn that carries loss, ending on that turn. Only a chat has more than one.
@@ -28,6 +30,8 @@ def trained_turns(example: Example, train_on: str) -> list[Example]:
     if train_on == "all" and trained != replies:
         raise BadRow("a turn has weight 0, but --train-on all puts loss on every turn; drop one of the two")
     ends = trained[-1:] if train_on == "last" else trained
+    if len(ends) > MAX_TURNS:
+        raise BadRow(f"messages has {len(ends):,} assistant turns, over the limit of {MAX_TURNS:,}; split the row")
     return [dataclasses.replace(example, messages=messages[: end + 1]) for end in ends]
 
 
