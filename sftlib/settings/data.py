@@ -1,5 +1,6 @@
 """Which data is read, and how it becomes token sequences."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -22,7 +23,8 @@ class DataSettings(Settings):
     max_train: int = option(0, "train on at most this many examples, taken in whole groups; 0 is all", at_least=0)
     max_val: int = option(0, "validate on at most this many examples; 0 is all", at_least=0)
     balance_by: str | None = option(None, "field whose values get even shares of --max-train", metavar="FIELD")
-    format: Literal["auto", "squad", "pairs", "alpaca", "chat", "text", "tokens"] = option(
+    # From Python, also a function from a row's dict to an `Example`.
+    format: Literal["auto", "squad", "pairs", "alpaca", "chat", "text", "tokens"] | Callable[..., Any] = option(
         "auto", "layout of a row; auto reads it from the columns"
     )
     prompt_column: str | None = option(None, "column with the prompt, dotted for nested fields", metavar="FIELD")

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-MAX_ROW_SIZE = 64 * 2**20  # characters; a million tokens take about 4 million
+MAX_ROW_SIZE = 64_000_000  # characters; a million tokens take about 4 million
 MAX_NESTING = 100  # levels of lists and objects; a tool's schema has about 10
 
-TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_SIZE:,} characters; split it"
-TOO_DEEP = f"the row nests lists and objects deeper than the limit of {MAX_NESTING} levels"
+TOO_LARGE = f"is longer than the limit of {MAX_ROW_SIZE:,} characters; split it"
+TOO_DEEP = f"nests lists and objects deeper than the limit of {MAX_NESTING} levels; flatten it"
 
 
 @dataclass(slots=True)
@@ -17,3 +17,30 @@ class Row:
     place: str
     fields: dict[str, Any]
     problem: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    """A cell with no value, such as a spreadsheet's #REF!. It spoils its row only if its column is used."""
+
+    reason: str
+
+
+def as_row(place: str, value: Any) -> Row:
+    if isinstance(value, dict):
+        return Row(place, value)
+    return Row(place, {}, f"the row is {kind_of(value)}, not an object with named fields")
+
+
+def kind_of(value: Any) -> str:
+    """What a value is, in the words of a message."""
+    kinds = {bool: "true or false", int: "a number", float: "a number", str: "text", list: "a list", dict: "an object"}
+    named = (words for kind, words in kinds.items() if isinstance(value, kind))
+    return "null" if value is None else next(named, f"of type {type(value).__name__}")
+
+
+def too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(too_deep(item, levels - 1) for item in items if not isinstance(item, str | int))

@@ -1,0 +1,91 @@
+"""The function from a source's rows to examples, with the line that announces it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, get_args
+
+from sftlib.data.example import BadRow, Example, Kind
+from sftlib.data.formats import chat
+from sftlib.data.formats.detection import column_names, detect
+from sftlib.data.formats.fields import Fields, as_text, is_blank, shown
+from sftlib.data.formats.layouts import Layout
+from sftlib.data.readers.names import plain_name
+from sftlib.data.readers.row import Row
+from sftlib.errors import InputError
+from sftlib.settings.data import DataSettings
+
+_TITLES = {"squad": "SQuAD", "alpaca": "Alpaca", "text": "plain text"}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    description: str
+    adapt: Callable[[Fields], Example]
+
+    def __call__(self, row: Row) -> Example:
+        if row.problem is not None:
+            raise BadRow(row.problem)
+        return self.adapt(row.fields)
+
+
+def choose_format(first_rows: list[Row], settings: DataSettings, source_name: str) -> Adapter:
+    """The adapter that `--format` and the column flags ask for, or else the one that the columns show."""
+    if callable(settings.format):
+        for flag in ("prompt_column", "response_column", "prompt_template"):
+            if getattr(settings, flag) is not None:
+                raise InputError(f"{flag} does not apply where format is a function; remove one of them")
+        name = getattr(settings.format, "__name__", type(settings.format).__name__)
+        return Adapter(f"custom ({name})", partial(_custom, settings.format, name))
+    rows = [row.fields for row in first_rows if row.problem is None]
+    if not first_rows:
+        raise InputError(f"{source_name} has no rows; check the file, and the split if you gave one")
+    if not rows:
+        first = first_rows[0]
+        raise InputError(f"{first.place}: {first.problem}. No row at the top of the data can be read")
+    layout = detect(rows, settings, source_name)
+    return Adapter(_describe(layout, rows), layout.adapt)
+
+
+def _describe(layout: Layout, rows: list[Fields]) -> str:
+    """Such as "Alpaca (instruction, response, context; not used: category)"."""
+    columns = column_names(rows)
+    used = [*layout.columns, *(name for name in layout.optional if name in columns)]
+    read = {"id", *map(plain_name, used), *(plain_name(name.partition(".")[0]) for name in used)}
+    unused = [spelling for name, spelling in columns.items() if name not in read]
+    if layout.format == "chat":
+        unused += _unused_in_turns(layout.columns[0], rows)
+    rest = f"; not used: {shown(unused)}" if unused else ""
+    return f"{_TITLES.get(layout.format, layout.format)} ({shown([columns.get(name, name) for name in used])}{rest})"
+
+
+def _unused_in_turns(column: str, rows: list[Fields]) -> list[str]:
+    conversations = [fields.get(column) for fields in rows]
+    turns = [turn for turns in conversations if isinstance(turns, list) for turn in turns if isinstance(turn, dict)]
+    unused = (
+        f"a turn's {key}"
+        for turn in turns
+        for key, value in turn.items()
+        if plain_name(key) not in chat.TURN_FIELDS and not is_blank(value)
+        if key != "name" or chat.ROLES.get(str(turn.get("role"))) != "tool"
+    )
+    return list(dict.fromkeys(unused))
+
+
+def _custom(function: Callable[[Fields], Any], name: str, fields: Fields) -> Example:
+    try:
+        example = function(fields)
+    except KeyError as error:
+        raise BadRow(f"the field {error.args[0] if error.args else ''}, which {name} reads, is missing") from error
+    if not isinstance(example, Example) or example.kind not in get_args(Kind):
+        raise InputError(
+            f"the format {name} returned {str(example)[:80]}; it must return an Example whose kind is one of "
+            f"{', '.join(get_args(Kind))}, or raise BadRow"
+        )
+    for part in ("passage", "prompt", "response"):
+        if not isinstance(value := getattr(example, part), str):
+            raise BadRow(f"the {part} that {name} returned is {str(value)[:40]}, not text")
+        as_text(value, part)
+    if example.kind in ("squad", "pairs", "text") and is_blank(example.response):
+        raise BadRow(f"the response that {name} returned is empty")
+    return example

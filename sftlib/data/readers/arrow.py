@@ -1,0 +1,73 @@
+"""Parquet files and Arrow tables, a batch at a time."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from sftlib.data.readers.json_rows import parse_json
+from sftlib.data.readers.row import Row, Unreadable
+from sftlib.errors import InputError
+
+BATCH_ROWS = 512
+
+
+def read_parquet(path: Path, notes: list[str]) -> Iterator[Row]:
+    import pyarrow.parquet as pq
+
+    try:
+        # Without these options a whole row group is read at once, and one row group may be the whole file.
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+            yield from arrow_rows(str(path), file.iter_batches(BATCH_ROWS, use_threads=False), notes)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a whole Parquet file ({error}); copy or write it again") from None
+
+
+def arrow_rows(name: str, batches: Iterable[Any], notes: list[str]) -> Iterator[Row]:
+    numbers, told = itertools.count(1), False
+    for batch in batches:
+        names = batch.schema.names
+        if len(set(names)) < len(names):
+            raise InputError(f"{name} has two columns of one name ({', '.join(names)}); give each a name of its own")
+        dropped: list[str] = []
+        columns = [_values(column, dropped) for column in batch.columns]
+        if dropped and not told:
+            told = True
+            notes.append(f"{name}: nested fields that are null, such as {dropped[0]}, were read as absent")
+        for values in zip(*columns, strict=True):
+            yield Row(f"{name}, row {next(numbers)}", dict(zip(names, values, strict=True)))
+
+
+def _values(column: Any, dropped: list[str]) -> list[Any]:
+    if column.type == pa.float32():  # by way of its shortest spelling, so that 1.1 is not 1.100000023841858
+        column = column.cast(pa.string()).cast(pa.float64())
+    values = column.to_pylist()
+    return [_restore(value, column.type, dropped) for value in values] if _was_changed(column.type) else values
+
+
+def _was_changed(kind: Any, in_struct: bool = False) -> bool:
+    """Whether Arrow holds values of this type in another shape than they were given in."""
+    if isinstance(kind, pa.JsonType) or pa.types.is_map(kind) or (in_struct and pa.types.is_struct(kind)):
+        return True
+    in_struct = in_struct or pa.types.is_struct(kind)
+    return any(_was_changed(kind.field(index).type, in_struct) for index in range(kind.num_fields))
+
+
+def _restore(value: Any, kind: Any, dropped: list[str]) -> Any:
+    """Arrow gives each object the keys of all the others, as nulls. A tool call must not be trained with those."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        try:
+            return parse_json(value)
+        except ValueError as error:
+            return Unreadable(str(error))
+    if pa.types.is_map(kind):
+        return {key: _restore(item, kind.item_type, dropped) for key, item in value}
+    if pa.types.is_struct(kind):
+        if not dropped:
+            dropped += [key for key, item in value.items() if item is None]
+        return {key: _restore(item, kind[key].type, dropped) for key, item in value.items() if item is not None}
+    return [_restore(item, kind.value_type, dropped) for item in value] if isinstance(value, list) else value

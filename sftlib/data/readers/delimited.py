@@ -1,0 +1,185 @@
+"""CSV and TSV. The separator, and whether quotes are markup or text, are read from the content."""
+
+import collections
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from sftlib.data.readers.row import MAX_ROW_SIZE, TOO_LARGE, Row
+from sftlib.data.readers.table import TOP, Record, filled, find_header, named_width, table_rows, usual_names
+from sftlib.data.readers.text import TextFile
+
+Line = tuple[int, str | None]
+
+SEPARATORS = (",", "\t", ";", "|")
+SAMPLE_LINES = 400
+
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # as Excel reads it
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoted: bool = True
+    padded: bool = False  # a space follows each separator
+
+
+def read_delimited(file: TextFile, notes: list[str]) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    sample = _sample(file)
+    separators: Iterable[str] = sorted(
+        SEPARATORS, key=lambda mark: mark != "\t" or ".tsv" not in file.path.name.lower()
+    )
+    skip = 0
+    if sample and (declared := _SEPARATOR_LINE.fullmatch(sample[0][1] or "")):
+        separators, skip = declared.group(1), 1
+    dialects = [Dialect(mark, quoted) for mark in separators for quoted in (True, False) if quoted or mark in "\t|"]
+    dialect = max(dialects, key=lambda dialect: _fit(sample[skip:], dialect))
+    top = _top(sample[skip:], dialect)
+    if (at := find_header(top)) is not None:
+        header = top[at]
+        later = [cell for cell in header.cells[1:] if cell]
+        dialect = replace(dialect, padded=bool(later) and all(cell[0] == " " for cell in later))
+        if dialect.separator in "\t|":
+            dialect = replace(dialect, quoted=_quotes_are_markup(file, dialect, header, notes))
+    records = _with_plain_line_ends(_parse(itertools.islice(file.lines(), skip, None), dialect), file, notes)
+    return table_rows(str(file.path), "line", records, notes, delimited=True)
+
+
+def _sample(file: TextFile) -> list[Line]:
+    sample, size = [], 0
+    for number, line in itertools.islice(file.lines(), SAMPLE_LINES):
+        sample.append((number, line))
+        size += len(line or "")
+        if size > 2**20 and number > 2:
+            break
+    return sample
+
+
+def _top(sample: list[Line], dialect: Dialect) -> list[Record]:
+    return [record for record, _ in itertools.islice(_parse(sample, dialect), TOP)]
+
+
+def _fit(sample: list[Line], dialect: Dialect) -> tuple[int, float]:
+    """How well a dialect reads the top of the file: known names in the header, then rows of the header's width."""
+    top = _top(sample, dialect)
+    at = find_header(top)
+    if at is None:
+        return 0, 0.0
+    width = named_width(top[at])
+    fitting = sum(record.lines for record in top[at:] if _has_width(record, width))
+    share = fitting / sum(record.lines for record in top if filled(record) or record.problem)
+    return usual_names(top[at]), share if width > 1 else share / 4
+
+
+def _has_width(record: Record, width: int) -> bool:
+    return len(record.cells) >= width and not "".join(record.cells[width:]).strip() and bool(filled(record))
+
+
+def _parse(lines: Iterable[Line], dialect: Dialect) -> Iterator[tuple[Record, str]]:
+    """Records, each with its text. After a quote that is never closed, reading goes on from the next line."""
+    source, again = iter(lines), collections.deque[Line]()
+    taken: list[tuple[int, str]] = []
+
+    def take() -> Line | None:
+        return again.popleft() if again else next(source, None)
+
+    def feed() -> Iterator[str]:
+        yield taken[0][1]
+        while (item := take()) is not None:
+            if item[1] is None:
+                again.appendleft(item)
+                return
+            taken.append((item[0], item[1]))
+            yield item[1]
+
+    while (item := take()) is not None:
+        number, line = item
+        if line is None:
+            yield Record(number, [], f"the row {TOO_LARGE}"), ""
+        elif not dialect.quoted or '"' not in line:
+            cells = line.rstrip("\r\n").split(dialect.separator)
+            if dialect.padded:
+                cells[1:] = [cell.lstrip(" ") for cell in cells[1:]]
+            yield Record(number, cells), line
+        else:
+            taken[:] = [(number, line)]
+            reader = csv.reader(feed(), delimiter=dialect.separator, skipinitialspace=dialect.padded, strict=True)
+            try:
+                cells = next(reader)
+            except csv.Error:
+                again.extendleft(reversed(taken[1:]))
+                problem = 'a cell opens with " and does not end with one; quote the whole cell, and write "" inside it'
+                yield Record(number, [], problem), line
+            else:
+                yield Record(number, cells, None, len(taken)), "".join(text for _, text in taken)
+
+
+def _with_plain_line_ends(parsed: Iterable[tuple[Record, str]], file: TextFile, notes: list[str]) -> Iterator[Record]:
+    """Where rows end in CRLF or CR, so do the line breaks in cells; they mean LF. Other carriage returns are text."""
+    ends: set[str] = set()
+    changed = 0
+    for record, text in parsed:
+        if "\r" in text[-2:]:
+            ends.add("\r\n" if text[-1] == "\n" else "\r")
+        if record.lines > 1 and ends:
+            end = max(ends, key=len)
+            cells = [cell.replace(end, "\n") for cell in record.cells]
+            changed += cells != record.cells
+            record = record._replace(cells=cells)
+        yield record
+    if changed:
+        notes.append(f"{file.path}: line breaks inside cells were read as LF (rows: {changed:,})")
+
+
+def _quotes_are_markup(file: TextFile, dialect: Dialect, header: Record, notes: list[str]) -> bool:
+    """Whether a TSV was written as a CSV is, or by joining cells with tabs, which leaves their quotes as text.
+
+    The reading that breaks fewer rows of the whole file wins. Where neither breaks more, the quotes themselves tell.
+    """
+    width, opening = named_width(header), re.compile(f'(?:^|{re.escape(dialect.separator)}) ?"')
+
+    def body() -> Iterator[Line]:
+        return itertools.islice(file.lines(), header.number - 1, None)
+
+    first = next((number for number, line in body() if line and '"' in line and opening.search(line)), None)
+    if first is None:
+        return False
+    plain = _tally(_parse(body(), replace(dialect, quoted=False)), width)
+    quoted = _tally(_parse(body(), replace(dialect, quoted=True)), width)
+    if plain["broken"] != quoted["broken"]:
+        return quoted["broken"] < plain["broken"]
+    if quoted["bare"] > quoted["doubled"]:
+        return False
+    if quoted["doubled"] or first == header.number:
+        return True
+    # Only cells such as "Yes, please" are left. Excel quotes exactly those that hold a comma.
+    markup = quoted["wrapped"] == quoted["wrapped comma"] == quoted["comma"] > 0 and not quoted["spanning"]
+    reading = "removed, as in a CSV" if markup else "kept as text"
+    notes.append(
+        f"{file.path}, line {first}: quotes around a cell may be text or markup, and were {reading}; "
+        "if that is wrong, save the file as CSV"
+    )
+    return markup
+
+
+def _tally(parsed: Iterable[tuple[Record, str]], width: int) -> collections.Counter[str]:
+    tally = collections.Counter[str]()
+    for record, text in parsed:
+        if not text.strip():
+            continue
+        if not _has_width(record, width):
+            tally["broken"] += 1
+            continue
+        tally["spanning"] += record.lines > 1
+        for cell in record.cells:
+            wrapped = '"' in text and '"{}"'.format(cell.replace('"', '""')) in text
+            tally["comma"] += "," in cell
+            if '"' in cell:
+                tally["doubled" if wrapped else "bare"] += 1
+            elif wrapped:
+                tally["wrapped"] += 1
+                tally["wrapped comma"] += "," in cell
+    return tally

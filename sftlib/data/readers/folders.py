@@ -1,0 +1,83 @@
+"""The data files of a folder or a glob, and the splits that their names give."""
+
+import collections
+import glob
+import os
+import re
+from pathlib import Path
+
+from sftlib.data.readers.files import EXTENSIONS
+from sftlib.errors import InputError
+
+_SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "validation"} | {
+    word: word for word in ("validation", "valid", "val", "dev")
+}
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset-metadata.json"}
+
+
+def is_data_name(name: str) -> bool:
+    return name.lower().removesuffix(".gz").endswith(EXTENSIONS)
+
+
+def folder_files(folder: Path, notes: list[str]) -> list[Path]:
+    files: list[Path] = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not _is_hidden(name)]
+        files += [Path(parent, name) for name in names if not _is_hidden(name) and name not in _METADATA]
+    data = [path for path in files if is_data_name(path.name)]
+    if not data:
+        raise InputError(f"the folder {folder} has no file that ends in {', '.join(EXTENSIONS)}; name the file itself")
+    others = [path for path in set(files) - set(data) if not path.name.upper().startswith(("README", "LICEN"))]
+    if others:
+        notes.append(f"{folder}: not read, for their extensions: {listed(sorted(others))}")
+    return _in_order(data)
+
+
+def glob_files(pattern: str) -> list[Path]:
+    matches = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207  Path.glob takes no absolute pattern
+    files = [path for path in matches if path.is_file() and not _is_hidden(path.name) and path.name not in _METADATA]
+    if not files:
+        raise InputError(f"no file matches {pattern}; check the pattern")
+    return _in_order(files)
+
+
+def by_split(files: list[Path], root: Path) -> dict[str | None, list[Path]]:
+    """Files by the split in their name, or else in the nearest folder's under `root`. None holds the rest.
+
+    train-00001.parquet, squad_train.json and train/a.csv are train; pretrain.json and contest.csv are in no split.
+    """
+    splits: dict[str | None, list[Path]] = collections.defaultdict(list)
+    for path in files:
+        named: set[str] = set()
+        for part in reversed(path.relative_to(root).parts):
+            named = named or {
+                _SPLIT_WORDS[word] for word in map(str.lower, _WORDS.findall(part)) if word in _SPLIT_WORDS
+            }
+        if len(named) > 1:
+            raise InputError(f"{path} is named as both {' and '.join(sorted(named))}; rename it, or name one file")
+        splits[next(iter(named), None)].append(path)
+    return dict(splits)
+
+
+def refuse_copies(files: list[Path]) -> None:
+    """train.csv beside train.jsonl is nearly always the same rows twice."""
+    seen: dict[Path, Path] = {}
+    for path in files:
+        stem = path.with_suffix("") if path.suffix.lower() == ".gz" else path
+        stem = stem.with_suffix("") if is_data_name(stem.name) else stem
+        if seen.setdefault(stem, path) != path:
+            raise InputError(f"{seen[stem]} and {path} look like the same data twice; name the files that you want")
+
+
+def listed(files: list[Path]) -> str:
+    return ", ".join(path.name for path in files[:5]) + (f" and {len(files) - 5:,} more" if len(files) > 5 else "")
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$", "__MACOSX", "_SUCCESS"))  # ~$ marks a workbook that is open in Excel
+
+
+def _in_order(files: list[Path]) -> list[Path]:
+    """By name, with part-2 before part-10."""
+    return sorted(files, key=lambda path: (re.sub(r"\d+", lambda digits: digits.group().zfill(20), str(path)), path))

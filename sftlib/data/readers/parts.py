@@ -1,0 +1,98 @@
+"""The three things that a split can be made of. Each gives its rows, and the bytes that identify its content."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import xxhash
+
+from sftlib.data.readers.files import read_file, unreadable
+from sftlib.data.readers.folders import listed, refuse_copies
+from sftlib.data.readers.row import MAX_NESTING, TOO_DEEP, Row, as_row
+from sftlib.data.readers.text import CHUNK
+
+
+class Part(Protocol):
+    def rows(self, notes: list[str]) -> Iterator[Row]: ...
+
+    def content(self) -> Iterator[bytes]: ...
+
+
+@dataclass(frozen=True)
+class Files:
+    paths: list[Path]
+    sheet: str | None = None
+
+    def rows(self, notes: list[str]) -> Iterator[Row]:
+        refuse_copies(self.paths)
+        if len(self.paths) > 1:
+            notes.append(f"read {len(self.paths):,} files as one: {listed(self.paths)}")
+        for path in self.paths:
+            yield from read_file(path, self.sheet, notes)
+
+    def content(self) -> Iterator[bytes]:
+        for path in self.paths:
+            digest = xxhash.xxh3_128()
+            try:
+                with path.open("rb") as file:
+                    while chunk := file.read(CHUNK):
+                        digest.update(chunk)
+            except OSError as error:
+                raise unreadable(path, error) from None
+            # The extension settles what the content leaves open.
+            yield ascii((digest.hexdigest(), "".join(path.suffixes).lower(), self.sheet)).encode()
+
+
+@dataclass(frozen=True)
+class Table:
+    """A `datasets.Dataset`."""
+
+    name: str
+    dataset: Any
+
+    def rows(self, notes: list[str]) -> Iterator[Row]:
+        from sftlib.data.readers.arrow import arrow_rows
+
+        return arrow_rows(self.name, self._batches(), notes)
+
+    def content(self) -> Iterator[bytes]:
+        yield ascii(self.dataset.features).encode()
+        for table in self._batches():
+            yield from (batch.serialize().to_pybytes() for batch in table.combine_chunks().to_batches())
+
+    def _batches(self) -> Iterator[Any]:
+        return self.dataset.with_format("arrow").iter(batch_size=1000)
+
+
+@dataclass(frozen=True)
+class Objects:
+    """Dicts in memory."""
+
+    name: str
+    items: Sequence[Any]
+
+    def rows(self, notes: list[str]) -> Iterator[Row]:
+        for number, item in enumerate(self.items, 1):
+            place = f"{self.name}, row {number}"
+            try:
+                row = as_row(place, _plain(item))
+            except RecursionError:
+                row = Row(place, {}, f"the row {TOO_DEEP}")
+            yield row
+
+    def content(self) -> Iterator[bytes]:
+        return (ascii((row.fields, row.problem)).encode() for row in self.rows([]))
+
+
+def _plain(value: Any, levels: int = MAX_NESTING) -> Any:
+    """A copy in which arrays, tensors and tuples are lists."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, Mapping | list | tuple):
+        return value
+    if not levels:
+        raise RecursionError
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, levels - 1) for key, item in value.items()}
+    return [_plain(item, levels - 1) for item in value]

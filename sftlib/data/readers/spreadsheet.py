@@ -1,0 +1,130 @@
+"""Excel workbooks. A cell is read as the text that it shows."""
+
+import collections
+import contextlib
+import datetime
+import decimal
+import itertools
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from sftlib.data.readers.row import Row, Unreadable
+from sftlib.data.readers.table import TOP, Record, filled, find_header, table_rows, usual_names
+from sftlib.errors import InputError, did_you_mean
+
+# 000, 0.00, #,##0, 0.0% and $#,##0.00
+_DIGITS = re.compile(r'(?:"?(?P<sign>[$€£¥])"?)?(?P<groups>#,##)?(?P<whole>0+)(?:\.(?P<places>0+))?(?P<percent>%)?')
+_ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # openpyxl leaves these as the file spells them
+
+
+def read_spreadsheet(path: Path, sheet: str | None, notes: list[str]) -> Iterator[Row]:
+    with contextlib.ExitStack() as stack:
+
+        def load(data_only: bool) -> Any:
+            import openpyxl
+
+            file = stack.enter_context(path.open("rb"))  # given a name, openpyxl would judge the extension
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)  # about styles and extensions, which are not read
+                return openpyxl.load_workbook(file, read_only=True, data_only=data_only)
+
+        try:
+            book = load(data_only=False)
+            title = _choose_sheet(path, book, sheet, notes)
+            name = f"{path}, sheet {title}" if len(book.sheetnames) > 1 else str(path)
+            restyled = collections.Counter[str]()
+            records = _records(book[title], lambda: load(data_only=True)[title], restyled)
+            yield from table_rows(name, "row", records, notes, delimited=False)
+        except InputError:
+            raise
+        except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:  # XML errors are SyntaxErrors
+            raise InputError(f"{path} is not a whole xlsx workbook ({error}); unpack it, or save it again") from None
+    for style, count in restyled.items():
+        notes.append(f"{name}: {style} (cells: {count:,}); to keep another spelling, store the cells as text")
+
+
+def _choose_sheet(path: Path, book: Any, asked: str | None, notes: list[str]) -> str:
+    titles = [sheet.title for sheet in book.worksheets]
+    if asked is not None:
+        if asked not in titles:
+            raise InputError(f"{path} has no sheet {asked}; {did_you_mean(asked, titles)}")
+        return asked
+    ranks = {sheet.title: _likeness_to_data(sheet) for sheet in book.worksheets}
+    best = [title for title, rank in ranks.items() if rank == max(ranks.values())]
+    if len(best) > 1 and ranks[best[0]]:
+        raise InputError(f"{path} has tables on the sheets {', '.join(best)}; name one, as in '{path}:{best[0]}'")
+    if others := [title for title, rank in ranks.items() if rank and title != best[0]]:
+        notes.append(
+            f"{path}: read the sheet {best[0]} and not {', '.join(others)}; '{path}:{others[0]}' names another"
+        )
+    return best[0]
+
+
+def _likeness_to_data(sheet: Any) -> int:
+    """0 for an empty sheet, 1 for notes or a hidden one, 2 for a table, 3 for a table with the usual column names."""
+    top = list(itertools.islice(filter(filled, _records(sheet, None, collections.Counter())), TOP))
+    at = find_header(top)
+    if at is None:
+        return 0
+    if sheet.sheet_state != "visible" or at + 1 == len(top):
+        return 1
+    return 3 if usual_names(top[at]) else 2 if len(filled(top[at])) > 1 else 1
+
+
+def _records(sheet: Any, results: Callable[[], Any] | None, restyled: collections.Counter[str]) -> Iterator[Record]:
+    """openpyxl gives either formulas or their saved results, so `results` opens the sheet again at the first one."""
+    computed = None
+    for number, cells in _numbered_rows(sheet):
+        formulas = [cell.data_type == "f" for cell in cells]
+        if results is None or not any(formulas):
+            yield Record(number, [_shown(cell, restyled) for cell in cells])
+            continue
+        computed = computed or _numbered_rows(results())
+        cells = next(row for at, row in computed if at == number)
+        unsaved = Unreadable("is a formula with no saved result; open the workbook in a spreadsheet and save it")
+        texts = [
+            unsaved if formula and cell.value is None and cell.data_type == "n" else _shown(cell, restyled)
+            for formula, cell in zip(formulas, cells, strict=True)
+        ]
+        yield Record(number, texts)
+
+
+def _numbered_rows(sheet: Any) -> Iterator[tuple[int, Any]]:
+    sheet.reset_dimensions()  # some programs record too small a size, and openpyxl would stop there
+    return enumerate(sheet.iter_rows(), 1)
+
+
+def _shown(cell: Any, restyled: collections.Counter[str]) -> str | Unreadable:
+    value = cell.value
+    if value is None:
+        return ""
+    if cell.data_type == "e":
+        return Unreadable(f"is the spreadsheet error {value}; correct the cell")
+    if isinstance(value, str):
+        return _ESCAPED_CONTROL.sub(lambda match: chr(int(match.group(1), 16)), value)
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        return _number(value, cell.number_format, restyled)
+    restyled["dates and times were written as in 2024-12-31 23:59:00"] += 1
+    midnight = isinstance(value, datetime.datetime) and value.time() == datetime.time()
+    return str(value.date() if midnight else value)
+
+
+def _number(value: float, style: str, restyled: collections.Counter[str]) -> str:
+    """7 in the style 000 is "007", 1.1 in 0.00 is "1.10", and 0.25 in 0% is "25%"."""
+    number = decimal.Decimal(value if isinstance(value, int) else f"{value:.15g}")  # Excel keeps 15 digits
+    digits = _DIGITS.fullmatch(style)
+    if digits is None:
+        if style not in ("General", "@"):
+            restyled[f"numbers in the style {style} were written without it"] += 1
+        return f"{number:f}"
+    places, percent = len(digits["places"] or ""), digits["percent"] or ""
+    width = len(digits["whole"]) + (places + 1 if places else 0)
+    with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):
+        text = format(abs(number) * (100 if percent else 1), f"0{width}{',' if digits['groups'] else ''}.{places}f")
+    return f"{'-' if number < 0 else ''}{digits['sign'] or ''}{text}{percent}"

@@ -1,0 +1,112 @@
+"""A file's bytes as text: gzip and the encoding are read from the content."""
+
+import codecs
+import gzip
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, cast
+
+from sftlib.data.readers.row import MAX_ROW_SIZE
+from sftlib.errors import InputError
+
+CHUNK = 2**20  # bytes
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_ASCII = bytes(range(128))
+# What other code pages look like as Windows-1252: whole words of accented letters, bytes that it leaves unused,
+# and capitals or symbols in the middle of a word.
+_NOT_WESTERN = re.compile(
+    rb"[\x80-\xff]{4,}|[\x81\x83\x8d\x8f\x90\x9d]|[a-z][\x82\x87\x88\x8a\x8e\x9f\xb3\xb9\xbf-\xd6\xd8-\xde][a-z]"
+)
+_ACCENTED_WORD = re.compile(rb"[A-Za-z]{0,20}[\x80-\xff][A-Za-z\x80-\xff]{0,20}")
+
+
+def is_gzip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    return cast(IO[bytes], gzip.open(path)) if is_gzip(path) else path.open("rb")
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str
+
+    def open(self) -> IO[str]:
+        """Line ends are left as they are. A stray byte becomes a lone surrogate, for which its field is refused."""
+        errors = "surrogatepass" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+        return io.TextIOWrapper(open_bytes(self.path), self.encoding, errors, newline="")
+
+    def lines(self) -> Iterator[tuple[int, str | None]]:
+        """Numbered lines, ended by LF, CRLF or CR only. One over the size limit is None, and is never held whole."""
+        with self.open() as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_SIZE + 2), ""), 1):
+                if len(line) <= MAX_ROW_SIZE + 1:
+                    yield number, line
+                    continue
+                yield number, None
+                while line and line[-1] not in "\r\n":
+                    line = file.readline(CHUNK)
+
+
+def open_text(path: Path, notes: list[str]) -> TextFile:
+    with open_bytes(path) as file:
+        head = file.read(4096)
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return TextFile(path, encoding)
+    # A header, or JSON's first key, is ASCII; in UTF-16 every second byte of that is zero.
+    even, odd = head[0:16:2], head[1:16:2]
+    if any(even) != any(odd) and len(head) >= 4:
+        return TextFile(path, "utf-16-le" if any(even) else "utf-16-be")
+    if _is_utf8(path):
+        return TextFile(path, "utf-8")
+    word = _western_word(path)
+    notes.append(f"{path} is not UTF-8 and was read as Windows-1252; if {word!r} looks wrong, save it as UTF-8")
+    return TextFile(path, "cp1252")
+
+
+def _is_utf8(path: Path) -> bool:
+    """True also for UTF-8 with some damage: another encoding almost never spells valid UTF-8 by chance."""
+    valid = invalid = 0
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    with open_bytes(path) as file:
+        while chunk := file.read(CHUNK):
+            if not chunk.isascii():
+                kept = decoder.decode(chunk).encode()
+                valid += len(kept.translate(None, _ASCII))
+                invalid += len(chunk) - len(kept)
+                if valid > 1000 and valid > invalid:
+                    break
+    return valid * 10 >= invalid
+
+
+def _western_word(path: Path) -> str:
+    """An accented word from a file that is plausibly Windows-1252, for the user to judge."""
+    word, high, odd = b"", 0, 0
+    with open_bytes(path) as file:
+        while chunk := file.read(CHUNK):
+            high += len(chunk.translate(None, _ASCII))
+            odd += sum(map(len, _NOT_WESTERN.findall(chunk)))
+            if not word and (match := _ACCENTED_WORD.search(chunk)):
+                word = match.group()
+    shown = word.decode("cp1252", "replace")
+    if odd * 5 > high:
+        raise InputError(
+            f"{path} is not in UTF-8, UTF-16 or Windows-1252 (as which it would hold {shown!r}), "
+            "and its encoding cannot be told from its bytes; save it as UTF-8"
+        )
+    return shown
