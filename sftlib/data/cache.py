@@ -28,9 +28,12 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("SFTLIB_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "sftlib"
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sftlib")
+    folder = Path(os.environ.get("SFTLIB_CACHE") or default)
+    try:
+        return folder.expanduser()
+    except RuntimeError:  # as in a container whose user has no home
+        raise InputError(f"there is no home folder for the cache {folder}; set SFTLIB_CACHE to a full path") from None
 
 
 def cached(inputs: dict[str, Any], write: Callable[[Path], None]) -> Path:
