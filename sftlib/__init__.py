@@ -1,3 +1,37 @@
 """Fast, self-checking supervised fine-tuning of Hugging Face causal language models."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from sftlib.config import default_config as default_config
+    from sftlib.data.example import Example as Example
+    from sftlib.errors import InputError as InputError
+    from sftlib.errors import SftlibError as SftlibError
+    from sftlib.lightning.checkpoint_io import HFCheckpointIO as HFCheckpointIO
+    from sftlib.lightning.datamodule import SFTDataModule as SFTDataModule
+    from sftlib.lightning.module import CausalLMModule as CausalLMModule
+    from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback as ValidateCheckpointRestoreCallback
+    from sftlib.lightning.strategies import make_strategy as make_strategy
+
+# Loaded on first use, so that the command line starts without importing torch.
+_HOMES = {
+    "CausalLMModule": "lightning.module",
+    "SFTDataModule": "lightning.datamodule",
+    "make_strategy": "lightning.strategies",
+    "HFCheckpointIO": "lightning.checkpoint_io",
+    "ValidateCheckpointRestoreCallback": "lightning.restore_check",
+    "default_config": "config",
+    "Example": "data.example",
+    "InputError": "errors",
+    "SftlibError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sftlib' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"sftlib.{_HOMES[name]}"), name)

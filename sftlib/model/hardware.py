@@ -1,4 +1,4 @@
-"""Automatic choices that follow from the machine. None of them depends on timing or load."""
+"""What the machine offers. No choice that affects a result depends on timing or load."""
 
 import contextlib
 import ctypes
@@ -7,9 +7,12 @@ import platform
 import socket
 from pathlib import Path
 
+import psutil
 import torch
 
 from sftlib.ranks import Ranks
+
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -19,10 +22,13 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
+def usable_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
 def threads_per_rank(ranks: Ranks) -> int:
     """This rank's share of the physical cores that it may run on, within its container's quota."""
-    cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-    host = socket.gethostname()
+    host, cpus = socket.gethostname(), usable_cpus()
     neighbours = [their_cpus for their_host, their_cpus in ranks.gather((host, cpus)) if their_host == host]
     threads = _physical_cores(cpus) // neighbours.count(cpus)
     if quota := cpu_quota():
@@ -34,16 +40,30 @@ def threads_per_rank(ranks: Ranks) -> int:
     return max(1, threads)
 
 
-def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float | None:
-    """The tightest limit, in cores, of this process's control group and those above it."""
-    groups = [Path(line.rpartition(":")[2].lstrip("/")) for line in _read(membership).splitlines()] or [Path()]
+def cpu_quota() -> float | None:
+    """The tightest limit, in cores, of this process's control groups."""
     limits = []
-    for group in {above for group in groups for above in (group, *group.parents)}:
-        version_1 = [_read(root / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-        for limit in (_read(root / group / "cpu.max").split(), version_1):
+    for group in _control_groups():
+        version_1 = [_read(CGROUPS / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        for limit in (_read(CGROUPS / group / "cpu.max").split(), version_1):
             if len(limit) == 2 and all(map(str.isdigit, limit)):
                 limits.append(int(limit[0]) / int(limit[1]))
     return min(limits, default=None)
+
+
+def can_spare(size: int, ranks: Ranks) -> bool:
+    """Whether every rank can take `size` more bytes of host memory, and leave as much again free on its machine."""
+    host, held = socket.gethostname(), psutil.Process().memory_info().rss
+    neighbours = [(wants, has) for their_host, wants, has in ranks.gather((host, size, held)) if their_host == host]
+    free = psutil.virtual_memory().available
+    for group in _control_groups():
+        for limit in (
+            _read(CGROUPS / group / "memory.max"),
+            _read(CGROUPS / "memory" / group / "memory.limit_in_bytes"),
+        ):
+            if limit.isdigit():
+                free = min(free, int(limit) - sum(has for _, has in neighbours))
+    return all(ranks.gather(2 * sum(wants for wants, _ in neighbours) < free))
 
 
 def keep_freed_memory() -> None:
@@ -58,6 +78,12 @@ def use_deterministic_kernels() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False
+
+
+def _control_groups() -> set[Path]:
+    """Those that this process is in, and those above them."""
+    groups = [Path(line.rpartition(":")[2].lstrip("/")) for line in _read(MEMBERSHIP).splitlines()] or [Path()]
+    return {above for group in groups for above in (group, *group.parents)}
 
 
 def _physical_cores(cpus: list[int]) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from sftlib.errors import InputError
 from sftlib.model.placement import Placement
 from sftlib.model.source import ModelSource
 from sftlib.settings.execution import Precision
@@ -54,6 +55,15 @@ class Network(nn.Module):
             self.train(was_training)
             if isinstance(self, FSDPModule):
                 self.reset_iter_state()  # with no backward pass, the root's parameters would stay gathered
+
+    def recompute_blocks(self) -> None:
+        """Activation checkpointing: keep only each block's input, and run the block again in the backward pass."""
+        if not self.model.supports_gradient_checkpointing:
+            raise InputError(
+                f"{type(self.model).__name__} does not support --activation-checkpointing; "
+                "lower --micro-batch-tokens instead"
+            )
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}

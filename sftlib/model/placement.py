@@ -55,7 +55,9 @@ def local_indices(tensor: Tensor) -> list[Tensor]:
     for dim, size in enumerate(tensor.shape):
         index = torch.arange(size)
         if isinstance(tensor, DTensor):
-            along = [p if getattr(p, "dim", None) in (dim, dim - tensor.ndim) else Replicate() for p in tensor.placements]
+            along = [
+                p if getattr(p, "dim", None) in (dim, dim - tensor.ndim) else Replicate() for p in tensor.placements
+            ]
             index = index.view([size if other == dim else 1 for other in range(tensor.ndim)])
             index = distribute_tensor(index, tensor.device_mesh, along, src_data_rank=None).to_local().flatten().cpu()
         indices.append(index)

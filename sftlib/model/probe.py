@@ -151,7 +151,8 @@ class _Probe:
 
     def _logits(self, pack: Pack, **changes: Any) -> Tensor:
         inputs = model_inputs(self.network, pack) | changes
-        return self.network(lambda network: logits_at(network, pack.target_places, inputs)).float()
+        # A copy, since FSDP warns about an output that is a view.
+        return self.network(lambda network: logits_at(network, pack.target_places, inputs).to(torch.float32, copy=True))
 
     def _reached(self, pack: Pack) -> Tensor:
         """For each input token, whether the pack's logits have any gradient with respect to it."""

@@ -12,7 +12,12 @@ from transformers import PreTrainedModel
 from transformers.distributed import DistributedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from sftlib.data import tree
+from sftlib.data.example import TokenSequence
+from sftlib.data.packing import Packer
 from sftlib.model.network import Network
+from sftlib.model.placement import Placement
+from sftlib.ranks import Ranks
 
 
 def blocks(model: Any) -> dict[str, nn.Module]:
@@ -44,6 +49,13 @@ def _shard(module: nn.Module, network: Network) -> Any:
         param_dtype=network.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
     )
     return fully_shard(module, mesh=network.placement.mesh, mp_policy=policy)
+
+
+def own_packs(sequences: list[TokenSequence], packer: Packer, placement: Placement, ranks: Ranks) -> list[tree.Pack]:
+    """This rank's packs. FSDP's collectives run in every pass, so under it all ranks get the same number."""
+    packs = packer.packs(sequences, placement.data_rank, placement.data_ranks)
+    (count,) = ranks.highest([len(packs)]) if placement.sharded else [len(packs)]
+    return packs + [tree.filler()] * (count - len(packs))
 
 
 @contextmanager

@@ -37,7 +37,7 @@ class ModelSource:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return limit if limit and limit > 0 else None
 
-    def encoder(self, data: DataSettings) -> Encoder:
+    def encoder(self, data: DataSettings, date: str | None = None) -> Encoder:
         limit, settings = self.position_limit, self.settings
         max_length = data.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
         if limit and max_length > limit:
@@ -50,11 +50,13 @@ class ModelSource:
             trust_remote_code=settings.trust_remote_code,
             offline=settings.offline,
         )
-        return Encoder(tokenizer, data, max_length, offline=settings.offline)
+        return Encoder(tokenizer, data, max_length, offline=settings.offline, date=date)
 
 
 def open_model(settings: ModelSettings) -> ModelSource:
     path = Path(settings.model)
+    if not settings.model:
+        raise InputError("--model is empty; give a hub id or a folder")
     if path.exists() and not (path / "config.json").is_file():
         raise InputError(f"--model {path} has no config.json; give the folder of a Hugging Face model")
     if not path.exists() and (settings.model.startswith((".", "/", "~")) or settings.model.count("/") > 1):

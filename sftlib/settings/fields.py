@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Callable
@@ -123,20 +124,44 @@ def as_keywords(*groups: Settings) -> dict[str, Any]:
     return {field.name: getattr(group, field.name) for group in groups for field in dataclasses.fields(group)}
 
 
+def part_of(settings: Settings, group: type[S]) -> S:
+    """One group of a class that joins several."""
+    return group(**{field.name: getattr(settings, field.name) for field in dataclasses.fields(group)})
+
+
+def as_plain(value: Any) -> Any:
+    """`value` in JSON's types, for a record. Anything else, such as a data set or a function, is only named."""
+    if isinstance(value, dict):
+        return {str(key): as_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return f"<{len(value)} rows>" if value and isinstance(value[0], dict) else [as_plain(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(?<=://)[^/@\s]+@", "<hidden>@", value)  # a URL's password
+    if value is None or isinstance(value, int | float):
+        return value
+    return f"<{getattr(value, '__qualname__', type(value).__name__)}>"
+
+
 def takes(settings: Callable[P, S]) -> Callable[[Callable[[T, S], None]], Callable[Concatenate[T, P], None]]:
     """Give `__init__(self, settings)` the signature of the settings class, so that callers pass plain keywords."""
-    signature = inspect.signature(settings)
+    return lambda init: _with_keywords(init, settings, leading=1)
 
-    def decorate(init: Callable[[T, S], None]) -> Callable[Concatenate[T, P], None]:
-        @functools.wraps(init)
-        def with_keywords(self: T, /, *args: P.args, **kwargs: P.kwargs) -> None:
-            for name in kwargs.keys() - signature.parameters.keys():
-                hint = did_you_mean(name, signature.parameters)
-                raise InputError(f"{type(self).__name__} has no setting {name}; {hint}")
-            init(self, settings(*args, **kwargs))
 
-        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-        with_keywords.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
-        return with_keywords
+def builds(settings: Callable[P, S]) -> Callable[[Callable[[S], T]], Callable[P, T]]:
+    """The same for a function of the settings alone."""
+    return lambda function: _with_keywords(function, settings, leading=0)
 
-    return decorate
+
+def _with_keywords(function: Callable[..., Any], settings: Callable[..., Any], leading: int) -> Any:
+    own, fields = inspect.signature(function), inspect.signature(settings).parameters
+
+    @functools.wraps(function)
+    def with_keywords(*args: Any, **kwargs: Any) -> Any:
+        for name in kwargs.keys() - fields.keys():
+            owner = function.__qualname__.removesuffix(".__init__")
+            raise InputError(f"{owner} has no setting {name}; {did_you_mean(name, fields)}")
+        return function(*args[:leading], settings(*args[leading:], **kwargs))
+
+    parameters = [*list(own.parameters.values())[:leading], *fields.values()]
+    vars(with_keywords)["__signature__"] = own.replace(parameters=parameters)
+    return with_keywords

@@ -1,0 +1,84 @@
+"""Make a folder appear whole or not at all, even if the process is killed or the power fails."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from sftlib.errors import SftlibError
+
+
+def staging_path(target: Path) -> Path:
+    return target.with_name(f".{target.name}.partial")
+
+
+def begin(target: Path) -> Path:
+    """An empty sibling of `target` to write into."""
+    abandon(target)
+    staging_path(target).mkdir(parents=True)
+    return staging_path(target)
+
+
+def abandon(target: Path) -> None:
+    shutil.rmtree(staging_path(target), ignore_errors=True)
+
+
+def publish(target: Path) -> None:
+    """Rename the sibling, whose files are flushed, into place. What was there is deleted only afterwards."""
+    for folder, _, _ in os.walk(staging_path(target)):
+        flush(Path(folder))
+    old = _hide(target) if target.exists() else None
+    staging_path(target).rename(target)
+    flush(target.parent)
+    if old:
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    staging_path(path).write_text(text, encoding="utf-8")
+    flush(staging_path(path))
+    staging_path(path).replace(path)
+
+
+def remove(folder: Path) -> None:
+    """Renamed first, so that a kill cannot leave half a folder under its name."""
+    shutil.rmtree(_hide(folder), ignore_errors=True)
+
+
+def clear_leftovers(parent: Path) -> None:
+    """Delete what a killed writer left. Only the holder of the run's lock may call this."""
+    for leftover in [*parent.glob(".*.partial"), *parent.glob(".*.deleted")]:
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):  # some file systems sync only files
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Turn a full disk or an unwritable folder into one message."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise SftlibError(
+            f"cannot write {target}: {getattr(error, 'strerror', None) or error}. Earlier checkpoints are untouched; "
+            "free some space or fix the folder's permissions, then run again (with --auto-resume, for training)"
+        ) from error
+
+
+def _hide(folder: Path) -> Path:
+    hidden = folder.with_name(f".{folder.name}.deleted")
+    shutil.rmtree(hidden, ignore_errors=True)
+    return folder.rename(hidden)

@@ -1,0 +1,38 @@
+"""The names of things in a run's folder and in a checkpoint."""
+
+import re
+from pathlib import Path
+
+METRICS = "metrics.jsonl"
+FINAL = "final"
+CHECKPOINTS = "checkpoints"
+SET_ASIDE = "set-aside"  # damaged checkpoints, and those of a future that a resume from an earlier step abandoned
+
+WEIGHTS = "hf_weights"
+OPTIMIZER = "optimizer"
+OPTIMIZER_INDEX = "optimizer/optimizer.json"
+TRAINER = "trainer.pt"
+RUN_CONFIG = "context/io.json"
+MODEL_SETTINGS = "context/model.yaml"
+MANIFEST = "manifest.json"
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / CHECKPOINTS / f"step-{step:06d}"
+
+
+def checkpoints(run: Path) -> dict[int, Path]:
+    """The run's checkpoints by step, oldest first, whole or not."""
+    found = {}
+    for path in (run / CHECKPOINTS).glob("step-*"):
+        if match := re.fullmatch(r"step-(\d+)", path.name):
+            found[int(match[1])] = path
+    return dict(sorted(found.items()))
+
+
+def is_run(path: Path) -> bool:
+    return any((path / name).exists() for name in (METRICS, CHECKPOINTS, FINAL))
+
+
+def is_checkpoint(path: Path) -> bool:
+    return any((path / name).exists() for name in (WEIGHTS, TRAINER))

@@ -1,0 +1,129 @@
+"""A run's folder: owning it, choosing the checkpoint to resume from, and keeping it tidy."""
+
+import contextlib
+import itertools
+import shutil
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+import filelock
+
+from sftlib.checkpoint import atomic, layout
+from sftlib.checkpoint.locate import newest_whole
+from sftlib.checkpoint.manifest import read_verified
+from sftlib.console import say, warn
+from sftlib.errors import InputError
+from sftlib.ranks import Ranks
+from sftlib.settings.output import OutputSettings
+
+LOCK = ".lock"
+
+
+class RunFolder:
+    """Only rank 0 changes the folder. The lock is the kernel's, so it ends with the process, however that ends."""
+
+    path: Path
+
+    def __init__(self, settings: OutputSettings) -> None:
+        self.settings = settings
+        self.resume_from: Path | None = None
+        self._lock: filelock.BaseFileLock | None = None
+        self._made: list[Path] = []  # folders that did not exist, innermost first
+
+    def claim(self, ranks: Ranks) -> None:
+        self.path = ranks.first(self._acquire)
+        ranks.each(lambda: self._require_shared(ranks.rank))
+        self.resume_from = self._choose_checkpoint(ranks)
+
+    def release(self) -> None:
+        """A run that failed before it wrote anything leaves no folder behind."""
+        if self._lock:
+            self._lock.release()
+            if not layout.is_run(self.path):
+                (self.path / LOCK).unlink(missing_ok=True)
+        for folder in self._made:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def start_at(self, step: int) -> None:
+        """Move later checkpoints out of the way: they are damaged, or belong to a future that this run replaces."""
+        for parent in (self.path, self.path / layout.CHECKPOINTS):
+            atomic.clear_leftovers(parent)
+        for later in (path for number, path in layout.checkpoints(self.path).items() if number > step):
+            names = (f"{later.name}.{number}" if number else later.name for number in itertools.count())
+            aside = next(path for name in names if not (path := self.path / layout.SET_ASIDE / name).exists())
+            aside.parent.mkdir(exist_ok=True)
+            later.rename(aside)
+            warn(f"the run goes on from step {step}, so {later.name} was moved to {aside}; delete it when you like")
+
+    def prune(self, protected: Collection[int] = ()) -> None:
+        if self.settings.keep_last != "all":
+            for step, path in list(layout.checkpoints(self.path).items())[: -self.settings.keep_last]:
+                if step not in protected:
+                    atomic.remove(path)
+
+    def require_space(self, checkpoint_bytes: int, saves: int, final_bytes: int) -> None:
+        """A new checkpoint is whole before an old one goes, so the peak is one more than are kept."""
+        keep, existing = self.settings.keep_last, len(layout.checkpoints(self.path))
+        extra = saves if keep == "all" else min(saves, max(1, keep + 1 - existing))
+        needed, free = extra * checkpoint_bytes + final_bytes, shutil.disk_usage(self.path).free
+        if needed > free:
+            raise InputError(
+                f"{self.path} has {free / 1e9:.3g} GB free, and the run needs {needed / 1e9:.3g} GB for {extra} more "
+                "checkpoint(s) and the final model; free some space, lower --keep-last or choose another --ckpt-folder"
+            )
+
+    def _acquire(self) -> Path:
+        given = self.settings.ckpt_folder
+        self.path = path = Path(given).expanduser() if given else Path("runs", time.strftime("%Y%m%d-%H%M%S"))
+        try:
+            for number in itertools.count(2):
+                self._made = list(itertools.takewhile(lambda folder: not folder.exists(), [path, *path.parents]))
+                try:
+                    path.mkdir(parents=True, exist_ok=bool(given))
+                    break
+                except FileExistsError:
+                    if given or not path.is_dir():
+                        raise
+                    path = self.path.with_name(f"{self.path.name}-{number}")
+            lock = filelock.FileLock(path / LOCK, thread_local=False)
+            lock.acquire(timeout=2)
+        except filelock.Timeout:
+            raise InputError(f"{path} is in use by a live run; stop that, or choose another --ckpt-folder") from None
+        except OSError as error:
+            raise InputError(f"cannot write to {path}: {error.strerror}; choose another --ckpt-folder") from error
+        self.path, self._lock = path, lock
+        return path
+
+    def _require_shared(self, rank: int) -> None:
+        if not (self.path / LOCK).exists():
+            raise InputError(f"rank {rank} cannot see {self.path}; put --ckpt-folder on storage that all nodes share")
+
+    def _choose_checkpoint(self, ranks: Ranks) -> Path | None:
+        resume, holds_run = self.settings.resume, ranks.first(lambda: layout.is_run(self.path))
+        if self.settings.auto_resume or resume == "latest":
+            if newest := newest_whole(self.path, ranks):
+                return newest
+            if resume:
+                raise InputError(f"--resume latest: {self.path} has no checkpoint; use --auto-resume to start afresh")
+            if (self.path / layout.FINAL).exists():
+                raise InputError(
+                    f"{self.path} holds a finished model but no checkpoint to go on from; choose another --ckpt-folder"
+                )
+            say(f"{self.path} has no checkpoint, so the run starts afresh.")
+            return None
+        if resume is None:
+            if holds_run:
+                raise InputError(f"{self.path} already holds a run; add --auto-resume, or choose another --ckpt-folder")
+            return None
+        given = Path(resume).expanduser()
+        if holds_run and self.path.resolve() not in (given.resolve(), *given.resolve().parents):
+            raise InputError(f"{self.path} holds another run than {given}'s; choose a new --ckpt-folder")
+        if not layout.is_checkpoint(given):
+            if newest := newest_whole(given, ranks):
+                return newest
+            problem = "is not a checkpoint" if given.exists() else "does not exist"
+            raise InputError(f"--resume {given} {problem}; give a folder such as RUN/checkpoints/step-000100")
+        read_verified(given, ranks)
+        return given

@@ -1,0 +1,52 @@
+"""Check that a checkpoint or an export is complete, undamaged and loadable."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from sftlib.checkpoint import layout, shards
+from sftlib.checkpoint.digests import differences, digests
+from sftlib.checkpoint.manifest import Damaged, Manifest, read_verified
+from sftlib.data.encoding import load_tokenizer
+from sftlib.model.loading import quietly, require_exact_keys
+from sftlib.model.source import explaining_failures
+from sftlib.ranks import Ranks
+from sftlib.settings.model import ModelSettings
+
+
+def verify(folder: Path, trust_remote_code: bool = False) -> Manifest:
+    manifest = read_verified(folder)
+    if manifest.kind == "export":
+        load_plain(folder, trust_remote_code)
+        return manifest
+    read_loop_state(folder)
+    weights = load_plain(folder / layout.WEIGHTS, trust_remote_code).state_dict()
+    found = {
+        "weights": {name: tensor for name, tensor in weights.items() if name in manifest.tensors["weights"]},
+        "optimizer": dict(shards.read_tensors(*(folder / layout.OPTIMIZER).glob("*.safetensors"))),
+    }
+    for part, tensors in found.items():
+        if wrong := differences(digests(tensors, Ranks()), manifest.tensors[part]):
+            raise Damaged(f"{folder} does not load as it was saved: {wrong[0]}")
+    return manifest
+
+
+def load_plain(folder: Path, trust_remote_code: bool = False) -> Any:
+    """Load the tokenizer and the model as any user of transformers would. The weights stay memory-mapped."""
+    load_tokenizer(str(folder), trust_remote_code=trust_remote_code, offline=True)
+    with quietly(), explaining_failures(ModelSettings(str(folder))):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder, use_safetensors=True, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+    require_exact_keys(folder, report)
+    return model
+
+
+def read_loop_state(checkpoint: Path) -> dict[str, Any]:
+    try:
+        return torch.load(checkpoint / layout.TRAINER, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise Damaged(f"{checkpoint / layout.TRAINER} holds more than plain data, so it was not opened") from None

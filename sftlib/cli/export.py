@@ -1,0 +1,43 @@
+"""`sftlib export`: a plain model folder from a run or a checkpoint."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from sftlib.cli.flags import add_flags, settings_from
+from sftlib.console import say
+from sftlib.errors import InputError
+from sftlib.settings.model import ModelSettings
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, help="a run's folder, a checkpoint or a model folder")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--dtype",
+        choices=[*DTYPES, *DTYPES.values()],
+        metavar="|".join(DTYPES),
+        help="of the weights (default: the base model's)",
+    )
+    add_flags(parser, ModelSettings, {"trust_remote_code", "offline"})
+
+
+def run(arguments: argparse.Namespace) -> None:
+    output = arguments.output.resolve()
+    if output.exists() and (output.is_file() or any(output.iterdir())):
+        raise InputError(f"--output {arguments.output} exists and is not empty; choose a new folder")
+    if not arguments.source.is_dir():
+        raise InputError(f"{arguments.source} is not a folder; give a run's folder, a checkpoint or a model folder")
+
+    import torch
+
+    from sftlib.checkpoint.export import export
+    from sftlib.checkpoint.locate import exportable
+    from sftlib.checkpoint.verify import load_plain
+
+    source, settings = exportable(arguments.source), settings_from(arguments, ModelSettings)
+    dtype = getattr(torch, DTYPES.get(arguments.dtype, arguments.dtype)) if arguments.dtype else None
+    export(source, output, dtype, partial(load_plain, trust_remote_code=settings.trust_remote_code))
+    say(f"Exported {source} to {arguments.output}, and checked it by loading it.")

@@ -1,0 +1,133 @@
+"""`sftlib train` and the recipes: edit a run's config from a file and from flags, then train."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sftlib.cli.flags import Parser, add_flags, from_text, given
+from sftlib.cli.main import COMMANDS, go_offline, reporting
+from sftlib.console import say
+from sftlib.errors import InputError
+from sftlib.settings.fields import alternatives, hints
+from sftlib.settings.run import GROUPS
+
+if TYPE_CHECKING:
+    import fiddle as fdl
+
+_BATCH = (
+    "a step is set by --global-batch-size, its examples over all ranks: multiply your per-device batch size by your "
+    "accumulation steps and your devices. Memory is set apart from that, by --micro-batch-tokens"
+)
+FROM_OTHER_TRAINERS = {
+    **dict.fromkeys(("batch-size", "per-device-train-batch-size", "micro-batch-size"), _BATCH),
+    **dict.fromkeys(("grad-accum", "gradient-accumulation-steps", "accumulate-grad-batches"), _BATCH),
+    "learning-rate": "use --lr",
+    "num-train-epochs": "use --epochs",
+    "output-dir": "use --ckpt-folder",
+    "model-name-or-path": "use --model",
+    "dataset-name": "use --data",
+    "max-seq-length": "use --max-length",
+    "gradient-checkpointing": "use --activation-checkpointing",
+    "resume-from-checkpoint": "use --resume",
+    "bf16": "use --precision bf16",
+}
+
+
+def main(config: "fdl.Config[Any]", arguments: list[str] | None = None) -> int:
+    """Run a recipe: `config`, edited by the command line."""
+    parser = Parser(description=COMMANDS["train"])
+    add_arguments(parser)
+    return reporting(lambda: run(parser.parse(sys.argv[1:] if arguments is None else arguments), config))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [flags]"
+    for name, settings in GROUPS.items():
+        add_flags(parser.add_argument_group(name), settings)
+    group = parser.add_argument_group("config")
+    group.add_argument("--config", metavar="FILE.yaml", help="settings with flag names as keys; flags win")
+    group.add_argument("--set", action="append", default=[], metavar="PATH=VALUE", help="set any field of the config")
+    group.add_argument("--dry-run", action="store_true", help="check the config, print it and stop")
+    for name in FROM_OTHER_TRAINERS:
+        parser.add_argument(f"--{name}", nargs="?", const="", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+
+def run(arguments: argparse.Namespace, config: "fdl.Config[Any] | None" = None) -> int:
+    import yaml
+
+    from sftlib import config as run_config
+
+    config = config or run_config.default_config()
+    for path, value in _edits(arguments):
+        _refuse_foreign(path)
+        if path not in run_config.EXTRAS:
+            group, name = run_config.find_field(path)
+            value = _typed(value, hints(GROUPS[group])[name])
+        run_config.set_field(config, path, _from_yaml(value, path) if path in run_config.EXTRAS else value)
+    checked = run_config.build(config, with_extras=False)
+    if arguments.dry_run:
+        say(yaml.safe_dump(run_config.as_dict(config), sort_keys=False, allow_unicode=True).rstrip())
+        return 0
+    if checked.model.offline:
+        go_offline()
+    from sftlib.run import train
+
+    return train(config)
+
+
+def _edits(arguments: argparse.Namespace) -> list[tuple[str, Any]]:
+    """In rising order of priority: the file, the flags, then `--set`."""
+    for name in vars(arguments):
+        _refuse_foreign(name)
+    edits = _read_config(Path(arguments.config)) if arguments.config else []
+    for settings in GROUPS.values():
+        edits += given(arguments, settings).items()
+    for edit in arguments.set:
+        path, equals, value = edit.partition("=")
+        if not equals:
+            raise InputError(f"--set {edit} has no value; write --set {edit}=VALUE")
+        edits.append((path, None if value in ("None", "null") else value))
+    return edits
+
+
+def _read_config(path: Path) -> list[tuple[str, Any]]:
+    """Keys are flag names. They may also stand under their group, as `--dry-run` prints them."""
+    try:
+        values = _from_yaml(path.read_text(encoding="utf-8-sig"), f"--config {path}") or {}
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot read --config {path}: {getattr(error, 'strerror', error)}") from error
+    if not isinstance(values, dict):
+        raise InputError(f"--config {path} must map flag names to values, as in `lr: 1e-4`")
+    edits = []
+    for key, value in values.items():
+        is_group = key in GROUPS and isinstance(value, dict)
+        edits += (
+            [(f"{key}.{name}", item) for name, item in value.items()] if is_group else [(str(key).lstrip("-"), value)]
+        )
+    return edits
+
+
+def _typed(value: Any, hint: Any) -> Any:
+    """Text is read by the field's type, so `1e-4` is a number although YAML takes it for a word."""
+    if not any(getattr(kind, "__origin__", None) is tuple for kind in alternatives(hint)):
+        return from_text(value, hint) if isinstance(value, str) else value
+    if isinstance(value, str) and value.startswith(("[", "(")):
+        value = [item.strip(" '\"") for item in value[1:-1].split(",") if item.strip()]
+    item_hint = next(kind for kind in alternatives(hint) if getattr(kind, "__origin__", None) is tuple).__args__[0]
+    return [_typed(item, item_hint) for item in value] if isinstance(value, list) else value
+
+
+def _from_yaml(text: Any, origin: str) -> Any:
+    import yaml
+
+    try:
+        return yaml.safe_load(text) if isinstance(text, str) else text
+    except yaml.YAMLError as error:
+        raise InputError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def _refuse_foreign(name: str) -> None:
+    flag = name.replace("_", "-")
+    if flag in FROM_OTHER_TRAINERS:
+        raise InputError(f"sftlib has no --{flag}; {FROM_OTHER_TRAINERS[flag]}")

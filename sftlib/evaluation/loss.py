@@ -1,0 +1,26 @@
+"""The loss over a whole corpus, with each example counted once however many ranks share the work."""
+
+import numpy as np
+import torch
+
+from sftlib.data.corpus import Corpus
+from sftlib.data.packing import Packer
+from sftlib.model.loss import summed_loss
+from sftlib.model.network import Network
+from sftlib.model.sharding import own_packs
+from sftlib.ranks import Ranks
+
+EXAMPLES_PER_RANK = 256  # packed at a time
+
+
+def mean_loss(network: Network, corpus: Corpus, packer: Packer, ranks: Ranks) -> float:
+    """Cross-entropy per target token."""
+    placement = network.placement
+    by_group = np.argsort(corpus.groups, kind="stable")
+    total, chunk = torch.zeros((), dtype=torch.float64, device=placement.device), EXAMPLES_PER_RANK * ranks.size
+    with network.evaluating():
+        for start in range(0, len(corpus), chunk):
+            sequences = [sequence for index in by_group[start : start + chunk] for sequence in corpus.sequences(index)]
+            for pack in own_packs(sequences, packer, placement, ranks):
+                total += summed_loss(network, pack)
+    return float(placement.add_up(total)) / corpus.target_tokens

@@ -1,0 +1,77 @@
+"""The one way in and out of a checkpoint, for every strategy."""
+
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.plugins import CheckpointIO
+
+from sftlib.checkpoint import atomic, layout
+from sftlib.checkpoint.manifest import Manifest, read_verified
+from sftlib.checkpoint.verify import read_loop_state
+from sftlib.checkpoint.writer import CheckpointWriter
+from sftlib.errors import InputError
+from sftlib.ranks import Ranks
+
+
+class HFCheckpointIO(CheckpointIO):
+    """A checkpoint is a folder, whose `hf_weights/` loads with `from_pretrained` as it is.
+
+    Every rank must call these methods. A save returns when the checkpoint is whole, unless its `storage_options` are
+    `{"overlap": True}`; then `wait` does. Loading checks every file against the manifest, and runs no code from it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ranks = Ranks()  # the strategy sets this once the processes are connected
+        self.just_verified: Path | None = None  # spares a large checkpoint a second reading
+
+    @cached_property
+    def writer(self) -> CheckpointWriter:
+        return CheckpointWriter(self.ranks)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        if "live_state" not in checkpoint:
+            raise InputError("HFCheckpointIO saves a CausalLMModule under a strategy from make_strategy; use those")
+        loop_state = {key: value for key, value in checkpoint.items() if key not in ("live_state", "record")}
+        manifest = Manifest(kind="checkpoint", step=checkpoint["global_step"], run=asdict(checkpoint["record"]))
+        self.writer.save(Path(path), checkpoint["live_state"], loop_state, manifest, **storage_options or {})
+
+    def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
+        """Lightning's loop state, with the `folder` and its `manifest`. The strategy reads the tensors from there."""
+        self.wait()
+        folder, verified, self.just_verified = Path(path), self.just_verified, None
+        if not layout.is_checkpoint(folder):
+            problem = "is not a checkpoint" if folder.exists() else "does not exist"
+            raise InputError(f"{folder} {problem}; give a folder that sftlib saved, with a {layout.TRAINER} in it")
+        manifest = Manifest.read(folder) if folder == verified else read_verified(folder, self.ranks)
+        state = read_loop_state(folder)
+        _resume_between_steps(state["loops"]["fit_loop"], state["global_step"])
+        return state | {"folder": folder, "manifest": manifest}
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        self.wait()
+        self.ranks.first(lambda: atomic.remove(Path(path)) if layout.is_checkpoint(Path(path)) else None)
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is whole, or raise why it is not."""
+        if "writer" in vars(self):
+            self.writer.wait()
+
+    def teardown(self) -> None:
+        self.wait()
+
+
+def _resume_between_steps(loop: dict[str, Any], step: int) -> None:
+    """Put Lightning's counters in the middle of the run's one epoch, just after `step`, wherever they were saved.
+
+    Left as they are, a checkpoint of the last step, or one saved after `fit`, would silently train nothing more.
+    """
+    batches = dict.fromkeys(("ready", "started", "processed", "completed"), step)
+    epochs = {"ready": 1, "started": 1, "processed": 0, "completed": 0}
+    loop["epoch_loop.batch_progress"] = {"total": batches, "current": dict(batches), "is_last_batch": False}
+    loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
+    validation = loop["epoch_loop.val_loop.batch_progress"]
+    validation |= {"total": dict.fromkeys(batches, 0), "current": dict.fromkeys(batches, 0), "is_last_batch": False}

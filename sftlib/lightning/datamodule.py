@@ -1,0 +1,128 @@
+"""From files, hub ids or a `datasets.Dataset` to loss-masked steps."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+
+from sftlib.data.corpus import Corpus
+from sftlib.data.encoding import Encoder, PromptFormat
+from sftlib.data.plan import StepPlan
+from sftlib.data.prepare import PreparedData, prepare
+from sftlib.data.tree import Pack
+from sftlib.model.sharding import own_packs
+from sftlib.model.source import ModelSource
+from sftlib.settings.data import DataSettings
+from sftlib.settings.fields import part_of, takes
+from sftlib.settings.steps import StepSettings
+
+
+@dataclass(frozen=True)
+class DataModuleSettings(StepSettings, DataSettings):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One Lightning batch: this rank's packs for one optimizer step. The counts are over all ranks."""
+
+    number: int  # from 0
+    packs: list[Pack]
+    examples: int
+    tokens: int
+    target_tokens: int
+    seconds: float  # spent on planning and packing
+
+
+class SFTDataModule(LightningDataModule):
+    """Owns the data and the run's length. The keywords are the data and step flags.
+
+    It tokenizes with the tokenizer of the `CausalLMModule` that it is fitted with, so the two cannot disagree.
+    """
+
+    encoder: Encoder
+    prepared: PreparedData
+    plan: StepPlan
+
+    @takes(DataModuleSettings)
+    def __init__(self, settings: DataModuleSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self._prepared_for: ModelSource | None = None
+
+    @property
+    def steps(self) -> int:
+        return self.settings.max_steps or self.plan.steps_in(self.settings.epochs)
+
+    @property
+    def prompt_format(self) -> PromptFormat:
+        return replace(self.encoder.prompt_format, kind=self.prepared.kinds[0])
+
+    def prepare_for(self, source: ModelSource, date: str | None = None) -> None:
+        """Read and encode the data, once. `date` is the day for a chat template to print, if it is not today."""
+        if source is self._prepared_for and date in (None, self.encoder.prompt_format.date):
+            return
+        settings, data = self.settings, part_of(self.settings, DataSettings)
+        self.encoder = source.encoder(data, date)
+        self.prepared = prepare(data, self.encoder, settings.seed, offline=source.settings.offline)
+        self.plan = StepPlan(
+            self.prepared.train.groups, settings.global_batch_size, settings.shuffle, settings.seed, settings.group_size
+        )
+        self._prepared_for = source
+
+    def train_dataloader(self) -> "Steps":
+        return Steps(self)
+
+    def val_dataloader(self) -> "list[WholeCorpus] | WholeCorpus":
+        return WholeCorpus(self.prepared.val) if self.prepared.val else []
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        return batch  # each pack is moved as it is run
+
+
+class Steps:
+    """The whole run as one epoch. A step follows from its number, so the position is the Trainer's `global_step`."""
+
+    def __init__(self, data: SFTDataModule) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return self.data.steps
+
+    def __iter__(self) -> Iterator[Step]:
+        trainer: Any = self.data.trainer
+        module, corpus = trainer.lightning_module, self.data.prepared.train
+        for number in range(trainer.global_step, len(self)):
+            started = time.perf_counter()
+            examples = self.data.plan.examples(number)
+            sequences = [sequence for example in examples for sequence in corpus.sequences(example)]
+            yield Step(
+                number=number,
+                packs=own_packs(sequences, module.packer, trainer.strategy.placement, trainer.strategy.ranks),
+                examples=len(examples),
+                tokens=sum(len(sequence.input_ids) for sequence in sequences),
+                target_tokens=sum(int(sequence.loss_mask.sum()) for sequence in sequences),
+                seconds=time.perf_counter() - started,
+            )
+
+    # Lightning takes a loader for resumable when it has these two.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class WholeCorpus:
+    """Validation as one batch, which the ranks share out themselves, so that no example is counted twice."""
+
+    corpus: Corpus
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Corpus]:
+        yield self.corpus

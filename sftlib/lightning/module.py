@@ -1,0 +1,213 @@
+"""A LightningModule around any Hugging Face causal language model."""
+
+import json
+import time
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+
+from sftlib.checkpoint.locate import find_model
+from sftlib.checkpoint.record import RunRecord
+from sftlib.checkpoint.state import LiveState, saved_prompt_format
+from sftlib.console import say, warn
+from sftlib.data.corpus import Corpus
+from sftlib.data.packing import Packer
+from sftlib.data.plan import dropout_seed
+from sftlib.errors import SftlibError
+from sftlib.evaluation.loss import mean_loss
+from sftlib.lightning.datamodule import SFTDataModule, Step
+from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback
+from sftlib.lightning.run_record import record_of
+from sftlib.lightning.strategies import SFTStrategy
+from sftlib.lightning.trainer_check import check_trainer
+from sftlib.model import choices
+from sftlib.model.gradients import Gradients
+from sftlib.model.loading import load_network
+from sftlib.model.network import Network
+from sftlib.model.optimizer import Schedule, Scheduler, make_optimizer
+from sftlib.model.source import ModelSource
+from sftlib.settings.execution import ComputeSettings
+from sftlib.settings.fields import as_keywords, as_plain, part_of, takes
+from sftlib.settings.model import ModelSettings
+from sftlib.settings.optimizer import OptimizerSettings
+
+MOST_SKIPPED_IN_A_ROW = 3
+
+# Lightning's own use of a class that torch has deprecated; nothing that a user or sftlib does can change it.
+warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning.pytorch.utilities._pytree")
+
+
+@dataclass(frozen=True)
+class ModuleSettings(ComputeSettings, OptimizerSettings, ModelSettings):
+    pass
+
+
+class CausalLMModule(LightningModule):
+    """Owns the model, the loss and the update. The keywords are the model, optimizer and compute flags.
+
+    A step's loss is that of each example alone through the stock model, summed over target tokens and divided by
+    their number. The strategy, the number of ranks and the packing change only its speed.
+    """
+
+    network: Network
+
+    @takes(ModuleSettings)
+    def __init__(self, settings: ModuleSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.automatic_optimization = False
+        self.run_config: str | None = None  # JSON for checkpoints to keep; by default, the settings
+        self.choices: dict[str, Any] = {}  # the precision, threads, micro_batch_tokens and packing in use
+        self.last_metrics: dict[str, Any] = {}
+        self.skipped_in_a_row = 0
+        self._saved: RunRecord | None = None
+        self._packer: Packer | None = None
+
+    @cached_property
+    def source(self) -> ModelSource:
+        return find_model(part_of(self.settings, ModelSettings))
+
+    @property
+    def model(self) -> Any:
+        """The Hugging Face model, once `configure_model` has run."""
+        return self.network.model
+
+    @property
+    def data(self) -> SFTDataModule:
+        return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    @property
+    def strategy(self) -> SFTStrategy:
+        assert isinstance(self.trainer.strategy, SFTStrategy)
+        return self.trainer.strategy
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule.of(self.settings, self.network, self.data.steps)
+
+    @property
+    def packer(self) -> Packer:
+        """Chosen by the probe when it is first needed, which every rank must do together."""
+        if self._packer is None:
+            corpora = [corpus for corpus in (self.data.prepared.train, self.data.prepared.val) if corpus]
+            self._packer = choices.probe(self.network, self.settings, self.choices, corpora, self.strategy.ranks)
+            self.choices["packing"] = self._packer.packing
+        return self._packer
+
+    def configure_callbacks(self) -> list[Callback]:
+        check_trainer(self.trainer)  # here, as Lightning's own checks come next and would not name the replacement
+        has_check = any(isinstance(callback, ValidateCheckpointRestoreCallback) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return [] if has_check else [ValidateCheckpointRestoreCallback()]
+
+    def setup(self, stage: str) -> None:
+        self.data.prepare_for(self.source)  # outside any collective, since one rank may encode for a long time
+        for line in self.data.prepared.summary():
+            say(line)
+        for warning in self.data.prepared.warnings:
+            warn(warning)
+
+    def configure_model(self) -> None:
+        if not self.choices:
+            self._build({})
+
+    def configure_optimizers(self) -> Any:
+        optimizer = make_optimizer(self.network, self.settings)
+        self._gradients = Gradients(self.network)
+        self._scheduler = Scheduler(optimizer, self.schedule)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._scheduler, "interval": "step"}}
+
+    def on_fit_start(self) -> None:
+        _ = self.packer
+        self.train()  # `from_pretrained` leaves a model in eval mode, and so would Lightning
+        if self._saved and (changes := record_of(self).changes_since(self._saved)):
+            say(f"Changed since the checkpoint: {'; '.join(changes)}.")
+
+    def training_step(self, step: Step) -> None:
+        started = time.perf_counter()
+        torch.manual_seed(dropout_seed(self.data.settings.seed, step.number, self.network.placement.data_rank))
+        measured = self._gradients.compute(step.packs, step.target_tokens)
+        if measured.is_finite:
+            self._gradients.clip(measured.grad_norm, self.settings.grad_clip)
+        else:
+            self._gradients.drop()
+        rate = self._scheduler.get_last_lr()[0]
+        self.optimizers().step()  # type: ignore[union-attr]  # even with no gradients, as it drives `global_step`
+        self._scheduler.step()
+        self.record(
+            loss=measured.loss,
+            grad_norm=measured.grad_norm,
+            lr=rate,
+            examples=step.examples,
+            tokens=step.tokens,
+            computed_tokens=measured.computed_tokens,
+            target_tokens=step.target_tokens,
+            seconds=step.seconds + time.perf_counter() - started,
+            **({} if measured.is_finite else {"skipped": True}),
+        )
+        self._count_skipped(not measured.is_finite)
+
+    def on_train_epoch_end(self) -> None:
+        self.trainer.should_stop = True  # the DataModule's one epoch is the whole run
+        self.trainer.fit_loop.min_epochs = self.trainer.fit_loop.epoch_loop.min_steps = 0
+
+    def validation_step(self, corpus: Corpus) -> None:
+        self.record(val_loss=mean_loss(self.network, corpus, self.packer, self.strategy.ranks))
+
+    def record(self, **metrics: Any) -> None:
+        """A row for every logger, against the optimizer step, and numbers for callbacks that monitor one."""
+        self.last_metrics = {"step": self.global_step, **metrics}
+        for logger in self.loggers:
+            logger.log_metrics(dict(self.last_metrics), self.global_step)
+        numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
+        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in numbers.items()})
+        self.trainer.progress_bar_metrics.update({k: v for k, v in numbers.items() if k in ("loss", "val_loss")})
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        settings = {"module": as_plain(as_keywords(self.settings)), "data": as_plain(as_keywords(self.data.settings))}
+        checkpoint["record"] = record_of(self)
+        checkpoint["live_state"] = LiveState(
+            network=self.network,
+            optimizer=self.trainer.optimizers[0] if "optimizer_states" in checkpoint else None,
+            tokenizer=self.data.encoder.tokenizer,
+            prompt_format=self.data.prompt_format,
+            model_settings=settings["module"] | self.choices | {"lr": self.schedule.lr},
+            run_config=self.run_config or json.dumps(settings, indent=1),
+        )
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.trainer.state.fn != "fit":
+            return
+        self._saved = saved = RunRecord(**checkpoint["manifest"].run)
+        self.data.prepare_for(self.source, saved_prompt_format(checkpoint["folder"]).date)
+        now = record_of(self)
+        now.require_same_run(saved, str(checkpoint["folder"]), checkpoint["global_step"], self.data.steps)
+        self.skipped_in_a_row = saved.position["skipped_in_a_row"]
+        if now.layout == saved.layout:
+            self._build({name[2:].replace("-", "_"): value for name, value in saved.choices.items()})
+
+    def _build(self, recorded: dict[str, Any]) -> None:
+        """Settle the automatic choices, with those `recorded` by a checkpoint first, and load the model for them."""
+        before, strategy = self.choices, self.strategy
+        self.choices = choices.settle(self.settings, recorded, strategy.root_device, strategy.ranks)
+        self._packer = None
+        if self.choices["precision"] != before.get("precision"):
+            vocabulary = len(self.data.encoder.tokenizer)
+            self.network = load_network(
+                self.source, strategy.placement, self.choices["precision"], vocabulary=vocabulary
+            )
+            if self.settings.activation_checkpointing:
+                self.network.recompute_blocks()
+
+    def _count_skipped(self, skipped: bool) -> None:
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+        if skipped:
+            warn(f"step {self.global_step} was skipped, as its gradient is not finite")
+        if self.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+            raise SftlibError(
+                f"{self.skipped_in_a_row} steps in a row had a gradient that is not finite, so the run stopped. Earlier "
+                "checkpoints are kept; resume from one with a lower --lr, or with --precision fp32"
+            )

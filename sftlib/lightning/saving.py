@@ -1,0 +1,95 @@
+"""Decide when to save and when to stop, and export the finished model."""
+
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from sftlib.checkpoint import layout
+from sftlib.checkpoint.export import export, require_same_weights
+from sftlib.checkpoint.manifest import Damaged, Manifest, read_verified
+from sftlib.checkpoint.run_folder import RunFolder
+from sftlib.checkpoint.shards import size_of
+from sftlib.lightning.metrics_file import MetricsFile
+from sftlib.lightning.stopping import StopOnSignal
+
+
+class SaveAndStop(Callback):
+    """Saves every `save_every` steps or on a timer, and always at the step where the run ends or stops."""
+
+    def __init__(self, folder: RunFolder, stopping: StopOnSignal, started: float) -> None:
+        self.folder, self.settings, self.stopping = folder, folder.settings, stopping
+        self.latest: Path | None = None
+        self._started = self._last_saved = started  # by `time.monotonic`
+        self._saved_step = 0
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.latest = self.folder.resume_from
+        self._saved_step = (Manifest.read(self.latest).step or 0) if self.latest else 0
+        left = min(pl_module.data.steps, self.settings.stop_at_step or pl_module.data.steps) - self._saved_step
+        if left > 0:
+            saves = -(-left // (self.settings.save_every or left))
+            size, final = checkpoint_size(pl_module), size_of(pl_module.network.weights()) // 4
+            final *= pl_module.source.dtype.itemsize
+            pl_module.strategy.ranks.first(lambda: self.folder.require_space(size, saves, final))
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.strategy.ranks.first(lambda: self.folder.start_at(trainer.global_step))
+        if self.stopping.poll(pl_module.strategy.ranks) or self._has_reached_stop(trainer):
+            trainer.should_stop = True
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        step, settings, io = trainer.global_step, self.settings, pl_module.strategy.checkpoint_io
+        ranks, now = pl_module.strategy.ranks, time.monotonic()
+        keeps_time = ranks.rank == 0
+        out_of_time, timer, failed = ranks.highest(
+            [
+                keeps_time and isinstance(settings.max_time, float) and now - self._started >= settings.max_time,
+                keeps_time and not settings.save_every and now - self._last_saved >= 60 * settings.save_minutes,
+                io.writer.has_failed,
+            ]
+        )
+        if failed:
+            io.wait()
+        if self.stopping.poll(ranks) or out_of_time or self._has_reached_stop(trainer):
+            trainer.should_stop = True
+        if trainer.should_stop or step == pl_module.data.steps:
+            self._save(trainer, overlap=False)
+        elif (timer or (settings.save_every and step % settings.save_every == 0)) and not pl_module.skipped_in_a_row:
+            self._save(trainer, overlap=True)  # after a skipped step it could push the last good one out
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.strategy.checkpoint_io.wait()
+        if trainer.global_step > self._saved_step:  # another callback stopped the run
+            self._save(trainer, overlap=False)
+        if trainer.global_step == pl_module.data.steps and not self.stopping.agreed:
+            self._export(pl_module)
+
+    def _has_reached_stop(self, trainer: Trainer) -> bool:
+        return self.settings.stop_at_step is not None and trainer.global_step >= self.settings.stop_at_step
+
+    def _save(self, trainer: Any, overlap: bool) -> None:
+        for logger in trainer.loggers:
+            if isinstance(logger, MetricsFile):
+                trainer.strategy.ranks.first(logger.flush)
+        path = layout.checkpoint_path(self.folder.path, trainer.global_step)
+        trainer.save_checkpoint(path, False, storage_options={"overlap": overlap, "then": self.folder.prune})
+        self.latest, self._saved_step, self._last_saved = path, trainer.global_step, time.monotonic()
+
+    def _export(self, module: Any) -> None:
+        assert self.latest is not None
+        ranks, final = module.strategy.ranks, self.folder.path / layout.FINAL
+        if self.latest == self.folder.resume_from:  # nothing was trained, so a whole export of this step stands
+            try:
+                if read_verified(final, ranks).step == module.global_step:
+                    return
+            except Damaged:
+                pass
+        export(self.latest, final, None, partial(require_same_weights, module.network, ranks=ranks), ranks)
+
+
+def checkpoint_size(module: Any) -> int:
+    """In bytes: the weights, and AdamW's two moments."""
+    return size_of(module.network.weights()) + 2 * size_of(module.network.trainable())

@@ -1,0 +1,37 @@
+"""Hear a request to stop on any one rank, and let all ranks agree on it between steps."""
+
+import signal
+import threading
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from sftlib.ranks import Ranks
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+class StopOnSignal(Callback):
+    """Replaces Lightning's SIGTERM handler, which runs a collective inside the handler and hears only rank 0.
+
+    Lightning puts the earlier handlers back when `fit` ends.
+    """
+
+    def __init__(self) -> None:
+        self.agreed = 0  # the signal's number, once all ranks know of it
+        self._received = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in SIGNALS:
+                signal.signal(number, self._receive)
+
+    def poll(self, ranks: Ranks) -> int:
+        """The signal that any rank has had, or 0. Every rank must call this."""
+        (self.agreed,) = ranks.highest([self.agreed or self._received])
+        return self.agreed
+
+    def _receive(self, number: int, _frame: Any) -> None:
+        self._received = self._received or number
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C ends the process at once

@@ -1,0 +1,178 @@
+"""Strategies for one device, DDP and FSDP2. All of them save and load through `HFCheckpointIO`."""
+
+import os
+import sys
+from abc import abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    ModelParallelStrategy,
+    ParallelStrategy,
+    SingleDeviceStrategy,
+    Strategy,
+)
+from torch.distributed.device_mesh import init_device_mesh
+
+from sftlib.checkpoint.state import restore_optimizer, restore_weights
+from sftlib.errors import InputError
+from sftlib.lightning.checkpoint_io import HFCheckpointIO
+from sftlib.lightning.devices import Devices, choose_devices
+from sftlib.model.placement import Placement
+from sftlib.ranks import Ranks
+from sftlib.settings.execution import StrategySettings
+from sftlib.settings.fields import builds
+
+
+@builds(StrategySettings)
+def make_strategy(settings: StrategySettings) -> "SFTStrategy":
+    """A strategy for `lightning.Trainer`. Under torchrun or SLURM the devices and nodes are the launcher's."""
+    devices = choose_devices(settings)
+    name = settings.strategy if settings.strategy != "auto" else "single" if devices.processes == 1 else "ddp"
+    strategy: Any
+    if name == "single":
+        strategy = Single(devices.on_node[0])
+    else:
+        strategy = DDP() if name == "ddp" else FSDP2(data_parallel_size=devices.processes, tensor_parallel_size=1)
+        if "SLURM_NTASKS" in os.environ and devices.processes > int(os.environ["SLURM_NTASKS"]) == 1:
+            # A job of one task that starts its own ranks, or runs torchrun, which Lightning detects first.
+            strategy.cluster_environment = None if dist.is_torchelastic_launched() else LightningEnvironment()
+    if name == "single" or devices.is_fixed or settings.accelerator != "auto":
+        strategy.parallel_devices = devices.on_node  # Lightning takes the accelerator from these
+    strategy.settings, strategy.devices = settings, devices
+    return strategy
+
+
+class SFTStrategy(Strategy):
+    """What the three strategies share: every rank takes part in a save, and states are read shard by shard."""
+
+    name: str
+    settings: StrategySettings
+    devices: Devices
+
+    @cached_property
+    def ranks(self) -> Ranks:
+        return Ranks.connect() if isinstance(self, ParallelStrategy) else Ranks()
+
+    @cached_property
+    def placement(self) -> Placement:
+        return Placement(self.root_device)
+
+    @property
+    def checkpoint_io(self) -> HFCheckpointIO:
+        if self._checkpoint_io is None:
+            self._checkpoint_io = HFCheckpointIO()
+        assert isinstance(self._checkpoint_io, HFCheckpointIO)
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: Any) -> None:
+        if not isinstance(io, HFCheckpointIO):
+            raise InputError(f"sftlib's strategies save through HFCheckpointIO; remove the {type(io).__name__} plugin")
+        self._checkpoint_io = io
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return False
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def setup_environment(self) -> None:
+        """May be called before `fit` too, by a caller that needs the ranks to agree on something first."""
+        Strategy.setup_environment(self)
+        self.checkpoint_io.ranks = self.ranks
+
+    def setup(self, trainer: Trainer) -> None:
+        Strategy.setup(self, trainer)  # wraps nothing, as the module places its own model
+
+    def model_to_device(self) -> None:
+        pass
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {}  # the checkpoint IO reads the live tensors, so that nothing is gathered here
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return {}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        self.checkpoint_io.save_checkpoint(checkpoint, self.ranks.gather(filepath)[0], storage_options)
+
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        self.checkpoint_io.remove_checkpoint(filepath)
+
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        return self.checkpoint_io.load_checkpoint(checkpoint_path)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        restore_weights(self._network, checkpoint["folder"])
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        restore_optimizer(self._network, self.optimizers[0], checkpoint["folder"])
+
+    def teardown(self) -> None:
+        """The model stays where it is: moving every rank's copy to the host could exhaust its memory."""
+        self.checkpoint_io.teardown()
+        assert self.accelerator is not None
+        self.accelerator.teardown()
+
+    @property
+    def _network(self) -> Any:
+        assert self.lightning_module is not None
+        return self.lightning_module.network
+
+
+class Single(SFTStrategy, SingleDeviceStrategy):
+    name = "single"
+
+
+class _Parallel(SFTStrategy, ParallelStrategy):
+    num_nodes: int
+
+    @cached_property
+    def placement(self) -> Placement:
+        mesh = init_device_mesh(self.root_device.type, (self.world_size,), mesh_dim_names=("data",))
+        return Placement(self.root_device, mesh, sharded=self.name == "fsdp2")
+
+    def set_world_ranks(self) -> None:
+        self.num_nodes = max(self.num_nodes, self.devices.nodes)  # the Trainer sets it to its own default of 1
+        super().set_world_ranks()  # type: ignore[misc]
+
+    def setup_environment(self) -> None:
+        if self.num_nodes == 1 and sys.platform in ("linux", "darwin"):
+            # Otherwise gloo listens on whatever the host's name resolves to, which fails on an offline laptop.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        Strategy.setup_environment(self)
+        self._connect()
+        super().setup_environment()
+
+    @abstractmethod
+    def _connect(self) -> None:
+        """Join the process group, if this process has not yet."""
+
+
+class DDP(_Parallel, DDPStrategy):
+    """Every rank holds the whole model. The module all-reduces the gradients once a step."""
+
+    name = "ddp"
+
+    def _connect(self) -> None:
+        self.setup_distributed()
+
+
+class FSDP2(_Parallel, ModelParallelStrategy):
+    name = "fsdp2"
+
+    def _connect(self) -> None:
+        self._setup_distributed()
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.placement.data_ranks, "rank": self.placement.data_rank}

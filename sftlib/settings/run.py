@@ -1,0 +1,30 @@
+"""All the settings of one run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from sftlib.settings.data import DataSettings
+from sftlib.settings.evaluation import EvaluationSettings
+from sftlib.settings.execution import ComputeSettings, StrategySettings
+from sftlib.settings.fields import hints
+from sftlib.settings.model import ModelSettings
+from sftlib.settings.optimizer import OptimizerSettings
+from sftlib.settings.output import OutputSettings
+from sftlib.settings.steps import StepSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    model: ModelSettings
+    data: DataSettings
+    steps: StepSettings
+    optimizer: OptimizerSettings
+    execution: StrategySettings
+    compute: ComputeSettings
+    output: OutputSettings
+    evaluation: EvaluationSettings
+    loggers: list[Any] = field(default_factory=list)  # further Lightning loggers
+    callbacks: list[Any] = field(default_factory=list)  # and callbacks
+
+
+GROUPS: dict[str, Any] = {name: kind for name, kind in hints(Run).items() if isinstance(kind, type)}

@@ -1,0 +1,103 @@
+"""Real ranks without torchrun's start-up time: each is forked from one process that has done the imports."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.warm"])
+
+
+@dataclass
+class Outcome:
+    statuses: list  # each rank's exit status
+    values: list  # what each rank's function returned
+    out: str  # of all ranks
+    err: str
+
+    def succeeded(self):
+        assert self.statuses == [0] * len(self.statuses), f"{self.statuses}\n{self.out}\n{self.err}"
+        return self
+
+    def refused(self, *phrases, status=2):
+        """Every rank ended with `status`, after one message with these phrases and no traceback."""
+        assert self.statuses == [status] * len(self.statuses), f"{self.statuses}\n{self.out}\n{self.err}"
+        assert self.err.count("error: ") == 1 and "Traceback" not in self.err, self.err
+        for phrase in phrases:
+            assert phrase in self.err, self.err
+        return self
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_ranks(function, *arguments, ranks=1, timeout=180):
+    """Call a module-level function in `ranks` processes. It may end with `sys.exit(status)`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, port = Path(scratch), free_port()
+        processes = [
+            _context.Process(target=_rank, args=(function, arguments, rank, ranks, port, folder, dict(os.environ)))
+            for rank in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + timeout
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+        statuses = ["hung" if process.is_alive() else process.exitcode for process in processes]
+        for process in processes:
+            process.kill()
+        results = [folder / f"{rank}.result" for rank in range(ranks)]
+        out, err = ("".join(path.read_text() for path in sorted(folder.glob(f"*.{name}"))) for name in ("out", "err"))
+        return Outcome(statuses, [pickle.loads(p.read_bytes()) if p.exists() else None for p in results], out, err)
+
+
+def sftlib(*arguments, ranks=1, before=None):
+    """Run the command line. `before` is a module-level function, or a partial of one, that each rank calls first."""
+    return run_ranks(_command, [str(argument) for argument in arguments], before, ranks=ranks)
+
+
+def _command(arguments, before):
+    from sftlib.cli.main import main
+
+    if before:
+        before()
+    sys.exit(main(arguments))
+
+
+def _rank(function, arguments, rank, ranks, port, folder, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    if ranks > 1:
+        launcher = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+        launcher |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
+        launcher |= {"TORCHELASTIC_ERROR_FILE": folder / str(rank) / "error.json"}
+        os.environ.update({name: str(value) for name, value in launcher.items()})
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(folder / f"{rank}.{name}", os.O_WRONLY | os.O_CREAT), descriptor)
+    from lightning.pytorch.utilities import rank_zero_only
+
+    rank_zero_only.rank = rank  # read from the environment at import, which was before the fork
+    status = 0
+    try:
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*arguments)))
+    except SystemExit as exit:
+        status = exit.code
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(ValueError):
+            stream.flush()
+    os._exit(status)
