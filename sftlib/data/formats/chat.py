@@ -162,8 +162,10 @@ def _tool(value: Any, place: str) -> Fields:
     function, inner = _function(tool, place)
     if isinstance(function.get("parameters"), str):
         function = function | {"parameters": as_object(function["parameters"], f"{inner}.parameters")}
-    _json_text(function, place)
-    return {"type": "function", "function": {key: item for key, item in function.items() if key != "type"}}
+    _json_text(tool, place)
+    if inner == place:
+        tool, function = {}, {key: item for key, item in function.items() if key != "type"}
+    return {"type": "function"} | tool | {"function": function}
 
 
 def _function(holder: Fields, place: str) -> tuple[Fields, str]:

@@ -71,7 +71,13 @@ def _fit(sample: list[Line], dialect: Dialect) -> tuple[int, float]:
     width = named_width(top[at])
     fitting = sum(record.lines for record in top[at:] if _has_width(record, width))
     share = fitting / sum(record.lines for record in top if filled(record) or record.problem)
-    return usual_names(top[at]), share if width > 1 else share / 4
+    names = usual_names(top[at])
+    if any(filled(record) or record.problem for record in top[:at]):
+        # With a wrong separator, a row of data can pass for a header under a title.
+        if not any(_has_width(record, width) for record in top[at + 1 :]):
+            return 0, 0.0
+        names, share = names if names > 1 else 0, share * 0.75
+    return names, share if width > 1 else share / 4
 
 
 def _has_width(record: Record, width: int) -> bool:
@@ -122,7 +128,7 @@ def _with_plain_line_ends(parsed: Iterable[tuple[Record, str]], file: TextFile, 
     ends: set[str] = set()
     changed = 0
     for record, text in parsed:
-        if "\r" in text[-2:]:
+        if text.endswith(("\r\n", "\r")):
             ends.add("\r\n" if text[-1] == "\n" else "\r")
         if record.lines > 1 and ends:
             end = max(ends, key=len)
@@ -153,7 +159,8 @@ def _quotes_are_markup(file: TextFile, dialect: Dialect, header: Record, notes: 
         return quoted["broken"] < plain["broken"]
     if quoted["bare"] > quoted["doubled"]:
         return False
-    if quoted["doubled"] or first == header.number:
+    # A quoted cell of tab-indented code also reads as several rows, but as rows that start with an empty cell.
+    if quoted["doubled"] or first == header.number or plain["indented"] > quoted["indented"]:
         return True
     # Only cells such as "Yes, please" are left. Excel quotes exactly those that hold a comma.
     markup = quoted["wrapped"] == quoted["wrapped comma"] == quoted["comma"] > 0 and not quoted["spanning"]
@@ -174,6 +181,7 @@ def _tally(parsed: Iterable[tuple[Record, str]], width: int) -> collections.Coun
             tally["broken"] += 1
             continue
         tally["spanning"] += record.lines > 1
+        tally["indented"] += not record.cells[0]
         for cell in record.cells:
             wrapped = '"' in text and '"{}"'.format(cell.replace('"', '""')) in text
             tally["comma"] += "," in cell

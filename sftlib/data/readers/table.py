@@ -39,15 +39,18 @@ def find_header(top: Sequence[Record]) -> int | None:
         return None
     typical = statistics.median_high(counts[index] for index in used)
 
-    def could_be_header(index: int) -> bool:
-        cells = top[index].cells
-        unnamed_index = not str(cells[0]).strip() and counts[index] > 1
-        return counts[index] + unnamed_index >= typical and not filled(top[index])[0].endswith(":")
+    def fullness(index: int) -> int:
+        """pandas leaves the name of its index column empty."""
+        return counts[index] + (counts[index] > 1 and not str(top[index].cells[0]).strip())
 
-    first = next(filter(could_be_header, used), used[0])
+    first = next((at for at in used if fullness(at) >= typical and not filled(top[at])[0].endswith(":")), used[0])
     named = next((index for index in used if usual_names(top[index]) > 1), None)
-    if named is not None and (named <= first or counts[named] > counts[first] or not counts[named - 1]):
-        return named if named <= first or not usual_names(top[first]) else first
+    if named is not None and named <= first:
+        return named
+    if named is not None and named != used[-1]:
+        set_off = not counts[named - 1] and not usual_names(top[first])
+        if set_off or fullness(named) > fullness(first):
+            return named
     # Rows with unquoted separators look fuller than the one-word header above them.
     return used[0] if usual_names(top[used[0]]) and not usual_names(top[first]) else first
 
@@ -71,7 +74,7 @@ def table_rows(name: str, unit: str, records: Iterator[Record], notes: list[str]
         if problem is None:
             if not (cells and str(cells[0]).strip()) and not filled(record):
                 continue
-            if cells == header.cells:
+            if cells == header.cells and width > 1:
                 problem = "the row repeats the header; remove it"
             elif not delimited:
                 cells = cells + [""] * (width - len(cells))

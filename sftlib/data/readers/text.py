@@ -28,6 +28,7 @@ _ASCII = bytes(range(128))
 _NOT_WESTERN = re.compile(
     rb"[\x80-\xff]{4,}|[\x81\x83\x8d\x8f\x90\x9d]|[a-z][\x82\x87\x88\x8a\x8e\x9f\xb3\xb9\xbf-\xd6\xd8-\xde][a-z]"
 )
+_HIGH = re.compile(rb"[\x80-\xff]")
 _ACCENTED_WORD = re.compile(rb"[A-Za-z]{0,20}[\x80-\xff][A-Za-z\x80-\xff]{0,20}")
 
 
@@ -72,41 +73,41 @@ def open_text(path: Path, notes: list[str]) -> TextFile:
     even, odd = head[0:16:2], head[1:16:2]
     if any(even) != any(odd) and len(head) >= 4:
         return TextFile(path, "utf-16-le" if any(even) else "utf-16-be")
-    if _is_utf8(path):
-        return TextFile(path, "utf-8")
-    word = _western_word(path)
-    notes.append(f"{path} is not UTF-8 and was read as Windows-1252; if {word!r} looks wrong, save it as UTF-8")
-    return TextFile(path, "cp1252")
+    return TextFile(path, _byte_encoding(path, notes))
 
 
-def _is_utf8(path: Path) -> bool:
-    """True also for UTF-8 with some damage: another encoding almost never spells valid UTF-8 by chance."""
-    valid = invalid = 0
-    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+def _byte_encoding(path: Path, notes: list[str]) -> str:
+    """UTF-8 or Windows-1252. A file that is UTF-8 but for some damage is UTF-8, and the damage makes bad rows."""
+    valid, invalid, size = _utf8_counts(path)
+    if valid >= invalid:
+        return "utf-8"
+    word, odd = b"", 0
     with open_bytes(path) as file:
         while chunk := file.read(CHUNK):
-            if not chunk.isascii():
-                kept = decoder.decode(chunk).encode()
-                valid += len(kept.translate(None, _ASCII))
-                invalid += len(chunk) - len(kept)
-                if valid > 1000 and valid > invalid:
-                    break
-    return valid * 10 >= invalid
-
-
-def _western_word(path: Path) -> str:
-    """An accented word from a file that is plausibly Windows-1252, for the user to judge."""
-    word, high, odd = b"", 0, 0
-    with open_bytes(path) as file:
-        while chunk := file.read(CHUNK):
-            high += len(chunk.translate(None, _ASCII))
-            odd += sum(map(len, _NOT_WESTERN.findall(chunk)))
-            if not word and (match := _ACCENTED_WORD.search(chunk)):
-                word = match.group()
+            if match := _HIGH.search(chunk):
+                odd += sum(map(len, _NOT_WESTERN.findall(chunk)))
+                word = word or _ACCENTED_WORD.findall(chunk, max(match.start() - 20, 0), match.end() + 20)[0]
     shown = word.decode("cp1252", "replace")
-    if odd * 5 > high:
+    if valid * 10 < invalid and odd * 5 <= invalid:  # Windows-1252 almost never spells valid UTF-8 by chance
+        notes.append(f"{path} is not UTF-8 and was read as Windows-1252; if {shown!r} looks wrong, save it as UTF-8")
+        return "cp1252"
+    if invalid * 10 > size:
         raise InputError(
             f"{path} is not in UTF-8, UTF-16 or Windows-1252 (as which it would hold {shown!r}), "
             "and its encoding cannot be told from its bytes; save it as UTF-8"
         )
-    return shown
+    return "utf-8"
+
+
+def _utf8_counts(path: Path) -> tuple[int, int, int]:
+    """The bytes beyond ASCII that are valid UTF-8, those that are not, and all bytes, until the answer is plain."""
+    valid = invalid = size = 0
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    with open_bytes(path) as file:
+        while valid < invalid + 1000 and (chunk := file.read(CHUNK)):
+            size += len(chunk)
+            if not chunk.isascii():
+                kept = decoder.decode(chunk).encode()
+                valid += len(kept.translate(None, _ASCII))
+                invalid += len(chunk) - len(kept)
+    return valid, invalid, size
