@@ -27,6 +27,8 @@ from typing import Any
 import psutil
 
 CONTENDERS = ("sftlib", "second-start", "trl", "trl-default")
+TIMES = ("preparing_s", "first_step_s", "process_s", "cpu_s")
+COLUMNS = ("rows", "container", "contender", *TIMES, "peak_mb", "examples", "tokens")
 MAX_LENGTH = 2048
 QUIET = {
     "HF_HUB_OFFLINE": "1",
@@ -157,15 +159,19 @@ def measure(command: list[str], folder: Path) -> dict[str, Any]:
     caches = {"SFTLIB_CACHE": str(folder / "sftlib-cache"), "HF_DATASETS_CACHE": str(folder / "datasets-cache")}
     log, result = folder / "log.txt", folder / "result.json"
     result.unlink(missing_ok=True)
+    metrics, figures = folder / "run" / "metrics.jsonl", {}
+    shutil.rmtree(metrics.parent, ignore_errors=True)
     start, cpu, peak = time.perf_counter(), cpu_seconds(), 0
     with log.open("w") as output:
         process = psutil.Popen(command, cwd=folder, env=os.environ | QUIET | caches, stdout=output, stderr=output)
         while process.poll() is None:
             peak = max(peak, tree_memory(process))
+            if not figures and metrics.exists() and '"grad_norm"' in metrics.read_text():
+                figures["first_step_s"] = time.perf_counter() - start
             time.sleep(0.25)
     if process.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
-    figures = {"process_s": time.perf_counter() - start, "cpu_s": cpu_seconds() - cpu, "peak_mb": peak / 1e6}
+    figures |= {"process_s": time.perf_counter() - start, "cpu_s": cpu_seconds() - cpu, "peak_mb": peak / 1e6}
     return figures | (json.loads(result.read_text()) if result.exists() else {})
 
 
@@ -207,15 +213,14 @@ def main() -> None:
 
     versions = {name: importlib.metadata.version(name) for name in ("sftlib", "trl", "datasets", "tokenizers")}
     print(f"{cores} cores; " + ", ".join(f"{name} {version}" for name, version in versions.items()))
-    columns = ("rows", "container", "contender", "preparing_s", "process_s", "cpu_s", "peak_mb", "examples", "tokens")
     results = []
     with tempfile.TemporaryDirectory(dir=options.work_folder) as name:
         folder = Path(name).resolve()
         make_inputs(folder, options.tokenizer, options.rows, options.containers)
-        print("".join(f"{column:>14}" for column in columns))
+        print("".join(f"{column:>13}" for column in COLUMNS))
         for result in compare(folder, options):
-            cells = (result.get(column, "") for column in columns)
-            print("".join(f"{cell:>14{',.1f' if isinstance(cell, float) else ''}}" for cell in cells), flush=True)
+            cells = (result.get(column, "") for column in COLUMNS)
+            print("".join(f"{cell:>13{',.1f' if isinstance(cell, float) else ''}}" for cell in cells), flush=True)
             results.append(result)
             if options.output:
                 options.output.write_text(json.dumps({"cores": cores, **versions, "results": results}, indent=2))
