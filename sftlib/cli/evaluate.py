@@ -1,0 +1,117 @@
+"""`sftlib evaluate`: a model's loss and scores, or the scores of a file of predictions."""
+
+import argparse
+import json
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sftlib.cli.flags import add_flags, settings_from
+from sftlib.cli.model_flags import MODEL_FLAGS, Write, add_model_and_data_flags, results_only
+from sftlib.console import is_first_rank, say
+from sftlib.errors import InputError
+from sftlib.settings.data import DataSettings
+from sftlib.settings.evaluation import EvaluationSettings
+from sftlib.settings.inference import InferenceSettings
+from sftlib.settings.steps import StepSettings
+
+if TYPE_CHECKING:
+    from sftlib.evaluation.scores import Answer
+
+_NEED_A_MODEL = {*MODEL_FLAGS, "max_new_tokens", "save_predictions"} - {"offline"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_and_data_flags(parser, "file, folder, glob or hub id; may be repeated (default: the bundled sample)")
+    scoring = parser.add_argument_group("scoring")
+    add_flags(scoring, EvaluationSettings, {"max_new_tokens"})
+    add_flags(scoring, StepSettings, {"seed"})
+    files = {
+        "--predictions": "score this {id: text} JSON file instead of a model",
+        "--save-predictions": "write the model's answers as such a file",
+        "--save-answers": "write each prompt, reference, output and score as a JSON line",
+    }
+    for flag, help in files.items():
+        scoring.add_argument(flag, type=Path, metavar="FILE", default=argparse.SUPPRESS, help=help)
+    scoring.add_argument("--show", type=int, default=5, metavar="N", help="answers to show (default: %(default)s)")
+    scoring.add_argument("--json", action="store_true", help="print the scores as one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    data, seed = settings_from(args, DataSettings), settings_from(args, StepSettings).seed
+    if args.show < 0:
+        raise InputError(f"--show must be at least 0, not {args.show}")
+    for name, path in _outputs(args).items():
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise InputError(f"{_flag(name)} {path} cannot be written; name a file in a folder that you may write to")
+    with results_only() as write:
+        (_score_file if "predictions" in args else _score_model)(args, data, seed, write)
+
+
+def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: Write) -> None:
+    from sftlib.data.prepare import examples
+    from sftlib.evaluation.predictions import read_predictions
+
+    for name in sorted(_NEED_A_MODEL & vars(args).keys()):
+        raise InputError(f"{_flag(name)} has no effect with --predictions, which runs no model; drop one of them")
+    answers = read_predictions(args.predictions, examples(data, seed, offline="offline" in args))
+    missing = sum(answer.output is None for answer in answers)
+    _report(args, {"examples": len(answers), "missing": missing}, answers, write)
+
+
+def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write: Write) -> None:
+    if "model" not in args:
+        raise InputError("there is nothing to evaluate; give --model, or --predictions to score a file")
+    settings, limit = settings_from(args, InferenceSettings), settings_from(args, EvaluationSettings).max_new_tokens
+
+    from sftlib.data.prepare import prepare_evaluation
+    from sftlib.evaluation.answers import shortfalls
+    from sftlib.evaluation.predictions import require_distinct
+    from sftlib.inference import LoadedModel
+
+    model = LoadedModel(settings, data)
+    corpus = prepare_evaluation(model.data, model.encoder, seed, offline=settings.offline)
+    questions = [] if limit == 0 else corpus.questions()
+    for name in () if questions else _outputs(args):
+        cause = "--max-new-tokens is 0" if limit == 0 else "the data has no prompts to answer"
+        raise InputError(f"{_flag(name)} needs generated answers, but {cause}; drop it")
+    if "save_predictions" in args:
+        require_distinct([question.id for question in questions], "--save-predictions")
+    for kind in dict.fromkeys(question.kind for question in questions):
+        say(f"Prompt: {model.encoder.prompt_format.describe(kind)}")
+    loss, answers = model.evaluate(corpus, limit)
+    result: dict[str, Any] = {"examples": len(corpus) + corpus.overlong, "loss": loss}
+    if corpus.overlong:
+        say(f"{corpus.overlong:,} examples are over --max-length {model.encoder.max_length}, and not in the loss.")
+    if answers:
+        result["too_long"] = sum(answer.output is None for answer in answers)
+        result["cut_short"] = sum(answer.cut_short for answer in answers)
+    for line in shortfalls(answers, model.encoder.max_length):
+        say(line)
+    _report(args, result, answers, write)
+    model.close()
+
+
+def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Answer]", write: Write) -> None:
+    from sftlib.checkpoint import atomic
+    from sftlib.evaluation import predictions, scores, table
+
+    result = result | scores.totals(answers)
+    if args.json:
+        write(json.dumps({name: value if math.isfinite(value) else None for name, value in result.items()}) + "\n")
+    else:
+        if answers and args.show:
+            write(table.render(answers, args.show) + "\n\n")
+        write(f"{result['examples']:,} examples: {scores.in_words(result)}\n")
+    for name, path in _outputs(args).items() if is_first_rank() else ():
+        with atomic.writing(path):
+            atomic.write_text(path, (table.as_lines if name == "save_answers" else predictions.as_predictions)(answers))
+
+
+def _outputs(args: argparse.Namespace) -> dict[str, Path]:
+    return {name: getattr(args, name) for name in ("save_predictions", "save_answers") if name in args}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,130 @@
+"""`sftlib generate`: answer a prompt, every prompt of some data, or a person at the terminal."""
+
+import argparse
+import itertools
+import json
+import sys
+from typing import TYPE_CHECKING, Any
+
+from sftlib.cli.flags import add_flags, settings_from
+from sftlib.cli.model_flags import Write, add_model_and_data_flags, results_only
+from sftlib.console import say, warn
+from sftlib.data.example import Example
+from sftlib.errors import InputError
+from sftlib.settings.data import DataSettings
+from sftlib.settings.generation import GenerationSettings
+from sftlib.settings.inference import InferenceSettings
+from sftlib.settings.steps import StepSettings
+
+if TYPE_CHECKING:
+    from sftlib.inference import LoadedModel
+
+EXAMPLES_PER_RANK = 256  # answered before their lines are printed
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    prompt = parser.add_argument_group("prompt", "With neither --prompt nor --data, it holds a chat.")
+    prompt.add_argument("--prompt", metavar="TEXT", help="the question or request, put into the model's prompt format")
+    prompt.add_argument("--context", metavar="TEXT", help="the passage that the question is about")
+    prompt.add_argument("--system", metavar="TEXT", help="a system message")
+    prompt.add_argument("--field", action="append", metavar="NAME=TEXT", help="a further field of the prompt template")
+    prompt.add_argument("--raw", action="store_true", help="continue the text as it is, with no prompt format")
+    prompt.add_argument("--json", action="store_true", help="print a JSON line for each prompt")
+    add_flags(parser.add_argument_group("sampling"), GenerationSettings)
+    add_model_and_data_flags(parser, "file, folder, glob or hub id whose prompts to answer; may be repeated")
+
+
+def run(args: argparse.Namespace) -> None:
+    settings, data = settings_from(args, InferenceSettings), settings_from(args, DataSettings)
+    sampling = settings_from(args, GenerationSettings)
+    _refuse_clashes(args)
+    with results_only() as write:
+        from sftlib.inference import LoadedModel
+
+        model = LoadedModel(settings, data)
+        if data.data:
+            _answer_data(model, sampling, args.json, write)
+        elif args.prompt is None:
+            _chat(model, sampling, args, write)
+        else:
+            _note_missing_passage(model, args)
+            _answer(model, _example(model, args.prompt, args), sampling, args.json, write)
+        model.close()
+
+
+def _refuse_clashes(args: argparse.Namespace) -> None:
+    parts = [f"--{name}" for name in ("context", "system", "field") if getattr(args, name) is not None]
+    for flag in parts + ["--prompt"] * (args.prompt is not None) + ["--raw"] * args.raw if "data" in args else ():
+        raise InputError(f"{flag} has no effect with --data, whose rows are the prompts; drop one of them")
+    for flag in parts if args.raw else ():
+        raise InputError(f"{flag} has no effect with --raw, which uses no prompt format; drop one of them")
+    for field in args.field or ():
+        if "=" not in field:
+            raise InputError(f"--field {field} has no value; write it as NAME=TEXT")
+
+
+def _example(model: "LoadedModel", text: str, args: argparse.Namespace) -> Example:
+    from sftlib.evaluation.prompting import as_example
+
+    if args.raw:
+        return Example(kind="text", prompt=text)
+    fields = dict(field.split("=", 1) for field in args.field or ())
+    return as_example(text, model.data.prompt_template, args.context, args.system, fields)
+
+
+def _note_missing_passage(model: "LoadedModel", args: argparse.Namespace) -> None:
+    if model.saved_format and model.saved_format.kind == "squad" and args.context is None and not args.raw:
+        warn("the model was trained on questions about a passage; give one with --context, or the prompt goes as typed")
+
+
+def _answer(model: "LoadedModel", example: Example, sampling: GenerationSettings, as_json: bool, write: Write) -> str:
+    text = model.reply(example, sampling, None if as_json else write)
+    write(json.dumps({"text": text}) + "\n" if as_json else "\n")
+    return text
+
+
+def _chat(model: "LoadedModel", sampling: GenerationSettings, args: argparse.Namespace, write: Write) -> None:
+    from sftlib.evaluation.prompting import continued
+
+    _note_missing_passage(model, args)
+    _example(model, "?", args)  # so that flags which do not fit the template are refused before anyone types
+    _ = model.network
+    remembers = model.encoder.prompt_format.style == "chat" and not args.raw and args.context is None
+    memory = "/new forgets the conversation" if remembers else "Each line is answered on its own"
+    say(f"Type a message. {memory}; /exit or Ctrl-D leaves.")
+    history: tuple[dict[str, Any], ...] = ()
+    while (line := model.ranks.first(_next_line)) not in (None, "/exit"):
+        if line == "/new":
+            history = ()
+        elif line:
+            example = _example(model, line, args)
+            example = continued(history, example) if remembers else example
+            if len(model.encoder.prompt_ids(example)) >= model.encoder.max_length:
+                fix = "type /new or something shorter" if history else "type something shorter"
+                warn(f"that leaves no room in --max-length {model.encoder.max_length}; {fix}")
+                continue
+            reply = _answer(model, example, sampling, args.json, write)
+            history = (*example.messages, {"role": "assistant", "content": reply}) if remembers else ()
+
+
+def _next_line() -> str | None:
+    if sys.stdin.isatty():
+        print("> ", end="", file=sys.stderr, flush=True)
+    line = sys.stdin.readline()
+    return line.strip() if line else None
+
+
+def _answer_data(model: "LoadedModel", sampling: GenerationSettings, as_json: bool, write: Write) -> None:
+    from sftlib.data.prepare import examples
+    from sftlib.evaluation.prompting import prompts_only, up_to_last_reply
+
+    rows = examples(prompts_only(model.data), StepSettings.seed, offline=model.settings.offline)
+    done = too_long = 0
+    while chunk := list(itertools.islice(rows, EXAMPLES_PER_RANK * model.placement.data_ranks)):
+        texts = model.replies([up_to_last_reply(example) for example in chunk], sampling, done)
+        for example, text in zip(chunk, texts, strict=True):
+            shown = f"[{example.id}] {'(too long to run)' if text is None else text}"
+            write((json.dumps({"id": example.id, "text": text}) if as_json else shown) + "\n")
+        done, too_long = done + len(chunk), too_long + texts.count(None)
+    if too_long:
+        warn(f"{too_long:,} of {done:,} prompts leave no room in --max-length {model.encoder.max_length}; raise it")

@@ -1,0 +1,75 @@
+"""Find the fastest way of decoding that a model gets right. The packing probe sees no cache and no left padding."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sftlib.console import say
+from sftlib.data.packing import Packer
+from sftlib.evaluation import stock
+from sftlib.evaluation.forest import Forest, Prompt
+from sftlib.model.loss import logits_at, on_device
+from sftlib.model.network import Network
+from sftlib.model.probe import SAME_ARITHMETIC, TOLERANCE
+from sftlib.ranks import Ranks
+
+Method = Literal["tree", "padded", "alone"]
+
+
+def choose_method(network: Network, packer: Packer, text: Prompt, ranks: Ranks) -> Method:
+    """Every rank calls this together, with the same `text`: some tokens from the run."""
+    tokens = np.resize(text, 16).astype(np.int64)
+    prompts = [tokens[:10], np.concatenate([tokens[:3], tokens[10:13]])]
+    checks: dict[Method, Callable[[Network, list[np.ndarray]], str | None]] = {}
+    if packer.packing == "tree":
+        checks["tree"] = _tree
+    if packer.alone_above != 0:
+        checks["padded"] = _padded
+    for method, check in checks.items():
+        try:
+            with network.evaluating():
+                failure = network(lambda network: check(network, prompts))  # noqa: B023 (called at once)
+        except (torch.OutOfMemoryError, torch.distributed.DistError):
+            raise
+        except Exception as error:
+            failure = f"the model raises {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
+        if (failure := next(filter(None, ranks.gather(failure)), None)) is None:
+            return method
+        say(f"Generation cannot use {'prefix trees' if method == 'tree' else 'batches'}, so it is slower: {failure}")
+    return "alone"
+
+
+def _tree(network: Network, prompts: list[np.ndarray]) -> str | None:
+    forest, token = Forest(network), int(prompts[0][-1])
+    forest.plant(prompts)
+    forest.keep([1])
+    logits = torch.cat([forest.grow([token]), forest.plant(prompts[:1]), forest.grow([token, token])])
+    whole = [[*prompts[1], token], prompts[0], [*prompts[1], token, token], [*prompts[0], token]]
+    return _mismatch(network, logits, whole)
+
+
+def _padded(network: Network, prompts: list[np.ndarray]) -> str | None:
+    first, second = (stock.generate(network, prompts, pad, max_new_tokens=2, output_logits=True) for pad in (0, 1))
+    logits = torch.cat(first.logits)
+    grown = [[*prompt, token] for prompt, token in zip(prompts, first.sequences[:, -2].tolist(), strict=True)]
+    mismatch = _mismatch(network, logits, [*prompts, *grown])
+    # Exact in any precision, where bf16's rounding could hide a small leak from the comparison above.
+    leaks = _errors(torch.cat(second.logits), logits).max() > SAME_ARITHMETIC
+    return "padding changes the model's output" if leaks else mismatch
+
+
+def _mismatch(network: Network, logits: Tensor, sequences: list[Prompt]) -> str | None:
+    inputs = [{"input_ids": on_device(network, np.array([ids])), "use_cache": False} for ids in sequences]
+    alone = [logits_at(network, [len(ids) - 1], given) for ids, given in zip(sequences, inputs, strict=True)]
+    errors = _errors(logits, torch.cat(alone))
+    error = errors.max() if network.precision == "fp32" else errors.median()  # rounding may pick another expert
+    return None if error <= TOLERANCE[network.precision] else f"logits differ from separate ones (error {error:.2g})"
+
+
+def _errors(logits: Tensor, reference: Tensor) -> Tensor:
+    """Row by row, relative to the reference's spread, over the tokens that the model does not rule out."""
+    logits, reference = (part.float().where(reference > -1e30, 0) for part in (logits, reference))
+    return (logits - reference).norm(dim=-1) / (reference - reference.mean(-1, keepdim=True)).norm(dim=-1).clamp(1e-12)

@@ -1,0 +1,83 @@
+"""Prompts, references and outputs side by side: for the terminal, for a logger, and as a run's files."""
+
+import io
+import json
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from sftlib.checkpoint import atomic
+from sftlib.console import printable
+from sftlib.evaluation.scores import TITLES, Answer, score_names
+
+ANSWERS = "answers"  # the folder in a run
+CELL_CHARACTERS = 100
+
+
+def render(answers: Sequence[Answer], rows: int) -> str:
+    """A few answers from all over the list, as plain text that standard output can encode."""
+    shown = answers[:: max(1, len(answers) // rows)][:rows]
+    name = score_names(answer.kind for answer in shown)[-1]
+    table = Table(box=None, expand=True, padding=(0, 0, 0, 2))
+    for title in ("Prompt", "Reference", "Output"):
+        table.add_column(title, ratio=1, overflow="fold")
+    table.add_column(TITLES[name], justify="right")
+    for answer in shown:
+        score = f"{answer.scores[name]:.0f}" if name in answer.scores else ""
+        table.add_row(*(Text(_shortened(text)) for text in _texts(answer)), score)
+    text = io.StringIO()
+    Console(file=text, width=min(shutil.get_terminal_size((120, 0)).columns, 160), color_system=None).print(table)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return "\n".join(map(str.rstrip, text.getvalue().splitlines())).encode(encoding, "replace").decode(encoding)
+
+
+def for_logger(answers: Sequence[Answer]) -> dict[str, Any]:
+    names = score_names(answer.kind for answer in answers)
+    data = [[*map(printable, (answer.id, *_texts(answer))), *map(answer.scores.get, names)] for answer in answers]
+    return {"columns": ["id", "prompt", "reference", "output", *names], "data": data}
+
+
+def as_lines(answers: Sequence[Answer]) -> str:
+    return "".join(json.dumps(answer.as_row()) + "\n" for answer in answers)
+
+
+def answer_files(run: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    matches = {path: re.fullmatch(r"step-(\d+)\.jsonl", path.name) for path in (run / ANSWERS).glob("step-*")}
+    return dict(sorted((int(match[1]), path) for path, match in matches.items() if match))
+
+
+def save_answers(run: Path, step: int, lines: str) -> None:
+    path = run / ANSWERS / f"step-{step:06d}.jsonl"
+    with atomic.writing(path):
+        path.parent.mkdir(exist_ok=True)
+        atomic.write_text(path, lines)
+
+
+def rewind_answers(run: Path, step: int, earlier: Path | None) -> None:
+    """Leave the answers up to `step`, those of the `earlier` run that this one resumes included."""
+    own = answer_files(run)
+    for path in (path for number, path in own.items() if number > step):
+        with atomic.writing(path):
+            path.unlink()
+    for number, path in answer_files(earlier).items() if earlier else ():
+        if number <= step and number not in own:
+            save_answers(run, number, path.read_text(encoding="utf-8"))
+
+
+def _texts(answer: Answer) -> tuple[str, str, str]:
+    declined = answer.kind == "squad" and answer.output == ""
+    output = "(not run)" if answer.output is None else "(no answer)" if declined else answer.output
+    return answer.prompt, " | ".join(dict.fromkeys(answer.references)) or "(no answer)", output
+
+
+def _shortened(text: str) -> str:
+    line = printable(" ".join(text.split()))
+    return line if len(line) <= CELL_CHARACTERS else line[: CELL_CHARACTERS - 3] + "..."

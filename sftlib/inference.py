@@ -1,0 +1,176 @@
+"""Load any model, export, checkpoint or run, to prompt and to score it as it was trained."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from sftlib.checkpoint.locate import find_model
+from sftlib.console import say
+from sftlib.data.corpus import Corpus
+from sftlib.data.example import Example
+from sftlib.errors import InputError
+from sftlib.evaluation import prompting, stock
+from sftlib.evaluation.answers import ask, enough_new_tokens
+from sftlib.evaluation.forest import Prompt
+from sftlib.evaluation.generation import Generator, room, stop_tokens
+from sftlib.evaluation.loss import mean_loss
+from sftlib.evaluation.scores import Answer
+from sftlib.evaluation.streaming import Streamer
+from sftlib.model import choices
+from sftlib.model.loading import load_network
+from sftlib.model.network import Network
+from sftlib.model.placement import Placement
+from sftlib.model.probe import PACKINGS, choose_packing
+from sftlib.ranks import PATIENCE, Ranks
+from sftlib.settings.data import DataSettings
+from sftlib.settings.fields import builds, part_of
+from sftlib.settings.generation import GenerationSettings
+from sftlib.settings.inference import InferenceSettings
+from sftlib.settings.model import ModelSettings
+
+
+@builds(InferenceSettings)
+def load_model(settings: InferenceSettings) -> "LoadedModel":
+    """The keywords are the model and compute flags.
+
+    >>> load_model("runs/squad").generate("Who built it?", context="Ada built the mill.")
+    'Ada'
+    """
+    model = LoadedModel(settings, DataSettings())
+    _ = model.network
+    return model
+
+
+def place(settings: InferenceSettings) -> tuple[Placement, Ranks]:
+    """This process's device. Under torchrun it joins the others, each of which holds the whole model."""
+    gpus, local_rank = torch.cuda.device_count() * (settings.accelerator != "cpu"), int(os.getenv("LOCAL_RANK", "0"))
+    if settings.accelerator == "gpu" and not gpus:
+        raise InputError("--accelerator gpu needs a CUDA GPU, and torch finds none; use --accelerator cpu")
+    world, on_node = int(os.getenv("WORLD_SIZE", "1")), int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    if 0 < gpus < on_node:
+        raise InputError(f"{on_node} processes on a node need {on_node} GPUs, and there are {gpus}; start fewer")
+    device = torch.device("cuda", local_rank) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    if world == 1 or not dist.is_torchelastic_launched():
+        return Placement(device), Ranks()
+    if world == on_node and sys.platform in ("linux", "darwin"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if gpus else "gloo", timeout=PATIENCE)
+    return Placement(device, init_device_mesh(device.type, (world,), mesh_dim_names=("data",))), Ranks.connect()
+
+
+class LoadedModel:
+    """Under torchrun, every rank makes the same calls and gets the same results."""
+
+    def __init__(self, settings: InferenceSettings, data: DataSettings) -> None:
+        self.settings = settings
+        self.source = find_model(part_of(settings, ModelSettings))
+        self.saved_format = saved = prompting.saved_format(self.source)
+        self.data = prompting.as_trained(data, saved)
+        self.encoder = self.source.encoder(self.data, saved.date if saved else None)
+        self.placement, self.ranks = place(settings)
+        self.choices = choices.settle(settings, {}, self.placement.device, self.ranks)
+        self._generator: Generator | None = None
+        self._probed_length = 0
+
+    @cached_property
+    def network(self) -> Network:
+        """Loaded on first use, so that a mistake in the data or a prompt does not wait for the weights."""
+        precision, vocabulary = self.choices["precision"], len(self.encoder.tokenizer)
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        return load_network(self.source, self.placement, precision, dtype=dtype, vocabulary=vocabulary)
+
+    def generate(
+        self,
+        prompt: str | Sequence[dict[str, Any]],
+        *,
+        context: str | None = None,
+        system: str | None = None,
+        fields: Mapping[str, str] | None = None,
+        on_text: Callable[[str], object] | None = None,
+        **sampling: Any,
+    ) -> str:
+        """The reply to a text or to a list of messages. `sampling` takes the flags of `sftlib generate`."""
+        if isinstance(prompt, str):
+            example = prompting.as_example(prompt, self.data.prompt_template, context, system, fields or {})
+        else:
+            example = Example(kind="chat", messages=tuple(prompt))
+        return self.reply(example, GenerationSettings(**sampling), on_text)
+
+    def reply(
+        self, example: Example, settings: GenerationSettings, on_text: Callable[[str], object] | None = None
+    ) -> str:
+        """`on_text` gets each piece as it is generated, reasoning included."""
+        ids = self.encoder.prompt_ids(example)
+        if not ids:
+            raise InputError("the prompt is empty; give it some text")
+        if len(ids) >= (limit := self.encoder.max_length):
+            raise InputError(f"the prompt's {len(ids):,} tokens leave no room in --max-length {limit}; raise that")
+        return self._text(self._sample(ids, settings, self._seed(settings), on_text))
+
+    def replies(self, examples: Sequence[Example], settings: GenerationSettings, first: int = 0) -> list[str | None]:
+        """None for a prompt that is too long. Example `first + i` is sampled with a seed of its own, on any rank."""
+        prompts = [self.encoder.prompt_ids(example) for example in examples]
+        fitting = [number for number, ids in enumerate(prompts) if len(ids) < self.encoder.max_length]
+        if not settings.options() and fitting:
+            generator = self.generator_for([prompts[number] for number in fitting])
+            new = generator.replies(prompts, settings.max_new_tokens)
+        else:
+            seed, own = self._seed(settings) + first, fitting[self.placement.data_rank :: self.placement.data_ranks]
+            parts = self.ranks.gather(
+                {number: self._sample(prompts[number], settings, seed + number) for number in own}
+            )
+            every = {number: reply for part in parts for number, reply in part.items()}
+            new = [every.get(number) for number in range(len(prompts))]
+        return [None if reply is None else self._text(reply) for reply in new]
+
+    def evaluate(self, corpus: Corpus, max_new_tokens: int | None = None) -> tuple[float, list[Answer]]:
+        """The loss for each target token, and greedy answers unless `max_new_tokens` is 0."""
+        some = {int(corpus.lengths.argmax()), *np.linspace(0, len(corpus) - 1, 8).astype(int).tolist()}
+        generator = self.generator_for([ids for index in sorted(some) for ids, _ in corpus.sequences(index)])
+        loss = mean_loss(self.network, corpus, generator.packer, self.ranks)
+        questions = [] if max_new_tokens == 0 else corpus.questions()
+        return loss, ask(generator, questions, max_new_tokens or enough_new_tokens(corpus)) if questions else []
+
+    def close(self) -> None:
+        """Leave the other ranks. A launcher ends them all when one exits, so this waits until each has finished."""
+        if self.ranks.size > 1:
+            self.ranks.gather(None)
+            dist.destroy_process_group()
+
+    def generator_for(self, texts: Sequence[Prompt]) -> Generator:
+        """A generator with the packing that the model gets right on sequences as long as these."""
+        budget, longest = self.choices["micro_batch_tokens"], max(map(len, texts))
+        if self._generator is None or longest > self._probed_length:
+            candidates = PACKINGS if self.settings.packing == "auto" else (self.settings.packing,)
+            verdict = choose_packing(self.network, candidates, budget, np.concatenate(texts[:8]), longest, self.ranks)
+            for packing, reason in verdict.refused.items():
+                say(f"Packing is not {packing if packing != 'none' else 'padded'}: {reason}")
+            self._generator = Generator(self.network, self.encoder, verdict.packer, self.ranks)
+            self._probed_length = longest
+        return self._generator
+
+    def _seed(self, settings: GenerationSettings) -> int:
+        return settings.seed if settings.seed is not None else self.ranks.gather(int.from_bytes(os.urandom(4)))[0]
+
+    def _sample(
+        self, ids: Prompt, settings: GenerationSettings, seed: int, on_text: Callable[[str], object] | None = None
+    ) -> list[int]:
+        network, device = self.network, self.placement.device
+        stops, limit = stop_tokens(network, self.encoder), room(network, self.encoder, ids, settings.max_new_tokens)
+        options = settings.options() | {"streamer": on_text and Streamer(self.encoder.tokenizer, stops, on_text)}
+        with network.evaluating(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            return network(lambda network: stock.replies(network, [ids], limit, stops, **options))[0]
+
+    def _text(self, reply: list[int]) -> str:
+        return self.encoder.reply_text(reply[:-1] if reply[-1] in stop_tokens(self.network, self.encoder) else reply)

@@ -1,0 +1,38 @@
+"""How a reply is drawn outside training."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sftlib.errors import InputError
+from sftlib.settings.fields import Settings, option
+
+_FILTERS = ("top_k", "top_p", "min_p")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationSettings(Settings):
+    max_new_tokens: int = option(256, "longest reply, in tokens", at_least=1)
+    temperature: float | None = option(
+        None, "0 is greedy (default: 0, or 1 with --top-k, --top-p or --min-p)", at_least=0
+    )
+    top_k: int | None = option(None, "sample from this many of the likeliest tokens", at_least=1)
+    top_p: float | None = option(None, "sample from the likeliest tokens that add up to this probability", above=0)
+    min_p: float | None = option(None, "sample from tokens at least this share as likely as the first", at_least=0)
+    repetition_penalty: float = option(1.0, "above 1, tokens that have occurred become less likely", above=0)
+    seed: int | None = option(None, "seed of the sampling (default: a new one each time)", at_least=0, below=2**62)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in _FILTERS:
+            flag, value = "--" + name.replace("_", "-"), getattr(self, name)
+            if value is not None and name != "top_k" and value > 1:
+                raise InputError(f"{flag} is a probability, so it must be at most 1, not {value}")
+            if value is not None and self.temperature == 0:
+                raise InputError(f"{flag} has no effect at --temperature 0, which is greedy; drop one of them")
+
+    def options(self) -> dict[str, Any]:
+        """Keywords for transformers' `generate`; none for plain greedy decoding."""
+        options = {name: value for name in _FILTERS if (value := getattr(self, name)) is not None}
+        if options or self.temperature:
+            options = {"do_sample": True, "temperature": self.temperature or 1.0, "top_k": 0} | options
+        return options | ({"repetition_penalty": self.repetition_penalty} if self.repetition_penalty != 1 else {})
