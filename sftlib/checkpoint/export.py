@@ -32,7 +32,7 @@ def export(
     output: Path,
     dtype: torch.dtype | None,
     check: Callable[[Path], object],
-    ranks: Ranks = Ranks(),  # noqa: B008 (frozen)
+    ranks: Ranks = Ranks(),
     extras: dict[str, str] | None = None,
 ) -> None:
     """`source` is a checkpoint or a model folder, and `dtype` defaults to the base model's.

@@ -14,7 +14,7 @@ from sftlib.ranks import Ranks
 from sftlib.settings.model import ModelSettings
 
 
-def newest_whole(run: Path, ranks: Ranks = Ranks()) -> Path | None:  # noqa: B008 (frozen)
+def newest_whole(run: Path, ranks: Ranks = Ranks()) -> Path | None:
     """None only where there is no checkpoint at all."""
     problems = []
     for path in reversed(ranks.first(lambda: layout.checkpoints(run)).values()):

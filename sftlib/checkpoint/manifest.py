@@ -70,7 +70,7 @@ def seal(folder: Path, paths: Iterable[Path]) -> Files:
     return files
 
 
-def read_verified(folder: Path, ranks: Ranks = Ranks()) -> Manifest:  # noqa: B008 (frozen)
+def read_verified(folder: Path, ranks: Ranks = Ranks()) -> Manifest:
     """The manifest, once every file is found to be as written. Each file is read by one rank."""
     manifest = ranks.each(lambda: Manifest.read(folder))[0]
     largest_first = sorted(manifest.files.items(), key=lambda item: -item[1]["size"])

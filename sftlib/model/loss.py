@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from sftlib.data.tree import Pack
 from sftlib.model import masks
+from sftlib.model.attention import faster
 from sftlib.model.network import Network
 
 
@@ -35,7 +36,7 @@ def model_inputs(network: Network, pack: Pack) -> dict[str, Any]:
     if pack.layout == "tree":
         sees = masks.visible(on_device(network, pack.subtree_end))
         config, dtype = network.model.config, network.compute_dtype
-        inputs["attention_mask"] = masks.attention_masks(config, sees, positions, positions, dtype)
+        inputs["attention_mask"] = faster(masks.attention_masks(config, sees, positions, positions, dtype))
     return inputs
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from sftlib.errors import InputError
 from sftlib.model.placement import Placement
@@ -36,12 +37,26 @@ class Network(nn.Module):
 
     @contextmanager
     def frozen_weights(self) -> Iterator[None]:
-        """A stretch in which no weight changes, so that each is cast to bf16 once and not for every pack.
+        """A stretch in which no weight changes, so the model runs on bf16 copies made once, not for every pack.
 
-        Autocast keeps its casts until the outermost context ends, even a disabled one.
+        Gradients flow through the copies into the fp32 masters. FSDP casts sharded weights itself, as it gathers them.
         """
-        with torch.autocast(self.placement.device.type, enabled=False):
+        keep_wide = self.model._keep_in_fp32_modules_strict or ()
+        masters = [
+            (module, name, parameter)
+            for path, module in self.model.named_modules()
+            for name, parameter in module.named_parameters(recurse=False)
+            if self.precision == "bf16" and parameter.dtype == torch.float32 and not isinstance(parameter, DTensor)
+            if not any(part in f"{path}.{name}" for part in keep_wide)
+        ]
+        copies = {master: master.bfloat16() for master in {master for _, _, master in masters}}
+        try:
+            for module, name, master in masters:
+                module._parameters[name] = copies[master]
             yield
+        finally:
+            for module, name, master in masters:
+                module._parameters[name] = master
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -122,7 +122,12 @@ class _Probe:
         ours = tree.merge([TokenSequence(np.append(long.input_ids, 0), np.append(long.loss_mask, True))], "tree")
         ours = replace(ours, target_places=ours.target_places[:-1])
         theirs = replace(ours, layout="padded", positions=None, subtree_end=None, lengths=np.array([ours.size - 1]))
-        error = _error(self._logits(ours), self._logits(theirs)).max()
+        sees, positions = (
+            torch.as_tensor(a).to(self.network.placement.device) for a in (ours.subtree_end, ours.positions)
+        )
+        config, dtype = self.network.model.config, self.network.compute_dtype
+        dense = masks.attention_masks(config, masks.visible(sees), positions, positions, dtype)
+        error = _error(self._logits(ours, attention_mask=dense), self._logits(theirs)).max()
         return None if error <= SAME_ARITHMETIC else f"the model's own attention mask differs (error {error:.2g})"
 
     def _match(self, packer: Packer) -> str | None:
@@ -163,7 +168,6 @@ class _Probe:
             return embedded + offsets[-1]
 
         with self.network.model.get_input_embeddings().register_forward_hook(offset), torch.enable_grad():
-            torch.clear_autocast_cache()  # casts made without gradients must not be reused with them
             (gradient,) = torch.autograd.grad(self._logits(pack).square().sum(), offsets[0])
         return gradient.reshape(-1, gradient.shape[-1])[: pack.size].ne(0).any(-1).cpu()
 
