@@ -47,7 +47,7 @@ def _tree(network: Network, prompts: list[np.ndarray]) -> str | None:
     forest.plant(prompts)
     forest.keep([1])
     logits = torch.cat([forest.grow([token]), forest.plant(prompts[:1]), forest.grow([token, token])])
-    whole = [[*prompts[1], token], prompts[0], [*prompts[1], token, token], [*prompts[0], token]]
+    whole: list[Prompt] = [[*prompts[1], token], prompts[0], [*prompts[1], token, token], [*prompts[0], token]]
     return _mismatch(network, logits, whole)
 
 

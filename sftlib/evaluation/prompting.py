@@ -77,7 +77,7 @@ def as_example(
 def continued(history: Sequence[dict[str, Any]], example: Example) -> Example:
     """The conversation so far, and then the example's prompt."""
     *opening, asked, _ = as_messages(example)
-    return Example(kind="chat", messages=(*(history or opening), asked))  # type: ignore[arg-type]
+    return Example(kind="chat", messages=(*(history or opening), asked))
 
 
 def up_to_last_reply(example: Example) -> Example:
@@ -93,7 +93,9 @@ def prompts_only(data: DataSettings) -> DataSettings:
     if data.response_column is not None or (data.prompt_column is None) == (data.prompt_template is None):
         return data
     prompt = (
-        Template(data.prompt_template) if data.prompt_template else partial(column_prompt, column=data.prompt_column)
+        Template(data.prompt_template)
+        if data.prompt_template
+        else partial(column_prompt, column=data.prompt_column or "")
     )
 
     def prompt_alone(fields: Fields) -> Example:
