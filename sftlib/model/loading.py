@@ -72,12 +72,17 @@ def _load(
 ) -> tuple[Network, dict[str, Any]]:
     network = Network(None, source, placement, precision)
 
+    tied: dict[str, str] = {}
+
     def must_grow() -> bool:
         return vocabulary > network.model.get_input_embeddings().weight.shape[0]
 
     def prepare(model: Any) -> None:
         network.model = model
         if placement.sharded:
+            # An empty model is not tied yet. FSDP would take a tied pair for two weights, and one would go stale.
+            model.tie_weights(recompute_mapping=False)
+            tied.update(model.all_tied_weights_keys)
             sharding.shard_blocks(network)
             if not must_grow():
                 sharding.shard_root(network)
@@ -90,6 +95,12 @@ def _load(
     except SafetensorError as error:
         raise InputError(f"the weights of {name} are damaged ({error}); download or copy them again") from error
     vars(model.config).pop("distributed_config", None)
+    for copy_name, original in tied.items():
+        if model.get_parameter_or_buffer(copy_name) is not model.get_parameter_or_buffer(original):
+            raise InputError(
+                f"the config of {name} ties {copy_name} to {original}, but its weights differ, so it cannot be "
+                "sharded; set tie_word_embeddings to false in its config.json"
+            )
     if must_grow():
         _grow_embeddings(model, vocabulary)
         if placement.sharded:
