@@ -19,10 +19,12 @@ from sftlib.lightning.datamodule import SFTDataModule
 from sftlib.lightning.metrics_file import MetricsFile
 from sftlib.lightning.module import CausalLMModule
 from sftlib.lightning.progress import Progress, clock
+from sftlib.lightning.reporting import Report
 from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback
 from sftlib.lightning.saving import SaveAndStop
 from sftlib.lightning.stopping import StopOnSignal
 from sftlib.lightning.strategies import make_strategy
+from sftlib.lightning.tracking import TrackWithWandb
 from sftlib.lightning.validation import Validate
 from sftlib.settings.fields import as_keywords
 from sftlib.settings.run import Run
@@ -43,8 +45,11 @@ class _Training:
         self.data = SFTDataModule(**as_keywords(run.data, run.steps))
         self.folder = RunFolder(run.output)
         self.stopping, self.progress = StopOnSignal(), Progress()
-        self.validation = Validate(run.evaluation, self.stopping)
-        self.saving = SaveAndStop(self.folder, self.stopping, self.started)
+        self.validation = Validate(run.evaluation, self.stopping, self.folder)
+        settings, project = run_config.as_dict(config), run.tracking.wandb_project
+        self.tracking = [TrackWithWandb(project, self.folder, settings)] if project else []
+        self.report = Report(self.folder, settings)
+        self.saving = SaveAndStop(self.folder, self.stopping, self.started, self.report.export_extras)
 
     def start(self) -> int:
         self.data.prepare_for(self.module.source)  # so that bad input is refused before a folder or a rank exists
@@ -57,7 +62,8 @@ class _Training:
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", "GPU available but not used|The number of training batches")
-        own = [self.stopping, ValidateCheckpointRestoreCallback(), self.progress, self.validation]
+        check = ValidateCheckpointRestoreCallback()
+        own = [self.stopping, *self.tracking, check, self.report, self.progress, self.validation]
         given = self.run.callbacks
         own = [callback for callback in own if not any(type(callback) is type(other) for other in given)]
         return Trainer(
@@ -108,6 +114,8 @@ class _Training:
             lines.append(f"Trained on {self.progress.examples:,} examples at {speed:,.1f} a second; {took} in all.")
         if len(rows := self.validation.rows) > 1:
             lines.append(f"Validation loss went from {rows[0]['val_loss']:.4f} to {rows[-1]['val_loss']:.4f}.")
+        if self.report.is_written:
+            lines.append(f"The report is in {self.folder.path / layout.REPORT}")
         if step == self.data.steps and not self.stopping.agreed:
             return [*lines, f"Finished at step {step}. The model is in {self.folder.path / layout.FINAL}"]
         cause = f" by {signal.Signals(self.stopping.agreed).name}" if self.stopping.agreed else ""

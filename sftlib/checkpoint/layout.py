@@ -4,6 +4,9 @@ import re
 from pathlib import Path
 
 METRICS = "metrics.jsonl"
+DESCRIPTION = "run.json"
+REPORT = "report.html"
+WANDB_RUN = "wandb-run.json"
 FINAL = "final"
 CHECKPOINTS = "checkpoints"
 SET_ASIDE = "set-aside"  # damaged checkpoints, and those of a future that a resume from an earlier step abandoned

@@ -1,6 +1,7 @@
 """Decide when to save and when to stop, and export the finished model."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,19 @@ from sftlib.lightning.stopping import StopOnSignal
 
 
 class SaveAndStop(Callback):
-    """Saves every `save_every` steps or on a timer, and always at the step where the run ends or stops."""
+    """Saves every `save_every` steps or on a timer, and always at the step where the run ends or stops.
 
-    def __init__(self, folder: RunFolder, stopping: StopOnSignal, started: float) -> None:
+    `extras` gives, for the module, the text files that the finished model gets beside its weights, by name.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        stopping: StopOnSignal,
+        started: float,
+        extras: Callable[[Any], dict[str, str]] = lambda _: {},
+    ) -> None:
+        self._extras = extras
         self.folder, self.settings, self.stopping = folder, folder.settings, stopping
         self.latest: Path | None = None
         self._started = self._last_saved = started  # by `time.monotonic`
@@ -87,7 +98,8 @@ class SaveAndStop(Callback):
                     return
             except Damaged:
                 pass
-        export(self.latest, final, None, partial(require_same_weights, module.network, ranks=ranks), ranks)
+        check = partial(require_same_weights, module.network, ranks=ranks)
+        export(self.latest, final, None, check, ranks, ranks.first(lambda: self._extras(module)))
 
 
 def checkpoint_size(module: Any) -> int:

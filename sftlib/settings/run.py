@@ -11,6 +11,7 @@ from sftlib.settings.model import ModelSettings
 from sftlib.settings.optimizer import OptimizerSettings
 from sftlib.settings.output import OutputSettings
 from sftlib.settings.steps import StepSettings
+from sftlib.settings.tracking import TrackingSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,7 @@ class Run:
     compute: ComputeSettings
     output: OutputSettings
     evaluation: EvaluationSettings
+    tracking: TrackingSettings
     loggers: list[Any] = field(default_factory=list)  # further Lightning loggers
     callbacks: list[Any] = field(default_factory=list)  # and callbacks
 

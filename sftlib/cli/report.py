@@ -1,0 +1,32 @@
+"""`sftlib report`: the HTML page of a finished, live or dead run, or one that overlays several."""
+
+import argparse
+from pathlib import Path
+
+from sftlib.checkpoint import layout
+from sftlib.console import say
+from sftlib.errors import InputError
+
+COMPARISON = "comparison.html"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder")
+    default = f"RUN/{layout.REPORT}, or {COMPARISON} for several runs"
+    parser.add_argument("--output", type=Path, metavar="FILE", help=f"the page to write (default: {default})")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from sftlib.evaluation.report.page import write_report
+
+    runs = [folder.expanduser() for folder in arguments.runs]
+    output = (arguments.output or (runs[0] / layout.REPORT if len(runs) == 1 else Path(COMPARISON))).expanduser()
+    if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
+        raise InputError(f"--output {output} is not an HTML file; give a name such as {COMPARISON}")
+    try:
+        write_report(runs, output)
+    except OSError as error:
+        raise InputError(
+            f"cannot make {output}: {error.strerror} ({error.filename}); check the path, or choose another --output"
+        ) from error
+    say(f"The report is in {output}")
