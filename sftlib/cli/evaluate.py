@@ -66,7 +66,7 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
     settings, limit = settings_from(args, InferenceSettings), settings_from(args, EvaluationSettings).max_new_tokens
 
     from sftlib.data.prepare import prepare_evaluation
-    from sftlib.evaluation.answers import shortfalls
+    from sftlib.evaluation.answers import enough_new_tokens, shortfalls
     from sftlib.evaluation.predictions import require_distinct
     from sftlib.inference import LoadedModel
 
@@ -80,6 +80,9 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
         require_distinct([question.id for question in questions], "--save-predictions")
     for kind in dict.fromkeys(question.kind for question in questions):
         say(f"Prompt: {model.encoder.prompt_format.describe(kind)}")
+    if questions:
+        limit = limit or enough_new_tokens(corpus)
+        say(f"Scores: greedy answers of up to {limit} tokens to {len(questions):,} questions")
     loss, answers = model.evaluate(corpus, limit)
     result: dict[str, Any] = {"examples": len(corpus) + corpus.overlong, "loss": loss}
     if corpus.overlong:

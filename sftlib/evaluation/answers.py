@@ -38,7 +38,7 @@ def enough_new_tokens(corpus: Corpus) -> int:
         mask = corpus.sequences(index)[-1].loss_mask
         start, end = np.flatnonzero(np.diff(mask, prepend=False, append=False))[-2:]
         lengths.append(end - start)
-    return min(MOST_NEW_TOKENS, 16 * math.ceil(1.25 * np.quantile(lengths, 0.99) / 16))
+    return min(MOST_NEW_TOKENS, 16 * max(2, math.ceil(1.25 * np.quantile(lengths, 0.99) / 16)))
 
 
 def affordable(questions: Sequence[Question], max_new_tokens: int, trained_tokens: float, validations: int) -> int:

@@ -15,7 +15,7 @@ from sftlib.ranks import Ranks
 
 # The KV cache's size, in packs. A wider one spreads the reading of the weights over more tokens, but in a tree every
 # token also pays for every key.
-CACHED_PACKS = 3
+CACHED_PACKS = 2
 
 
 class Generator:

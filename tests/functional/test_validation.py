@@ -95,12 +95,12 @@ def print_tables():
 
 
 def test_pairs_get_chrf_on_an_announced_subset_that_loggers_see(tmp_path):
-    rows = [{"prompt": f"Say {number}", "response": "e" * (15 + number)} for number in range(5)]
+    rows = [{"prompt": f"Say {number}", "response": "e" * (25 + number)} for number in range(5)]
     data, run = tiny.save_rows(tmp_path / "pairs.jsonl", rows), tmp_path / "run"
     flags = ("--model", tiny.save_model(tmp_path / "model"), "--data", data, "--val-data", data, "--lr", 0.1)
     more = ("--max-steps", 3, "--ckpt-folder", run, "--set", "evaluation.questions=2", "--accelerator", "cpu")
     out = sftlib("train", *flags, *more, before=print_tables).succeeded().out
-    assert "up to 32 tokens to the same 2 of 5" in out
+    assert "up to 48 tokens to the same 2 of 5" in out
     first, last = answers(run).values()
     assert len(first) == 2 and [line["id"] for line in first] == [line["id"] for line in last]
     outputs, references = [line["output"] for line in last], [line["references"][0] for line in last]
