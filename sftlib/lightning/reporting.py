@@ -41,7 +41,8 @@ class Report(Callback):
         except Exception as error:  # whatever it is, it must neither fail the run nor hide why the run failed
             warn(f"{layout.REPORT} was not written ({type(error).__name__}: {error}); try `sftlib report {path}`")
 
-    on_exception = on_fit_end
+    def on_exception(self, trainer: Trainer, *_: Any) -> None:
+        self.on_fit_end(trainer)
 
     def export_extras(self, module: Any) -> dict[str, str]:
         """The files that the finished model gets beside its weights, by name."""

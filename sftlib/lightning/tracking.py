@@ -2,8 +2,11 @@
 
 import json
 import os
+import queue
 import secrets
 import shlex
+import textwrap
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -19,8 +22,9 @@ from sftlib.errors import InputError
 from sftlib.lightning.reporting import describe_run
 
 AXIS = "trainer/global_step"  # WandbLogger's name for the step it is given; W&B's own `_step` counts rows
-# In seconds. By default W&B waits 90 for a run to start, and for ever for its last upload.
-TIMEOUTS = {"init_timeout": 30, "finish_timeout": 120}
+# Unless W&B's variables say otherwise. It would wait 90 seconds for a run to start, and for ever for its last upload.
+DEFAULTS = {"init_timeout": 30, "finish_timeout": 120, "finish_timeout_raises": True, "quiet": True}
+TABLE_SECONDS = 30
 
 
 class TrackWithWandb(Callback):
@@ -119,7 +123,7 @@ class _Kept(NamedTuple):
 class _Logger(WandbLogger):
     """Adds the throughput, and outlives W&B's background process."""
 
-    has_failed = False
+    has_failed = tables_failed = False
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         row = {name: value for name, value in metrics.items() if name != "step" and value is not None}
@@ -132,14 +136,37 @@ class _Logger(WandbLogger):
             self.has_failed = True
             warn(f"W&B stopped taking rows ({_reason(error)}); training goes on, and {layout.METRICS} has them all")
 
+    def log_table(self, key: str, *arguments: Any, step: int | None = None, **table: Any) -> None:
+        """Online, the client waits without end for the server to take a table, which it never does for a row."""
+        if self.has_failed or self.tables_failed:
+            return
+        import wandb
+
+        problems: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+        def log() -> None:
+            try:
+                self.experiment.log({key: wandb.Table(*arguments, **table), AXIS: step})
+                problems.put("")
+            except Exception as error:
+                problems.put(_reason(error))
+
+        threading.Thread(target=log, daemon=True).start()
+        try:
+            problem = problems.get(timeout=TABLE_SECONDS)
+        except queue.Empty:
+            problem = f"no answer in {TABLE_SECONDS} s"
+        if problem:
+            self.tables_failed = True
+            warn(f"W&B did not take the table {key} ({problem}); the run's folder keeps it and later ones")
+
 
 def _open(offline: bool, **arguments: Any) -> Any:
     """The W&B run: online where that is wanted and works, else offline."""
     import wandb
 
-    # W&B's metadata holds the raw command line, and so any password in it.
-    settings = {name: value for name, value in TIMEOUTS.items() if f"WANDB_{name.upper()}" not in os.environ}
-    arguments["settings"] = settings | {"x_disable_meta": True}
+    settings = {name: value for name, value in DEFAULTS.items() if f"WANDB_{name.upper()}" not in os.environ}
+    arguments["settings"] = settings | {"x_disable_meta": True}  # it holds the raw command line, with any password
     try:
         mode = "offline" if offline else wandb.setup().settings.mode
         if mode not in ("offline", "dryrun", "disabled") and (run := _open_online(arguments)):
@@ -163,6 +190,7 @@ def _open_online(arguments: dict[str, Any]) -> Any:
         warn("W&B has no login, so the run is logged offline; run `wandb login`, or set WANDB_API_KEY")
     except Exception as error:  # the client's errors have no common base
         warn(f"W&B cannot be used online ({_reason(error)}), so the run is logged offline")
+        wandb.teardown()  # a start that timed out still holds the run's id
     return None
 
 
@@ -182,4 +210,5 @@ def _sync_command(run: Any) -> str:
 
 def _reason(error: Exception) -> str:
     reason = " ".join(str(error).split()) or type(error).__name__
-    return reason.replace(key, "<hidden>") if (key := os.environ.get("WANDB_API_KEY")) else reason
+    reason = reason.replace(key, "<hidden>") if (key := os.environ.get("WANDB_API_KEY")) else reason
+    return textwrap.shorten(reason, 300)  # it may quote a server's whole error page

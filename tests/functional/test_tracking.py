@@ -1,5 +1,6 @@
 """W&B through its real client, and other loggers through the config."""
 
+import base64
 import csv
 import json
 import os
@@ -44,7 +45,7 @@ def own_points(run, name):
 
 def assert_no_secret(folder, *outputs):
     texts = [path.read_bytes() for path in folder.rglob("*") if path.is_file()] + [text.encode() for text in outputs]
-    assert not any(secret.encode() in text for text in texts for secret in (KEY, TOKEN, "hunter2"))
+    assert not any(secret.encode() in text for text in texts for secret in (KEY, KEY[::-1], TOKEN, "hunter2"))
 
 
 def kill_after(step):
@@ -120,14 +121,22 @@ def test_a_checkpoint_carries_the_run_to_a_new_folder_unless_another_id_is_given
 
 @pytest.fixture
 def refusing_server(monkeypatch):
-    """Answers every request with 401, and lists them."""
+    """Lists its requests. It knows only KEY, and is too busy to start a run."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             requests.append(self.path)
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            self.send_error(401)
+            query = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if base64.b64encode(f"api:{KEY}".encode()).decode() not in self.headers.get("Authorization", ""):
+                self.send_error(401)
+            elif b"upsertBucket" in query:
+                self.send_error(503)
+            else:
+                viewer = {"id": "1", "entity": "team", "username": "user", "flags": "{}", "teams": {"edges": []}}
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(json.dumps({"data": {"viewer": viewer} if b"viewer" in query else {}}).encode())
 
         def log_message(self, *_):
             pass
@@ -138,23 +147,25 @@ def refusing_server(monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.parametrize("trouble", ["no login", "no network", "wrong key", "--offline"])
+@pytest.mark.parametrize("trouble", ["no login", "no network", "wrong key", "busy server", "--offline"])
 def test_without_a_usable_server_the_run_is_logged_offline(trouble, flags, refusing_server, tmp_path, monkeypatch):
     address, requests = refusing_server
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.setenv("WANDB_HTTP_TIMEOUT", "1")
+    if trouble == "busy server":
+        monkeypatch.setenv("WANDB_INIT_TIMEOUT", "2")
     if trouble != "no login":
-        monkeypatch.setenv("WANDB_API_KEY", KEY)
+        monkeypatch.setenv("WANDB_API_KEY", KEY[::-1] if trouble == "wrong key" else KEY)
     if trouble != "no network":
         monkeypatch.setenv("WANDB_BASE_URL", address)
     offline = ["--offline"] if trouble == "--offline" else []
     outcome = sftlib(*flags, "--wandb-project", "tuning", *offline).succeeded()
-    (log,) = wandb_files.logs(tmp_path / "run")
-    assert log.parent.name.startswith("offline-run-") and "wandb sync" in outcome.out
+    (log,) = (tmp_path / "run/wandb").glob("offline-run-*/*.wandb")
+    assert "wandb sync" in outcome.out and ("503" in outcome.err or trouble != "busy server")
     assert points(log, "loss") == own_points(tmp_path / "run", "loss")
     assert ("so the run is logged offline" in outcome.err) == (not offline)
     assert ("no login" in outcome.err) == (trouble == "no login")
-    assert bool(requests) == (trouble == "wrong key")
+    assert bool(requests) == (trouble in ("wrong key", "busy server"))
     assert_no_secret(tmp_path, outcome.out, outcome.err)
 
 
@@ -171,6 +182,21 @@ def test_training_outlives_the_client(flags, tmp_path):
     outcome = sftlib(*flags, "--wandb-project", "tuning", before=break_the_client).succeeded()
     assert outcome.err.count("W&B stopped taking rows (the service is gone)") == 1
     assert len(runs.losses(tmp_path / "run")) == 3
+
+
+def stall_tables():
+    import wandb
+
+    from sftlib.lightning import tracking
+
+    tracking.TABLE_SECONDS = 0.1
+    wandb.Run.log_artifact = lambda *_, **__: threading.Event().wait()
+
+
+def test_a_table_that_the_server_never_takes_holds_up_neither_training_nor_rows(flags, tmp_path):
+    outcome = sftlib(*flags, "--wandb-project", "tuning", "--max-new-tokens", 2, before=stall_tables).succeeded()
+    assert outcome.err.count("W&B did not take the table answers") == 1
+    assert points(*wandb_files.logs(tmp_path / "run"), "loss") == own_points(tmp_path / "run", "loss")
 
 
 def imports_wandb(arguments):

@@ -23,7 +23,7 @@ _CURVES = {
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "sftlib",
-    "font.size": 9,
+    "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.spines.left": False,
@@ -79,7 +79,7 @@ def _draw(metric: str, curves: list[Series], last_step: int) -> str:
 
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(3.6, 2.2))
-        axes = figure.add_axes((0.15, 0.11, 0.81, 0.81))
+        axes = figure.add_axes((0.17, 0.11, 0.78, 0.8))
         for run, curve in enumerate(curves):
             if curve:
                 marker = "o" if len(curve) == 1 or (metric in SCORES and len(curve) <= MOST_MARKERS) else ""
@@ -87,9 +87,10 @@ def _draw(metric: str, curves: list[Series], last_step: int) -> str:
                 axes.plot(*zip(*thinned(curve), strict=True), gid=f"{metric}-{run}", clip_on=False, **style)  # type: ignore[arg-type]
         axes.set_xlim(0, max(last_step, 1))
         if metric not in ("loss", "val_loss"):
-            axes.set_ylim(0, 1.08 * max(value for curve in curves for _, value in thinned(curve)) or 1)
+            highest = max(value for curve in curves for _, value in thinned(curve))
+            axes.set_ylim(0, 1.08 * highest or (100 if metric in SCORES else 1))
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         text = io.StringIO()
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return text.getvalue()[text.getvalue().index("<svg") :]
