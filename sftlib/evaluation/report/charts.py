@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _CURVES = {
     "tokens_per_second": ("Tokens a second", 1.0),
     "peak_memory": ("Peak memory, GB", 1e-9),
 }
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "sftlib",
     "font.size": 10,
