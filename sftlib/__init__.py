@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sftlib.data.example import Example as Example
     from sftlib.errors import InputError as InputError
     from sftlib.errors import SftlibError as SftlibError
+    from sftlib.inference import load_model as load_model
     from sftlib.lightning.checkpoint_io import HFCheckpointIO as HFCheckpointIO
     from sftlib.lightning.datamodule import SFTDataModule as SFTDataModule
     from sftlib.lightning.module import CausalLMModule as CausalLMModule
@@ -23,6 +24,7 @@ _HOMES = {
     "make_strategy": "lightning.strategies",
     "HFCheckpointIO": "lightning.checkpoint_io",
     "ValidateCheckpointRestoreCallback": "lightning.restore_check",
+    "load_model": "inference",
     "default_config": "config",
     "Example": "data.example",
     "InputError": "errors",

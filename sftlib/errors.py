@@ -10,6 +10,10 @@ class SftlibError(Exception):
     exit_status = 1
 
 
+class RankError(SftlibError):
+    """A failure that only this rank may know of, so it must report it whichever rank it is."""
+
+
 class InputError(SftlibError, ValueError):
     """The user's flags, files or model cannot be used as given."""
 

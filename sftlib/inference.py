@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 
 from sftlib.checkpoint.locate import find_model
 from sftlib.console import say
@@ -24,9 +23,10 @@ from sftlib.evaluation.loss import mean_loss
 from sftlib.evaluation.scores import Answer
 from sftlib.evaluation.streaming import Streamer
 from sftlib.model import choices
-from sftlib.model.loading import load_network
+from sftlib.model.assembly import for_inference
+from sftlib.model.layout_view import describe_layout
 from sftlib.model.network import Network
-from sftlib.model.placement import Placement
+from sftlib.model.placement import Placement, require_divisible
 from sftlib.model.probe import PACKINGS, choose_packing
 from sftlib.ranks import PATIENCE, Ranks
 from sftlib.settings.data import DataSettings
@@ -49,7 +49,7 @@ def load_model(settings: InferenceSettings) -> "LoadedModel":
 
 
 def place(settings: InferenceSettings) -> tuple[Placement, Ranks]:
-    """This process's device. Under torchrun it joins the others, each of which holds the whole model."""
+    """This process's device. Under torchrun it joins the others, in groups that each hold the model."""
     gpus, local_rank = torch.cuda.device_count() * (settings.accelerator != "cpu"), int(os.getenv("LOCAL_RANK", "0"))
     if settings.accelerator == "gpu" and not gpus:
         raise InputError("--accelerator gpu needs a CUDA GPU, and torch finds none; use --accelerator cpu")
@@ -59,13 +59,14 @@ def place(settings: InferenceSettings) -> tuple[Placement, Ranks]:
     device = torch.device("cuda", local_rank) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
+    require_divisible(world if dist.is_torchelastic_launched() else 1, settings.tensor_parallel)
     if world == 1 or not dist.is_torchelastic_launched():
         return Placement(device), Ranks()
     if world == on_node and sys.platform in ("linux", "darwin"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     if not dist.is_initialized():
         dist.init_process_group("nccl" if gpus else "gloo", timeout=PATIENCE)
-    return Placement(device, init_device_mesh(device.type, (world,), mesh_dim_names=("data",))), Ranks.connect()
+    return Placement.over_all_ranks(device, sharded=False, tensor_ranks=settings.tensor_parallel), Ranks.connect()
 
 
 class LoadedModel:
@@ -86,8 +87,10 @@ class LoadedModel:
     def network(self) -> Network:
         """Loaded on first use, so that a mistake in the data or a prompt does not wait for the weights."""
         precision, vocabulary = self.choices["precision"], len(self.encoder.tokenizer)
-        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        return load_network(self.source, self.placement, precision, dtype=dtype, vocabulary=vocabulary)
+        network = for_inference(self.source, vocabulary, self.placement, precision, self.settings.round4, self.ranks)
+        if self.settings.show_layout:
+            say(describe_layout(network, self.ranks))
+        return network
 
     def generate(
         self,

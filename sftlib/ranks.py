@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 
 from sftlib.errors import SftlibError
+from sftlib.settings.execution import StrategySettings
 
 T = TypeVar("T")
 
 # A dead process is noticed at once, by its closed socket. This bounds the wait for a slow one, such as a writer.
-PATIENCE = timedelta(hours=2)
+PATIENCE = timedelta(minutes=StrategySettings.timeout_minutes)
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,14 @@ class Ranks:
     rank: int = 0
     size: int = 1
     group: Any = None
+    patience: timedelta = PATIENCE
 
     @classmethod
-    def connect(cls) -> "Ranks":
+    def connect(cls, patience: timedelta = PATIENCE) -> "Ranks":
         """A new channel between all processes. A thread needs one of its own."""
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return cls()
-        return cls(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
+        return cls(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=patience), patience)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size

@@ -12,6 +12,8 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.warm"])
 
@@ -42,33 +44,51 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_ranks(function, *arguments, ranks=1, timeout=180):
-    """Call a module-level function in `ranks` processes. It may end with `sys.exit(status)`."""
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, port = Path(scratch), free_port()
-        processes = [
-            _context.Process(target=_rank, args=(function, arguments, rank, ranks, port, folder, dict(os.environ)))
+class Launch:
+    """Ranks that call a module-level function, which may end with `sys.exit(status)`. None outlives the context."""
+
+    def __init__(self, function, arguments, ranks):
+        self._scratch = tempfile.TemporaryDirectory()
+        self._folder, port = Path(self._scratch.name), free_port()
+        self.processes = [
+            _context.Process(
+                target=_rank, args=(function, arguments, rank, ranks, port, self._folder, dict(os.environ))
+            )
             for rank in range(ranks)
         ]
-        for process in processes:
+
+    def __enter__(self):
+        for process in self.processes:
             process.start()
-        deadline = time.monotonic() + timeout
-        for process in processes:
-            process.join(max(0, deadline - time.monotonic()))
-        statuses = ["hung" if process.is_alive() else process.exitcode for process in processes]
-        for process in processes:
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
             process.kill()
-        results = [folder / f"{rank}.result" for rank in range(ranks)]
-        out, err = ("".join(path.read_text() for path in sorted(folder.glob(f"*.{name}"))) for name in ("out", "err"))
+            process.join()
+        self._scratch.cleanup()
+
+    def wait(self, timeout):
+        deadline = time.monotonic() + timeout
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        statuses = ["hung" if process.is_alive() else process.exitcode for process in self.processes]
+        results = [self._folder / f"{rank}.result" for rank in range(len(self.processes))]
+        out, err = ("".join(p.read_text() for p in sorted(self._folder.glob(f"*.{name}"))) for name in ("out", "err"))
         return Outcome(statuses, [pickle.loads(p.read_bytes()) if p.exists() else None for p in results], out, err)
+
+
+def run_ranks(function, *arguments, ranks=1, timeout=300):
+    with Launch(function, arguments, ranks) as launch:
+        return launch.wait(timeout)
 
 
 def sftlib(*arguments, ranks=1, before=None):
     """Run the command line. `before` is a module-level function, or a partial of one, that each rank calls first."""
-    return run_ranks(_command, [str(argument) for argument in arguments], before, ranks=ranks)
+    return run_ranks(command, [str(argument) for argument in arguments], before, ranks=ranks)
 
 
-def _command(arguments, before):
+def command(arguments, before):
     from sftlib.cli.main import main
 
     if before:

@@ -16,7 +16,7 @@ def tiny_run(folder, model="dropout", passages=4, **model_changes):
         *("--data", tiny.save_rows(folder / "train.jsonl", tiny.squad_rows(passages))),
         *("--val-data", tiny.save_rows(folder / "val.jsonl", tiny.squad_rows(2, seed=1)[:5])),
         *("--global-batch-size", 5, "--lr", 1e-2, "--precision", "fp32", "--micro-batch-tokens", 128),
-        *("--accelerator", "cpu", "--threads", 1),
+        *("--accelerator", "cpu", "--threads", 1, "--max-new-tokens", 0),
     ]
 
 

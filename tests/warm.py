@@ -1,7 +1,13 @@
 """Imported once by the process that ranks are forked from."""
 
+import matplotlib.backends.backend_svg
+import matplotlib.figure  # noqa: F401
+import pandas  # noqa: F401
+import pyarrow.compute  # noqa: F401
 import torch._dynamo  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401
 
+import sftlib.inference
+import sftlib.model.lora
 import sftlib.run  # noqa: F401
 import tests.tiny  # noqa: F401

@@ -3,6 +3,8 @@
 import json
 import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,34 +18,70 @@ from sftlib.errors import InputError, SftlibError
 from sftlib.model.loading import load_like
 from sftlib.model.network import Network
 from sftlib.model.placement import local
+from sftlib.model.rounding import round4, rounded
 from sftlib.ranks import Ranks
 
 
-def model_settings(checkpoint: Path) -> dict[str, Any]:
-    return yaml.safe_load((checkpoint / layout.MODEL_SETTINGS).read_text())
+@dataclass(frozen=True)
+class Conversion:
+    """What happens to each tensor on its way into an export. By default, nothing."""
 
+    dtype: torch.dtype | None = None
+    keep_in_fp32: list[str] = field(default_factory=list)
+    rounded: dict[str, bool] = field(default_factory=dict)  # to put on the 4-bit grid, and whether it is transposed
 
-def base_dtype(checkpoint: Path) -> torch.dtype:
-    return getattr(torch, model_settings(checkpoint)["base_dtype"])
+    @classmethod
+    def of(cls, checkpoint: Path) -> "Conversion":
+        """To the base model's dtype."""
+        settings = yaml.safe_load((checkpoint / layout.MODEL_SETTINGS).read_text())
+        return cls(getattr(torch, settings["base_dtype"]), settings["keep_in_fp32"], settings["rounded"])
+
+    def to(self, dtype: torch.dtype | None) -> "Conversion":
+        if self.rounded and dtype == torch.bfloat16:
+            raise InputError(
+                "bf16 cannot hold the 4-bit grid that this model was trained for; use --dtype fp16 or fp32"
+            )
+        return replace(self, dtype=dtype or (torch.float16 if self.rounded else self.dtype))
+
+    def __call__(self, name: str, tensor: Tensor) -> Tensor:
+        if self.dtype is None or not tensor.is_floating_point() or any(part in name for part in self.keep_in_fp32):
+            return tensor
+        converted = (round4(tensor, self.rounded[name]) if name in self.rounded else tensor).to(self.dtype)
+        if self.dtype == torch.float16 and (~converted.isfinite() & tensor.isfinite()).any():
+            raise InputError(f"{name} is too large for fp16; run `sftlib export` with --dtype bf16 or fp32")
+        return converted
+
+    def config(self, text: str) -> str:
+        """The model's config.json, made to agree with the tensors."""
+        name = str(self.dtype).removeprefix("torch.")
+
+        def edited(part: dict[str, Any]) -> dict[str, Any]:
+            part |= {key: name for key in ("dtype", "torch_dtype") if key in part}
+            if self.rounded and "rope_theta" in (rope := part.get("rope_parameters") or {}):
+                # MLC reads only the keys of transformers 4, and without them may silently assume a theta of 10,000.
+                scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+                part |= {
+                    "rope_theta": rope["rope_theta"],
+                    "rope_scaling": scaling if rope["rope_type"] != "default" else None,
+                }
+            return part
+
+        return json.dumps(json.loads(text, object_hook=edited) | {"dtype": name}, indent=2) + "\n"
 
 
 def export(
     source: Path,
     output: Path,
-    dtype: torch.dtype | None,
+    conversion: Conversion,
     check: Callable[[Path], object],
     ranks: Ranks = Ranks(),
     extras: dict[str, str] | None = None,
 ) -> None:
-    """`source` is a checkpoint or a model folder, and `dtype` defaults to the base model's.
+    """`source` is a checkpoint or a model folder. `output` appears only after every rank has passed `check` on it.
 
-    `output` appears only after every rank has passed `check` on it. `extras` are further text files, by name.
+    `extras` are further text files, by name.
     """
-    is_checkpoint = layout.is_checkpoint(source)
-    weights = source / layout.WEIGHTS if is_checkpoint else source
-    settings = model_settings(source) if is_checkpoint else {}
-    if dtype is None and is_checkpoint:
-        dtype = base_dtype(source)
+    weights = layout.weights_of(source) if layout.is_checkpoint(source) else source
     step = Manifest.read(source).step if (source / layout.MANIFEST).exists() else None
     folder = atomic.staging_path(output)
 
@@ -56,12 +94,12 @@ def export(
 
     def describe() -> Files:
         atomic.begin(output)
-        _copy_descriptions(weights, folder, dtype, extras or {})
+        _copy_descriptions(weights, folder, conversion, extras or {})
         return seal(folder, folder.rglob("*"))
 
     def convert() -> Files:
         own = sorted(weights.glob("*.safetensors"))[ranks.rank :: ranks.size]
-        return seal(folder, [_convert(path, folder, dtype, settings.get("keep_in_fp32", [])) for path in own])
+        return seal(folder, [_convert(path, folder, conversion) for path in own])
 
     def publish() -> Files:
         Manifest(kind="export", step=step, files=files).write(folder)
@@ -79,43 +117,44 @@ def export(
             atomic.abandon(output)
 
 
-def require_same_weights(network: Network, folder: Path, ranks: Ranks) -> None:
-    """Load `folder` as the run's model is loaded, and compare it with the live weights."""
-    loaded = load_like(network, folder, network.source.dtype, own_config=True).weights()
+def export_final(checkpoint: Path, output: Path, network: Network, ranks: Ranks, extras: dict[str, str]) -> None:
+    """The finished model of a live run, checked against it. For LoRA that is the adapter, as it is."""
+    conversion = Conversion() if network.adapter else Conversion.of(checkpoint).to(None)
 
-    def compare() -> None:
-        for name, tensor in network.weights().items():
-            saved = local(loaded[name])
-            if not any(torch.equal(saved, local(tensor).to(d).to(saved)) for d in (saved.dtype, network.source.dtype)):
-                raise SftlibError(f"the exported {name} differs from the trained one; the last checkpoint is whole")
+    def check(folder: Path) -> None:
+        if network.adapter:
+            live, saved = (
+                network.adapter.as_saved(network.weights()),
+                dict(shards.read_tensors(*folder.glob("*.safetensors"))),
+            )
+        else:
+            assert conversion.dtype is not None
+            live, saved = network.weights(), load_like(network, folder, conversion.dtype, own_config=True).weights()
+        with rounded(network.model) if conversion.rounded else nullcontext():
+            ranks.each(lambda: _require_equal(live, saved, conversion.dtype))
 
-    ranks.each(compare)
+    export(checkpoint, output, conversion, check, ranks, extras)
 
 
-def _copy_descriptions(source: Path, folder: Path, dtype: torch.dtype | None, extras: dict[str, str]) -> None:
+def _require_equal(live: shards.Tensors, saved: shards.Tensors, dtype: torch.dtype | None) -> None:
+    for name, tensor in live.items():
+        loaded = local(saved[name])  # in `dtype`, unless the model keeps this tensor in fp32
+        if not any(torch.equal(loaded, local(tensor).to(step).to(loaded)) for step in (loaded.dtype, dtype)):
+            raise SftlibError(f"the exported {name} differs from the trained one; the last checkpoint is whole")
+
+
+def _copy_descriptions(source: Path, folder: Path, conversion: Conversion, extras: dict[str, str]) -> None:
     for path in source.iterdir():
         if path.is_dir() and path.name == "additional_chat_templates":
             shutil.copytree(path, folder / path.name)
         elif path.is_file() and ".safetensors" not in path.name and path.name != layout.MANIFEST:
             shutil.copyfile(path, folder / path.name)
-    if dtype:
-        name = str(dtype).removeprefix("torch.")
-        config = json.loads(
-            (folder / "config.json").read_text(),
-            object_hook=lambda part: part | {key: name for key in ("dtype", "torch_dtype") if key in part},
-        )
-        (folder / "config.json").write_text(json.dumps(config | {"dtype": name}, indent=2) + "\n")
+    if conversion.dtype:
+        (folder / "config.json").write_text(conversion.config((folder / "config.json").read_text()))
     for name, text in extras.items():
         (folder / name).write_text(text, encoding="utf-8")
 
 
-def _convert(path: Path, folder: Path, dtype: torch.dtype | None, keep_in_fp32: list[str]) -> Path:
-    def cast(name: str, tensor: Tensor) -> Tensor:
-        if dtype is None or not tensor.is_floating_point() or any(part in name for part in keep_in_fp32):
-            return tensor
-        if dtype == torch.float16 and (tensor.to(dtype).isinf() & tensor.isfinite()).any():
-            raise InputError(f"{name} is too large for fp16; run `sftlib export` with --dtype bf16 or fp32")
-        return tensor.to(dtype)
-
-    shards.write_tensors(folder / path.name, {name: cast(name, tensor) for name, tensor in shards.read_tensors(path)})
+def _convert(path: Path, folder: Path, conversion: Conversion) -> Path:
+    shards.write_tensors(folder / path.name, {name: conversion(name, t) for name, t in shards.read_tensors(path)})
     return folder / path.name

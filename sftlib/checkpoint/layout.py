@@ -12,6 +12,7 @@ CHECKPOINTS = "checkpoints"
 SET_ASIDE = "set-aside"  # damaged checkpoints, and those of a future that a resume from an earlier step abandoned
 
 WEIGHTS = "hf_weights"
+ADAPTER = "hf_adapter"  # in place of the weights, for LoRA
 OPTIMIZER = "optimizer"
 OPTIMIZER_INDEX = "optimizer/optimizer.json"
 TRAINER = "trainer.pt"
@@ -38,4 +39,8 @@ def is_run(path: Path) -> bool:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return any((path / name).exists() for name in (WEIGHTS, TRAINER))
+    return any((path / name).exists() for name in (WEIGHTS, ADAPTER, TRAINER))
+
+
+def weights_of(checkpoint: Path) -> Path:
+    return checkpoint / (ADAPTER if (checkpoint / ADAPTER).exists() else WEIGHTS)

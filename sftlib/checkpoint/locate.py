@@ -3,12 +3,17 @@
 import contextlib
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.export import base_dtype
+from sftlib.checkpoint.export import Conversion
 from sftlib.checkpoint.manifest import Damaged, Manifest, read_verified
 from sftlib.console import warn
 from sftlib.errors import InputError
+from sftlib.model import adapter_files
+from sftlib.model.adapter_files import SavedAdapter, is_adapter
 from sftlib.model.source import ModelSource, open_model
 from sftlib.ranks import Ranks
 from sftlib.settings.model import ModelSettings
@@ -51,20 +56,63 @@ def exportable(path: Path) -> Path:
         return newest_whole(path) or latest_of(path)
     if layout.is_checkpoint(path) or (path / layout.MANIFEST).exists():
         read_verified(path)
-    elif not (path / "config.json").is_file() or not any(path.glob("*.safetensors")):
+    elif not ((path / "config.json").is_file() or is_adapter(path)) or not any(path.glob("*.safetensors")):
         raise InputError(f"{path} holds no model in safetensors; give a run's folder, a checkpoint or a model folder")
     return path
 
 
-def find_model(settings: ModelSettings) -> ModelSource:
-    path = Path(settings.model).expanduser()
-    if not settings.model or not path.is_dir():
-        return open_model(settings)
+def find_model(settings: ModelSettings, adapter: str | None = None) -> ModelSource:
+    """The model that `settings` name, with an `adapter` to put on it. If they name an adapter, its base."""
+    folder, checkpoint = _weights_folder(settings.model, settings)
+    if folder and is_adapter(folder):
+        if adapter:
+            raise InputError(f"--model {settings.model} is an adapter already; give its base, or drop --init-adapter")
+        saved = SavedAdapter.open(folder)
+        try:
+            base = replace(settings, model=settings.base_model or saved.base, base_model=None, revision=saved.revision)
+            return replace(find_model(base), adapter=saved, is_for_rounding=saved.note.qat4)
+        except InputError as error:
+            raise InputError(
+                f"the base of the adapter {folder} is needed; give it with --base-model ({error})"
+            ) from None
+    if settings.base_model:
+        raise InputError(f"--base-model goes with an adapter, and {settings.model} is none; leave it out")
+    source = open_model(replace(settings, model=str(folder)) if folder else settings)
+    if checkpoint:
+        conversion = Conversion.of(checkpoint)
+        source.config.dtype = conversion.dtype  # not the master weights' fp32
+        source = replace(source, is_for_rounding=bool(conversion.rounded))
+    if adapter:
+        folder, _ = _weights_folder(adapter, settings)
+        if not folder or not is_adapter(folder):
+            raise InputError(f"--init-adapter {adapter} has no {adapter_files.CONFIG}; give an adapter or a LoRA run")
+        source = replace(source, adapter=SavedAdapter.open(folder))
+    return source
+
+
+def _weights_folder(name: str, settings: ModelSettings) -> tuple[Path | None, Path | None]:
+    """The local folder with the weights, unless they are a hub model's, and the checkpoint that it is part of."""
+    path = Path(name).expanduser()
+    if not name or not path.is_dir():
+        return _adapter_from_hub(name, settings), None
     if layout.is_run(path) and not (path / "config.json").exists():
         path = latest_of(path)
     if not layout.is_checkpoint(path):
-        return open_model(replace(settings, model=str(path)))
+        return path, None
     read_verified(path)
-    source = open_model(replace(settings, model=str(path / layout.WEIGHTS)))
-    source.config.dtype = base_dtype(path)  # not the master weights' fp32
-    return source
+    return layout.weights_of(path), path
+
+
+def _adapter_from_hub(name: str, settings: ModelSettings) -> Path | None:
+    options: dict[str, Any] = {"revision": settings.revision, "local_files_only": settings.offline}
+    try:
+        if isinstance(try_to_load_from_cache(name, "config.json", revision=settings.revision), str):
+            return None
+        hf_hub_download(name, adapter_files.CONFIG, **options)
+    except (OSError, ValueError):
+        return None  # no adapter; if it is no model either, opening it as one says why
+    return Path(
+        snapshot_download(
+            name, allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", adapter_files.WEIGHTS], **options
+        )
+    )

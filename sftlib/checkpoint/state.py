@@ -1,19 +1,20 @@
 """A run's live tensors, by names that do not depend on the layout: taking them out, and putting them back."""
 
-import copy
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
 
 from sftlib.checkpoint import layout, shards
+from sftlib.checkpoint.model_files import as_published, published_rounding, write_model_files, write_prompting_files
 from sftlib.checkpoint.shards import Shard, Tensors
 from sftlib.data.encoding import PromptFormat
+from sftlib.model import adapter_files
+from sftlib.model.adafactor import FACTORS
 from sftlib.model.loading import load_like
 from sftlib.model.network import Network
 from sftlib.model.placement import fill, local
@@ -32,40 +33,28 @@ class LiveState:
         return {"weights": self.network.weights(), "optimizer": optimizer_tensors(self.network, self.optimizer)}
 
     def shards(self, ranks: int) -> list[Shard]:
-        def as_published(weights: Tensors) -> Tensors:
-            """Some architectures are laid out differently in memory and on the hub, where other tools look."""
-            return revert_weight_conversion(self.network.model, weights)
-
-        tensors = self.tensors()
-        weights = shards.split(tensors["weights"], f"{layout.WEIGHTS}/model", ranks, as_published)
+        tensors, network = self.tensors(), self.network
+        if network.adapter:
+            weights = [Shard(f"{layout.ADAPTER}/{adapter_files.WEIGHTS}", tensors["weights"], network.adapter.as_saved)]
+        else:
+            weights = shards.split(
+                tensors["weights"], f"{layout.WEIGHTS}/model", ranks, partial(as_published, network.model)
+            )
         return weights + shards.split(tensors["optimizer"], f"{layout.OPTIMIZER}/state", ranks)
 
     def write_descriptions(self, folder: Path) -> None:
         """Everything but the tensors and the loop's state."""
-        for part in (layout.WEIGHTS, layout.OPTIMIZER, Path(layout.RUN_CONFIG).parent):
+        adapter = self.network.adapter
+        weights = folder / (layout.ADAPTER if adapter else layout.WEIGHTS)
+        for part in (weights.name, layout.OPTIMIZER, Path(layout.RUN_CONFIG).parent):
             (folder / part).mkdir()
-        self._write_model_files(folder / layout.WEIGHTS)
+        write = write_prompting_files if adapter else write_model_files
+        write(weights, self.network.model, self.tokenizer, self.prompt_format)
+        if adapter:
+            adapter.save_config(weights)
         (folder / layout.RUN_CONFIG).write_text(self.run_config)
         (folder / layout.MODEL_SETTINGS).write_text(yaml.safe_dump(self._describe_model(), sort_keys=False))
         (folder / layout.OPTIMIZER_INDEX).write_text(json.dumps(self._describe_optimizer(), indent=1))
-
-    def _write_model_files(self, folder: Path) -> None:
-        model = self.network.model
-        config, generation = copy.deepcopy(model.config), copy.deepcopy(model.generation_config)
-        config.architectures = [type(model).__name__]
-        if model.is_remote_code():
-            custom_object_save(model, folder, config=config)
-        config.save_pretrained(folder)
-        known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        stops = [token for token in dict.fromkeys([*self.prompt_format.stop_token_ids, *known]) if token is not None]
-        generation.eos_token_id = stops[0] if len(stops) == 1 else stops
-        generation._from_model_config = False  # or loading may take the stop token from config.json again
-        if generation.pad_token_id is None:
-            generation.pad_token_id = self.tokenizer.pad_token_id or next(iter(stops), None)
-        # Not `save_pretrained`, which refuses the loose settings that many published models have.
-        generation.to_json_file(folder / "generation_config.json")
-        self.tokenizer.save_pretrained(folder)
-        self.prompt_format.save(folder)
 
     def _describe_model(self) -> dict[str, Any]:
         model = self.network.model
@@ -74,6 +63,7 @@ class LiveState:
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
             "base_dtype": str(self.network.source.dtype).removeprefix("torch."),
             "keep_in_fp32": sorted(model._keep_in_fp32_modules_strict or ()),
+            "rounded": published_rounding(model) if self.network.rounds and not self.network.adapter else {},
         }
 
     def _describe_optimizer(self) -> dict[str, Any]:
@@ -95,14 +85,21 @@ def optimizer_tensors(network: Network, optimizer: torch.optim.Optimizer | None)
     }
 
 
+def checkpoint_size(network: Network, optimizer: str) -> int:
+    """In bytes. Adafactor's state is next to nothing, and AdamW's is two moments."""
+    return shards.size_of(network.weights()) + (2 * shards.size_of(network.trainable()) if optimizer == "adamw" else 0)
+
+
 def saved_prompt_format(checkpoint: Path) -> PromptFormat:
-    saved = PromptFormat.load(checkpoint / layout.WEIGHTS)
+    saved = PromptFormat.load(layout.weights_of(checkpoint))
     assert saved is not None  # the manifest lists it
     return saved
 
 
 def restore_weights(network: Network, checkpoint: Path) -> None:
     """Through transformers' loader, which knows how the published layout maps to the one in memory."""
+    if network.adapter:
+        return network.adapter.load_weights(checkpoint / layout.ADAPTER)
     saved = load_like(network, checkpoint / layout.WEIGHTS, torch.float32, own_config=False).weights()
     for name, tensor in network.weights().items():
         local(tensor).copy_(local(saved.pop(name)))
@@ -115,9 +112,10 @@ def restore_optimizer(network: Network, optimizer: torch.optim.Optimizer, checkp
     for full_name, saved in shards.read_tensors(*sorted((checkpoint / layout.OPTIMIZER).glob("*.safetensors"))):
         name, _, key = full_name.rpartition(".")
         parameter = parameters[name]
-        if saved.shape == parameter.shape and key != "step":
+        if key not in ("step", *FACTORS):
             value = torch.empty_like(parameter.detach())
             fill(value, saved)
         else:
-            value = saved.to(parameter.device, copy=True)
+            stays_on_host = key == "step" and not optimizer.defaults.get("fused")
+            value = saved.to("cpu" if stays_on_host else parameter.device, copy=True)
         optimizer.state[parameter][key] = value

@@ -1,6 +1,7 @@
 """Check that a checkpoint or an export is complete, undamaged and loadable."""
 
 import pickle
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,22 +9,32 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from sftlib.checkpoint import layout, shards
-from sftlib.checkpoint.digests import differences, digests
+from sftlib.checkpoint.locate import find_model
 from sftlib.checkpoint.manifest import Damaged, Manifest, read_verified
 from sftlib.data.encoding import load_tokenizer
+from sftlib.model.adapter_files import is_adapter
+from sftlib.model.assembly import for_inference
+from sftlib.model.digests import differences, digests
 from sftlib.model.loading import quietly, require_exact_keys
+from sftlib.model.placement import Placement
 from sftlib.model.source import explaining_failures
 from sftlib.ranks import Ranks
 from sftlib.settings.model import ModelSettings
 
 
-def verify(folder: Path, trust_remote_code: bool = False) -> Manifest:
+def verify(folder: Path, settings: ModelSettings) -> Manifest:
+    """`settings` say only how to load: whether to trust the model's code, and where an adapter's base is."""
     manifest = read_verified(folder)
+    source = layout.weights_of(folder) if manifest.kind == "checkpoint" else folder
+    if is_adapter(source):
+        found_model = find_model(replace(settings, model=str(source)))
+        found_model.tokenizer()
+        weights = for_inference(found_model, 0, Placement(torch.device("cpu")), "bf16", False, Ranks()).weights()
+    else:
+        weights = load_plain(source, settings.trust_remote_code).state_dict()
     if manifest.kind == "export":
-        load_plain(folder, trust_remote_code)
         return manifest
     read_loop_state(folder)
-    weights = load_plain(folder / layout.WEIGHTS, trust_remote_code).state_dict()
     found = {
         "weights": {name: tensor for name, tensor in weights.items() if name in manifest.tensors["weights"]},
         "optimizer": dict(shards.read_tensors(*(folder / layout.OPTIMIZER).glob("*.safetensors"))),

@@ -5,17 +5,18 @@ import pickle
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from sftlib.checkpoint import atomic, layout, shards
-from sftlib.checkpoint.digests import COPIES_DIFFER, digests
 from sftlib.checkpoint.manifest import Files, Manifest, seal
 from sftlib.checkpoint.shards import Shard
 from sftlib.checkpoint.state import LiveState
 from sftlib.errors import InputError, SftlibError
+from sftlib.model.digests import COPIES_DIFFER, digests
 from sftlib.model.hardware import can_spare
 from sftlib.model.placement import local
 from sftlib.ranks import Ranks
@@ -26,7 +27,7 @@ class CheckpointWriter:
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self._background_ranks = Ranks.connect()
+        self._background_ranks = Ranks.connect(ranks.patience) if ranks.size > 1 else ranks
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
@@ -51,7 +52,7 @@ class CheckpointWriter:
         overlap: bool = False,
         then: Callable[[], None] = lambda: None,
     ) -> None:
-        """With `overlap`, and memory for a copy, the writing goes on in the background. Rank 0 calls `then` after it."""
+        """With `overlap` and memory for a copy, the writing goes on in the background. Then rank 0 calls `then`."""
         self.wait()
         ranks, tensors = self.ranks, state.tensors()
         manifest = replace(manifest, tensors={part: digests(tensors[part], ranks) for part in tensors})
@@ -68,9 +69,9 @@ class CheckpointWriter:
             return
         held: list[Shard] = []
         for number, (file, own) in enumerate(zip(files, owned, strict=True), 1):
-            held += filter(None, [file.collect(own, copy=False)])
+            held.extend(filter(None, [file.collect(own, copy=False)]))
             if number % ranks.size == 0:  # about one file a rank, which they write side by side
-                job.attempt(lambda: job.write(held), ranks)
+                job.attempt(partial(job.write, held), ranks)
         job.finish(held, ranks)
 
 
@@ -110,7 +111,7 @@ class _Job:
         self.attempt(lambda: self._publish(files) if ranks.rank == 0 else None, ranks)
 
     def _publish(self, files: Files) -> None:
-        files |= seal(self.folder, shards.write_index(self.folder / layout.WEIGHTS))
+        files |= seal(self.folder, shards.write_index(layout.weights_of(self.folder)))
         replace(self.manifest, files=dict(sorted(files.items()))).write(self.folder)
         atomic.publish(self.target)
         self.then()

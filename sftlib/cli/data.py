@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser.add_argument_group("model"), ModelSettings, {"model", "revision", "trust_remote_code", "offline"})
+    add_flags(
+        parser.add_argument_group("model"),
+        ModelSettings,
+        {"model", "base_model", "revision", "trust_remote_code", "offline"},
+    )
     add_flags(parser.add_argument_group("data"), DataSettings)
     add_flags(parser.add_argument_group("steps"), StepSettings, {"global_batch_size", "shuffle", "seed"})
     output = parser.add_argument_group("output")
@@ -39,11 +43,11 @@ def run(args: argparse.Namespace) -> None:
     if args.show < 0:
         raise InputError(f"--show must be at least 0, not {args.show}")
     with contextlib.redirect_stdout(sys.stderr):  # whatever a library or a model's own code prints
+        from sftlib.checkpoint.locate import find_model
         from sftlib.cli.data_view import render
         from sftlib.data.prepare import prepare
-        from sftlib.model.source import open_model
 
-        encoder = open_model(model).encoder(data)
+        encoder = find_model(model).encoder(data)
         prepared = prepare(data, encoder, steps.seed, offline=model.offline)
     if args.json:
         print(printable("\n".join(prepared.summary())), file=sys.stderr)

@@ -1,19 +1,24 @@
-"""`sftlib export`: a plain model folder from a run or a checkpoint."""
+"""`sftlib export`: a plain model folder from a run, a checkpoint or an adapter."""
 
 import argparse
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from sftlib.checkpoint import layout
 from sftlib.cli.flags import add_flags, settings_from
 from sftlib.console import say
 from sftlib.errors import InputError
+from sftlib.model.adapter_files import is_adapter
 from sftlib.settings.model import ModelSettings
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, help="a run's folder, a checkpoint or a model folder")
+    parser.add_argument(
+        "source", type=Path, help="a run's folder, a checkpoint, an adapter (which is merged) or a model folder"
+    )
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--dtype",
@@ -21,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="|".join(DTYPES),
         help="of the weights (default: the base model's)",
     )
-    add_flags(parser, ModelSettings, {"trust_remote_code", "offline"})
+    add_flags(parser, ModelSettings, {"base_model", "trust_remote_code", "offline"})
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -33,11 +38,21 @@ def run(arguments: argparse.Namespace) -> None:
 
     import torch
 
-    from sftlib.checkpoint.export import export
-    from sftlib.checkpoint.locate import exportable
+    from sftlib.checkpoint.export import Conversion, export
+    from sftlib.checkpoint.locate import exportable, find_model
     from sftlib.checkpoint.verify import load_plain
 
     source, settings = exportable(arguments.source), settings_from(arguments, ModelSettings)
     dtype = getattr(torch, DTYPES.get(arguments.dtype, arguments.dtype)) if arguments.dtype else None
-    export(source, output, dtype, partial(load_plain, trust_remote_code=settings.trust_remote_code))
+    check = partial(load_plain, trust_remote_code=settings.trust_remote_code)
+    weights = layout.weights_of(source) if layout.is_checkpoint(source) else source
+    if is_adapter(weights):
+        from sftlib.checkpoint.merge import merged
+
+        with merged(find_model(replace(settings, model=str(weights))), output) as (folder, conversion):
+            export(folder, output, conversion.to(dtype), check)
+    else:
+        export(
+            source, output, (Conversion.of(source) if layout.is_checkpoint(source) else Conversion()).to(dtype), check
+        )
     say(f"Exported {source} to {arguments.output}, and checked it by loading it.")

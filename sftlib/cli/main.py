@@ -12,7 +12,7 @@ from pathlib import Path
 from sftlib import __version__
 from sftlib.cli.flags import Parser
 from sftlib.console import is_first_rank, printable
-from sftlib.errors import InputError, SftlibError, did_you_mean
+from sftlib.errors import InputError, RankError, SftlibError, did_you_mean
 
 COMMANDS = {
     "train": "Fine-tune a model.",
@@ -58,7 +58,7 @@ def reporting(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
     except SftlibError as error:
-        if _is_first_to_report(str(error)):
+        if _is_first_to_report(error):
             print(printable(f"error: {error}"), file=sys.stderr, flush=True)
         else:
             time.sleep(2)  # a launcher kills every rank when one exits, so let the one that speaks finish
@@ -67,14 +67,14 @@ def reporting(command: Callable[[], int | None]) -> int:
         return 130
 
 
-def _is_first_to_report(message: str) -> bool:
+def _is_first_to_report(error: SftlibError) -> bool:
     """One rank prints a failure. Under torchrun that is the first to meet it, as rank 0 may be slower or unaffected."""
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # <attempt's folder>/<local rank>/error.json
-        marker = Path(error_file).parent.parent / hashlib.sha256(message.encode(errors="replace")).hexdigest()
+        marker = Path(error_file).parent.parent / hashlib.sha256(str(error).encode(errors="replace")).hexdigest()
         with contextlib.suppress(OSError):
             try:
                 marker.touch(exist_ok=False)
             except FileExistsError:
                 return False
             return True
-    return is_first_rank()
+    return is_first_rank() or isinstance(error, RankError)

@@ -14,8 +14,9 @@ from sftlib.settings.fields import hints
 from sftlib.settings.inference import InferenceSettings
 
 MODEL_FLAGS = {
-    *("model", "revision", "trust_remote_code", "offline", "attn_implementation"),
+    *("model", "base_model", "revision", "trust_remote_code", "offline", "attn_implementation"),
     *("accelerator", "precision", "packing", "micro_batch_tokens", "threads", "deterministic"),
+    *("tensor_parallel", "round4", "show_layout"),
 }
 _DATA_FLAGS = hints(DataSettings).keys() - {
     *("data", "split", "val_data", "val_split", "val_fraction", "max_train", "max_val", "balance_by")

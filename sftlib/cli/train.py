@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--config", metavar="FILE.yaml", help="settings with flag names as keys; flags win")
     group.add_argument("--set", action="append", default=[], metavar="PATH=VALUE", help="set any field of the config")
     group.add_argument("--dry-run", action="store_true", help="check the config, print it and stop")
+    group.add_argument("--benchmark", action="store_true", help="time a few steps, estimate the run and write nothing")
     for name in FROM_OTHER_TRAINERS:
         parser.add_argument(f"--{name}", nargs="?", const="", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
@@ -71,9 +72,9 @@ def run(arguments: argparse.Namespace, config: "fdl.Config[Any] | None" = None) 
         return 0
     if checked.model.offline:
         go_offline()
-    from sftlib.run import train
+    from sftlib.run import benchmark, train
 
-    return train(config)
+    return benchmark(config) if arguments.benchmark else train(config)
 
 
 def _edits(arguments: argparse.Namespace) -> list[tuple[str, Any]]:

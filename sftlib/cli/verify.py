@@ -12,7 +12,7 @@ from sftlib.settings.model import ModelSettings
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, help="a checkpoint, an export, or a run's folder for all that it holds")
-    add_flags(parser, ModelSettings, {"trust_remote_code", "offline"})
+    add_flags(parser, ModelSettings, {"base_model", "trust_remote_code", "offline"})
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -27,6 +27,6 @@ def run(arguments: argparse.Namespace) -> None:
     from sftlib.checkpoint.verify import verify
 
     for folder in folders:
-        manifest = verify(folder, settings_from(arguments, ModelSettings).trust_remote_code)
+        manifest = verify(folder, settings_from(arguments, ModelSettings))
         step = f" of step {manifest.step}" if manifest.step is not None else ""
         say(f"{folder}: a whole {manifest.kind}{step}; its {len(manifest.files)} files match and it loads.")

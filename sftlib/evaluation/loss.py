@@ -13,14 +13,16 @@ from sftlib.ranks import Ranks
 EXAMPLES_PER_RANK = 256  # packed at a time
 
 
-def mean_loss(network: Network, corpus: Corpus, packer: Packer, ranks: Ranks) -> float:
-    """Cross-entropy per target token."""
+def mean_loss(network: Network, corpus: Corpus, packer: Packer, ranks: Ranks, only: np.ndarray | None = None) -> float:
+    """Cross-entropy per target token, over all the examples or `only` those."""
     placement = network.placement
-    by_group = np.argsort(corpus.groups, kind="stable")
+    by_group = np.argsort(corpus.groups, kind="stable") if only is None else only
     total, chunk = torch.zeros((), dtype=torch.float64, device=placement.device), EXAMPLES_PER_RANK * ranks.size
+    targets = 0
     with network.evaluating():
-        for start in range(0, len(corpus), chunk):
+        for start in range(0, len(by_group), chunk):
             sequences = [sequence for index in by_group[start : start + chunk] for sequence in corpus.sequences(index)]
+            targets += sum(int(sequence.loss_mask.sum()) for sequence in sequences)
             for pack in own_packs(sequences, packer, placement, ranks):
                 total += summed_loss(network, pack)
-    return float(placement.add_up(total)) / corpus.target_tokens
+    return float(placement.add_up(total)) / targets

@@ -23,6 +23,8 @@ _STAND_IN = "unused_response"
 
 def saved_format(source: ModelSource) -> PromptFormat | None:
     """None for a model that was trained elsewhere."""
+    if source.adapter:
+        return PromptFormat.load(source.adapter.folder)
     if Path(source.name).is_dir():
         return PromptFormat.load(source.name)
     settings = source.settings

@@ -8,6 +8,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from sftlib.errors import InputError
 from sftlib.model.hardware import usable_cpus
+from sftlib.model.placement import require_divisible
 from sftlib.settings.execution import StrategySettings
 
 
@@ -45,6 +46,7 @@ def choose_devices(settings: StrategySettings) -> Devices:
     devices = Devices(on_node, nodes or 1, launched[0] if launched else None, is_fixed)
     if settings.strategy == "single" and devices.processes > 1:
         raise InputError(f"--strategy single runs one process, not {devices.processes}; use ddp or fsdp2")
+    require_divisible(devices.processes, settings.tensor_parallel, settings.replicas)
     return devices
 
 

@@ -21,17 +21,19 @@ from sftlib.errors import SftlibError
 from sftlib.evaluation.loss import mean_loss
 from sftlib.lightning.datamodule import SFTDataModule, Step
 from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback
-from sftlib.lightning.run_record import record_of
+from sftlib.lightning.run_record import record_of, require_ranks_agree
 from sftlib.lightning.strategies import SFTStrategy
 from sftlib.lightning.trainer_check import check_trainer
-from sftlib.model import choices
+from sftlib.model import assembly, choices
 from sftlib.model.gradients import Gradients
-from sftlib.model.loading import load_network
+from sftlib.model.hardware import peak_memory
+from sftlib.model.layout_view import describe_layout
 from sftlib.model.network import Network
 from sftlib.model.optimizer import Schedule, Scheduler, make_optimizer
 from sftlib.model.source import ModelSource
 from sftlib.settings.execution import ComputeSettings
 from sftlib.settings.fields import as_keywords, as_plain, part_of, takes
+from sftlib.settings.lora import LoraSettings
 from sftlib.settings.model import ModelSettings
 from sftlib.settings.optimizer import OptimizerSettings
 
@@ -42,12 +44,12 @@ warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning.pytorch.utilit
 
 
 @dataclass(frozen=True)
-class ModuleSettings(ComputeSettings, OptimizerSettings, ModelSettings):
+class ModuleSettings(LoraSettings, ComputeSettings, OptimizerSettings, ModelSettings):
     pass
 
 
 class CausalLMModule(LightningModule):
-    """Owns the model, the loss and the update. The keywords are the model, optimizer and compute flags.
+    """Owns the model, the loss and the update. The keywords are the model, optimizer, compute and LoRA flags.
 
     A step's loss is that of each example alone through the stock model, summed over target tokens and divided by
     their number. The strategy, the number of ranks and the packing change only its speed.
@@ -69,7 +71,7 @@ class CausalLMModule(LightningModule):
 
     @cached_property
     def source(self) -> ModelSource:
-        return find_model(part_of(self.settings, ModelSettings))
+        return find_model(part_of(self.settings, ModelSettings), self.settings.init_adapter)
 
     @property
     def model(self) -> Any:
@@ -105,6 +107,7 @@ class CausalLMModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         self.data.prepare_for(self.source)  # outside any collective, since one rank may encode for a long time
+        require_ranks_agree(self)
         for line in self.data.prepared.summary():
             say(line)
         for warning in self.data.prepared.warnings:
@@ -121,6 +124,8 @@ class CausalLMModule(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._scheduler, "interval": "step"}}
 
     def on_fit_start(self) -> None:
+        if self.settings.show_layout:
+            say(describe_layout(self.network, self.strategy.ranks))
         _ = self.packer
         self.train()  # `from_pretrained` leaves a model in eval mode, and so would Lightning
         if self._saved and (changes := record_of(self).changes_since(self._saved)):
@@ -146,6 +151,7 @@ class CausalLMModule(LightningModule):
             computed_tokens=measured.computed_tokens,
             target_tokens=step.target_tokens,
             seconds=step.seconds + time.perf_counter() - started,
+            peak_memory=self.strategy.ranks.highest([peak_memory(self.device)])[0],
             **({} if measured.is_finite else {"skipped": True}),
         )
         self._count_skipped(not measured.is_finite)
@@ -195,9 +201,14 @@ class CausalLMModule(LightningModule):
         self.choices = choices.settle(self.settings, recorded, strategy.root_device, strategy.ranks)
         self._packer = None
         if self.choices["precision"] != before.get("precision"):
-            vocabulary = len(self.data.encoder.tokenizer)
-            self.network = load_network(
-                self.source, strategy.placement, self.choices["precision"], vocabulary=vocabulary
+            self.network = assembly.for_training(
+                self.source,
+                self.settings,
+                self.data.encoder,
+                strategy.placement,
+                self.choices["precision"],
+                self.data.settings.seed,
+                strategy.ranks,
             )
             if self.settings.activation_checkpointing:
                 self.network.recompute_blocks()
@@ -208,6 +219,6 @@ class CausalLMModule(LightningModule):
             warn(f"step {self.global_step} was skipped, as its gradient is not finite")
         if self.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
             raise SftlibError(
-                f"{self.skipped_in_a_row} steps in a row had a gradient that is not finite, so the run stopped. Earlier "
-                "checkpoints are kept; resume from one with a lower --lr, or with --precision fp32"
+                f"{self.skipped_in_a_row} steps in a row had a gradient that is not finite, so the run stopped. "
+                "Earlier checkpoints are kept; resume from one with a lower --lr, or with --precision fp32"
             )

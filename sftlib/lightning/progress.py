@@ -64,9 +64,14 @@ def clock(seconds: float) -> str:
 def _summary(module: Any) -> list[str]:
     schedule, choices, strategy = module.schedule, module.choices, module.strategy
     parameters = sum(parameter.numel() for parameter in module.model.parameters())
-    origin = "" if module.settings.lr is not None else " (the default for this width)"
+    trainable = sum(parameter.numel() for parameter in module.network.trainable().values())
+    trained = (
+        f", of which {trainable:,} train (LoRA rank {adapter.config.r})" if (adapter := module.network.adapter) else ""
+    )
+    trained += ", through 4-bit rounding" if module.network.rounds else ""
+    origin = "" if module.settings.lr is not None else " (the default for this model)"
     return [
-        f"Model: {module.source.name}, {parameters:,} parameters",
+        f"Model: {module.source.name}, {parameters:,} parameters{trained}",
         f"Steps: {schedule.steps:,} of {module.data.settings.global_batch_size} examples; {module.settings.optimizer} "
         f"at {schedule.lr:g}{origin}, {schedule.lr_schedule} after {schedule.warmup_steps} of warm-up",
         f"Compute: {strategy.name} on {strategy.world_size} {module.device.type} rank(s), "

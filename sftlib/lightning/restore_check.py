@@ -5,13 +5,13 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from sftlib.checkpoint.digests import differences, digests
 from sftlib.checkpoint.manifest import Manifest
 from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.state import optimizer_tensors
 from sftlib.console import say
 from sftlib.errors import SftlibError
 from sftlib.lightning.run_record import record_of
+from sftlib.model.digests import differences, digests
 
 
 class RestoreMismatch(SftlibError):

@@ -1,10 +1,13 @@
 """The record of a live run that a checkpoint keeps, and that a resume is compared with."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sftlib.checkpoint.record import RunRecord, fingerprint, flat_config
 from sftlib.data import plan
+from sftlib.errors import InputError
+from sftlib.ranks import Ranks
+from sftlib.settings.fields import as_keywords, as_plain
 
 if TYPE_CHECKING:
     from sftlib.lightning.module import CausalLMModule
@@ -24,11 +27,13 @@ def record_of(module: "CausalLMModule") -> RunRecord:
             "the step plan's version": plan.VERSION,
             "the training data": f"{len(corpus):,} examples with fingerprint {corpus.fingerprint[:16]}",
             "--optimizer": settings.optimizer,
+            "--load-in-4bit": settings.load_in_4bit,
+            **_adapter_identity(module.network.adapter),
         },
         model_config=flat_config(module.model.config),
         tuning={"the number of steps": schedule.pop("steps"), "min_lr": schedule.pop("min-lr")}
         | {f"--{key}": value for key, value in schedule.items()}
-        | {"--weight-decay": settings.weight_decay, "--grad-clip": settings.grad_clip}
+        | {"--weight-decay": settings.weight_decay, "--grad-clip": settings.grad_clip, "--qat4": settings.qat4}
         | {"betas": list(settings.betas), "eps": settings.eps},
         layout={
             "--strategy": strategy.name,
@@ -42,3 +47,36 @@ def record_of(module: "CausalLMModule") -> RunRecord:
             "skipped_in_a_row": module.skipped_in_a_row,
         },
     )
+
+
+def require_ranks_agree(module: "CausalLMModule") -> None:
+    """Nodes may have the model and the data in different places, but not with different contents or settings."""
+    data, places = module.data, ("model", "base_model", "init_adapter", "data", "val_data", "chat_template", "threads")
+    settings = as_plain(as_keywords(module.settings, data.settings, module.strategy.settings))
+    own = {f"--{name.replace('_', '-')}": value for name, value in settings.items() if name not in places}
+    own["the training data's fingerprint"] = data.prepared.train.fingerprint[:16]
+    own["the validation data's fingerprint"] = data.prepared.val and data.prepared.val.fingerprint[:16]
+    own["the model config's fingerprint"] = fingerprint(flat_config(module.source.config))
+    require_same_on_all(own, module.strategy.ranks)
+
+
+def require_same_on_all(own: dict[str, Any], ranks: Ranks) -> None:
+    first, *others = ranks.gather(own)
+    for rank, theirs in enumerate(others, 1):
+        for name in (name for name in first if first[name] != theirs.get(name)):
+            raise InputError(
+                f"the ranks disagree: {name} is {first[name]} on rank 0 and {theirs.get(name)} on rank {rank}; "
+                "start every node with the same command, model and data"
+            )
+
+
+def _adapter_identity(adapter: Any) -> dict[str, Any]:
+    if adapter is None:
+        return {"--lora-r": None}
+    layers = sorted({name.rpartition(".")[2] for name in adapter.layers})
+    return {
+        "--lora-r": adapter.config.r,
+        "--lora-alpha": adapter.config.lora_alpha,
+        "--lora-targets": f"{','.join(layers)} ({len(adapter.layers)} layers)",
+        **{f"the fingerprint of the base model's {part}": value for part, value in adapter.note.fingerprints.items()},
+    }

@@ -9,16 +9,18 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.export import export, require_same_weights
+from sftlib.checkpoint.export import export_final
 from sftlib.checkpoint.manifest import Damaged, Manifest, read_verified
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.checkpoint.shards import size_of
+from sftlib.checkpoint.state import checkpoint_size
 from sftlib.lightning.metrics_file import MetricsFile
 from sftlib.lightning.stopping import StopOnSignal
+from sftlib.lightning.validation import Validate
 
 
 class SaveAndStop(Callback):
-    """Saves every `save_every` steps or on a timer, and always at the step where the run ends or stops.
+    """Saves every `save_every` steps or on a timer, at a new best score, and where the run ends or stops.
 
     `extras` gives, for the module, the text files that the finished model gets beside its weights, by name.
     """
@@ -27,10 +29,11 @@ class SaveAndStop(Callback):
         self,
         folder: RunFolder,
         stopping: StopOnSignal,
+        validation: Validate,
         started: float,
         extras: Callable[[Any], dict[str, str]] = lambda _: {},
     ) -> None:
-        self._extras = extras
+        self._extras, self._validation = extras, validation
         self.folder, self.settings, self.stopping = folder, folder.settings, stopping
         self.latest: Path | None = None
         self._started = self._last_saved = started  # by `time.monotonic`
@@ -42,8 +45,9 @@ class SaveAndStop(Callback):
         left = min(pl_module.data.steps, self.settings.stop_at_step or pl_module.data.steps) - self._saved_step
         if left > 0:
             saves = -(-left // (self.settings.save_every or left))
-            size, final = checkpoint_size(pl_module), size_of(pl_module.network.weights()) // 4
-            final *= pl_module.source.dtype.itemsize
+            network = pl_module.network
+            size = checkpoint_size(network, pl_module.settings.optimizer)
+            final = size_of(network.weights()) // (1 if network.adapter else 4 // network.source.dtype.itemsize or 1)
             pl_module.strategy.ranks.first(lambda: self.folder.require_space(size, saves, final))
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -62,13 +66,14 @@ class SaveAndStop(Callback):
                 io.writer.has_failed,
             ]
         )
+        is_due = settings.save_every and step % settings.save_every == 0
         if failed:
             io.wait()
         if self.stopping.poll(ranks) or out_of_time or self._has_reached_stop(trainer):
             trainer.should_stop = True
         if trainer.should_stop or step == pl_module.data.steps:
             self._save(trainer, overlap=False)
-        elif (timer or (settings.save_every and step % settings.save_every == 0)) and not pl_module.skipped_in_a_row:
+        elif (timer or is_due or step == self._validation.best_step) and not pl_module.skipped_in_a_row:
             self._save(trainer, overlap=True)  # after a skipped step it could push the last good one out
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -86,7 +91,8 @@ class SaveAndStop(Callback):
             if isinstance(logger, MetricsFile):
                 trainer.strategy.ranks.first(logger.flush)
         path = layout.checkpoint_path(self.folder.path, trainer.global_step)
-        trainer.save_checkpoint(path, False, storage_options={"overlap": overlap, "then": self.folder.prune})
+        prune = partial(self.folder.prune, [self._validation.best_step or 0])
+        trainer.save_checkpoint(path, False, storage_options={"overlap": overlap, "then": prune})
         self.latest, self._saved_step, self._last_saved = path, trainer.global_step, time.monotonic()
 
     def _export(self, module: Any) -> None:
@@ -98,10 +104,4 @@ class SaveAndStop(Callback):
                     return
             except Damaged:
                 pass
-        check = partial(require_same_weights, module.network, ranks=ranks)
-        export(self.latest, final, None, check, ranks, ranks.first(lambda: self._extras(module)))
-
-
-def checkpoint_size(module: Any) -> int:
-    """In bytes: the weights, and AdamW's two moments."""
-    return size_of(module.network.weights()) + 2 * size_of(module.network.trainable())
+        export_final(self.latest, final, module.network, ranks, ranks.first(lambda: self._extras(module)))

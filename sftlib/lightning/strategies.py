@@ -4,6 +4,7 @@ import os
 import sys
 from abc import abstractmethod
 from collections.abc import Mapping
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ from lightning.pytorch.strategies import (
     SingleDeviceStrategy,
     Strategy,
 )
-from torch.distributed.device_mesh import init_device_mesh
 
 from sftlib.checkpoint.state import restore_optimizer, restore_weights
 from sftlib.errors import InputError
@@ -34,12 +34,14 @@ from sftlib.settings.fields import builds
 def make_strategy(settings: StrategySettings) -> "SFTStrategy":
     """A strategy for `lightning.Trainer`. Under torchrun or SLURM the devices and nodes are the launcher's."""
     devices = choose_devices(settings)
-    name = settings.strategy if settings.strategy != "auto" else "single" if devices.processes == 1 else "ddp"
+    automatic = "fsdp2" if settings.sharding_flag else "single" if devices.processes == 1 else "ddp"
+    name = automatic if settings.strategy == "auto" else settings.strategy
+    timeout = timedelta(minutes=settings.timeout_minutes)
     strategy: Any
     if name == "single":
         strategy = Single(devices.on_node[0])
     else:
-        strategy = DDP() if name == "ddp" else FSDP2(data_parallel_size=devices.processes, tensor_parallel_size=1)
+        strategy = DDP(timeout=timeout) if name == "ddp" else FSDP2(timeout=timeout)
         if "SLURM_NTASKS" in os.environ and devices.processes > int(os.environ["SLURM_NTASKS"]) == 1:
             # A job of one task that starts its own ranks, or runs torchrun, which Lightning detects first.
             strategy.cluster_environment = None if dist.is_torchelastic_launched() else LightningEnvironment()
@@ -58,7 +60,8 @@ class SFTStrategy(Strategy):
 
     @cached_property
     def ranks(self) -> Ranks:
-        return Ranks.connect() if isinstance(self, ParallelStrategy) else Ranks()
+        patience = timedelta(minutes=self.settings.timeout_minutes)
+        return Ranks.connect(patience) if isinstance(self, ParallelStrategy) else Ranks()
 
     @cached_property
     def placement(self) -> Placement:
@@ -91,7 +94,10 @@ class SFTStrategy(Strategy):
         self.checkpoint_io.ranks = self.ranks
 
     def setup(self, trainer: Trainer) -> None:
-        Strategy.setup(self, trainer)  # wraps nothing, as the module places its own model
+        Strategy.setup(self, trainer)
+
+    def _setup_model(self, model: Any) -> Any:
+        return model  # not wrapped or moved, as the module places its own model and reduces its own gradients
 
     def model_to_device(self) -> None:
         pass
@@ -138,8 +144,13 @@ class _Parallel(SFTStrategy, ParallelStrategy):
 
     @cached_property
     def placement(self) -> Placement:
-        mesh = init_device_mesh(self.root_device.type, (self.world_size,), mesh_dim_names=("data",))
-        return Placement(self.root_device, mesh, sharded=self.name == "fsdp2")
+        return Placement.over_all_ranks(
+            self.root_device,
+            sharded=self.name == "fsdp2",
+            replicas=self.settings.replicas,
+            tensor_ranks=self.settings.tensor_parallel,
+            offloaded=self.settings.cpu_offload,
+        )
 
     def set_world_ranks(self) -> None:
         self.num_nodes = max(self.num_nodes, self.devices.nodes)  # the Trainer sets it to its own default of 1

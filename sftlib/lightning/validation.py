@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from sftlib.checkpoint import layout
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.console import say
 from sftlib.data.example import Question
@@ -31,8 +32,8 @@ class Validate(Callback):
         self.rows: list[dict[str, Any]] = []
         self.best_metric = "val_loss"
         self._count = 0  # of the questions asked; a resumed run keeps it, even if it has become longer
-        self._max_new_tokens = 0
-        self._questions: list[Question] = []
+        self.max_new_tokens = 0
+        self.questions: list[Question] = []
 
     @property
     def best_step(self) -> int | None:
@@ -50,25 +51,27 @@ class Validate(Callback):
         lines = [f"Validation {', '.join(changes)}."] if changes else []
         if (step := self.best_step) is not None:
             score = next(row[self.best_metric] for row in self.rows if row["step"] == step)
-            lines.append(f"Best by {TITLES[self.best_metric]}: step {step}, at {number(self.best_metric, score)}.")
+            path = layout.checkpoint_path(self.folder.path, step)
+            kept = f", kept in {path}" if path.exists() else ""
+            lines.append(f"Best by {TITLES[self.best_metric]}: step {step}, at {number(self.best_metric, score)}{kept}")
         return lines
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         """Before the weights are loaded, so that a metric which the data cannot give is refused at once."""
         pl_module.data.prepare_for(pl_module.source)
-        self._choose_questions(pl_module.data)
+        self.choose_questions(pl_module.data)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         data, ranks, checkpoint = pl_module.data, pl_module.strategy.ranks, self.folder.resume_from
         earlier = checkpoint.resolve().parent.parent if checkpoint else None
         ranks.first(lambda: table.rewind_answers(self.folder.path, trainer.global_step, earlier))
-        self._choose_questions(data)  # again, as a checkpoint may have brought its count and its template's date
-        if self._questions:
+        self.choose_questions(data)  # again, as a checkpoint may have brought its count and its template's date
+        if self.questions:
             self._generator = Generator(pl_module.network, data.encoder, pl_module.packer, ranks)
-            count, total = len(self._questions), len(data.prepared.val.questions())
+            count, total = len(self.questions), len(data.prepared.val.questions())
             which = f"all {total:,}" if count == total else f"the same {count:,} of {total:,}"
             more = "" if count == total else " (--set evaluation.questions=N|all for more)"
-            say(f"Scores: greedy answers of up to {self._max_new_tokens} tokens to {which} validation questions{more}")
+            say(f"Scores: greedy answers of up to {self.max_new_tokens} tokens to {which} validation questions{more}")
         self._validate_if_due(pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
@@ -85,18 +88,16 @@ class Validate(Callback):
         rows = [row for row in self.rows if name in row]
         return [row for row in rows if name == "val_loss" or row["questions"] == rows[-1]["questions"]]
 
-    def _choose_questions(self, data: Any) -> None:
+    def choose_questions(self, data: Any) -> None:
         settings, corpus, train = self.settings, data.prepared.val, data.prepared.train
         if corpus and settings.max_new_tokens != 0 and (questions := corpus.questions()):
-            self._max_new_tokens = settings.max_new_tokens or asking.enough_new_tokens(corpus)
+            self.max_new_tokens = settings.max_new_tokens or asking.enough_new_tokens(corpus)
             tokens = train.tokens / len(train) * data.steps * min(data.settings.global_batch_size, len(train))
             validations = 1 + math.ceil(data.steps / (settings.eval_every or data.steps))
             given = len(questions) if settings.questions == "all" else settings.questions
-            self._count = (
-                given or self._count or asking.affordable(questions, self._max_new_tokens, tokens, validations)
-            )
-            self._questions = asking.subset(questions, self._count, data.settings.seed)
-        available, wanted = ["val_loss", *score_names(q.kind for q in self._questions)], settings.best_metric
+            self._count = given or self._count or asking.affordable(questions, self.max_new_tokens, tokens, validations)
+            self.questions = asking.subset(questions, self._count, data.settings.seed)
+        available, wanted = ["val_loss", *score_names(q.kind for q in self.questions)], settings.best_metric
         if wanted != "auto" and not corpus:
             raise InputError(f"--best-metric {wanted} needs validation data; give --val-data or --val-fraction")
         if wanted not in ("auto", *available):
@@ -114,7 +115,7 @@ class Validate(Callback):
         if self.stopping.poll(module.strategy.ranks):
             return  # the grace period is for saving; the resumed run validates
         loss = mean_loss(module.network, corpus, module.packer, module.strategy.ranks)
-        answers = asking.ask(self._generator, self._questions, self._max_new_tokens) if self._questions else []
+        answers = asking.ask(self._generator, self.questions, self.max_new_tokens) if self.questions else []
         module.record(val_loss=loss, **totals(answers), **({"questions": len(answers)} if answers else {}))
         self.rows.append(module.last_metrics)
         say(f"Validation at step {step}: {in_words(module.last_metrics)}")

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from sftlib.data.tree import Pack
 from sftlib.model.loss import summed_loss
 from sftlib.model.network import Network
-from sftlib.model.placement import copies, local
+from sftlib.model.placement import all_reduce, copies, local
+from sftlib.model.tensor_parallel import PARTIAL_GRADIENT
 
 BUCKET = 2**24  # elements in one all-reduce
 
@@ -57,6 +57,8 @@ class Gradients:
         for parameter in self.sharded:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
+        if placement.tensor_ranks > 1:
+            self._join_tensor_ranks()
         return self._measure(total / target_tokens, sum(pack.size for pack in packs))
 
     def clip(self, norm: float, limit: float) -> None:
@@ -69,6 +71,18 @@ class Gradients:
         for parameter in self.parameters:
             parameter.grad = None
 
+    def _join_tensor_ranks(self) -> None:
+        """For a parameter that is whole on each tensor rank: add up partial gradients, and average the others, which
+        differ only by rounding, so that the copies stay identical."""
+        placement = self.network.placement
+        for name, parameter in self.network.trainable().items():
+            if isinstance(parameter.grad, DTensor) and "tensor" not in (
+                parameter.grad.device_mesh.mesh_dim_names or ()
+            ):
+                gradient = all_reduce(local(parameter.grad), placement.tensor_mesh)
+                if self.network.tensor_plan.get(name) != PARTIAL_GRADIENT:
+                    gradient /= placement.tensor_ranks
+
     def _zero(self) -> None:
         self.drop()
         views = self.buffer.zero_().split([parameter.numel() for parameter in self.replicated])
@@ -77,11 +91,13 @@ class Gradients:
 
     def _measure(self, loss: Tensor, computed_tokens: int) -> Measured:
         """One all-reduce, and the step's only wait for the device."""
-        world_size = dist.get_world_size() if self.network.placement.mesh else 1
+        placement = self.network.placement
         gradients = [self.buffer, *(parameter.grad for parameter in self.sharded if parameter.grad is not None)]
-        squares = sum(_sum_of_squares(local(gradient)) / copies(gradient, world_size) for gradient in gradients)
-        totals = torch.stack([loss, torch.as_tensor(squares), torch.full_like(loss, computed_tokens)])
-        loss_value, squares_value, tokens = self.network.placement.add_up(totals).tolist()
+        squares = sum(_sum_of_squares(local(g)).to(loss.device) / copies(g, placement.all_ranks) for g in gradients)
+        totals = torch.stack(
+            [loss, torch.as_tensor(squares) * placement.tensor_ranks, torch.full_like(loss, computed_tokens)]
+        )
+        loss_value, squares_value, tokens = placement.add_up(totals).tolist()
         return Measured(loss_value, math.sqrt(squares_value), round(tokens))
 
 

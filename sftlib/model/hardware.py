@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import resource
 import socket
 from pathlib import Path
 
@@ -64,6 +65,13 @@ def can_spare(size: int, ranks: Ranks) -> bool:
             if limit.isdigit():
                 free = min(free, int(limit) - sum(has for _, has in neighbours))
     return all(ranks.gather(2 * sum(wants for wants, _ in neighbours) < free))
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: of the GPU's tensors, or of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
 
 
 def keep_freed_memory() -> None:

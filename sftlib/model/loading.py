@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from sftlib.console import say, warn
 from sftlib.errors import InputError
-from sftlib.model import sharding
+from sftlib.model import sharding, tensor_parallel
 from sftlib.model.network import Network
 from sftlib.model.placement import Placement
 from sftlib.model.source import ModelSource, explaining_failures, hub_options
@@ -27,12 +28,15 @@ def load_network(
     *,
     dtype: torch.dtype = torch.float32,
     vocabulary: int = 0,
+    quantization: Any = None,
 ) -> Network:
     """The model with weights in `dtype`, and embeddings grown to hold `vocabulary` tokens."""
     settings = source.settings
     options = hub_options(settings) | {"config": source.config, "dtype": dtype}
     if settings.attn_implementation:
         options["attn_implementation"] = settings.attn_implementation
+    if quantization:
+        options["quantization_config"] = quantization
     with explaining_failures(settings):
         network, report = _load(AutoModelForCausalLM, source.name, options, source, placement, precision, vocabulary)
     if missing := sorted(report["missing_keys"]):
@@ -73,24 +77,30 @@ def _load(
     network = Network(None, source, placement, precision)
 
     tied: dict[str, str] = {}
+    home = torch.device("cpu") if placement.offloaded else placement.device
 
     def must_grow() -> bool:
         return vocabulary > network.model.get_input_embeddings().weight.shape[0]
 
     def prepare(model: Any) -> None:
         network.model = model
+        if placement.tensor_ranks > 1:
+            tensor_parallel.split_model(network, keep_vocabulary_whole=must_grow())
         if placement.sharded:
             # An empty model is not tied yet. FSDP would take a tied pair for two weights, and one would go stale.
             model.tie_weights(recompute_mapping=False)
             tied.update(model.all_tied_weights_keys)
-            sharding.shard_blocks(network)
-            if not must_grow():
+            if not sharding.shard_blocks(network, is_loaded=False):
+                warn(
+                    f"the experts do not split over {placement.shard_ranks} ranks, so each rank first loads them whole"
+                )
+            elif not must_grow():
                 sharding.shard_root(network)
 
     try:
         with quietly(), sharding.before_weights_load(prepare) as hook:
             model, report = model_class.from_pretrained(
-                name, **options, **hook, device_map={"": placement.device}, output_loading_info=True
+                name, **options, **hook, device_map={"": home}, output_loading_info=True
             )
     except SafetensorError as error:
         raise InputError(f"the weights of {name} are damaged ({error}); download or copy them again") from error
@@ -103,8 +113,13 @@ def _load(
             )
     if must_grow():
         _grow_embeddings(model, vocabulary)
-        if placement.sharded:
-            sharding.shard_root(network)
+    if placement.sharded and not isinstance(network, FSDPModule):
+        sharding.shard_blocks(network, is_loaded=True)
+        sharding.shard_root(network)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(placement.device)
+    if placement.sharded:
+        sharding.adopt_loaded_weights(network)
     return network.eval(), report
 
 

@@ -1,8 +1,8 @@
 """A Hugging Face model, placed on its devices and ready to run."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,15 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from sftlib.errors import InputError
+from sftlib.model import rounding
 from sftlib.model.placement import Placement
 from sftlib.model.source import ModelSource
 from sftlib.settings.execution import Precision
 
 T = TypeVar("T")
+
+# Logits at targets only and a chunk at a time, at targets only, or everywhere. The probe takes the first that works.
+HeadUse = Literal["chunked", "targets", "whole"]
 
 
 class Network(nn.Module):
@@ -26,6 +30,10 @@ class Network(nn.Module):
         self.source = source
         self.placement = placement
         self.precision = precision
+        self.adapter: Any = None  # a `lora.Adapter`
+        self.rounds = False  # whether it runs on weights rounded to 4 bits
+        self.tensor_plan: dict[str, str] = {}  # the tensor-parallel style of each layer and parameter that has one
+        self.head_use: HeadUse = "chunked"
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -37,10 +45,13 @@ class Network(nn.Module):
 
     @contextmanager
     def frozen_weights(self) -> Iterator[None]:
-        """A stretch in which no weight changes, so the model runs on bf16 copies made once, not for every pack.
+        """A stretch in which no weight changes, so that each is rounded and cast once, and not for every pack."""
+        with rounding.rounded(self.model) if self.rounds else nullcontext(), self._bf16_copies():
+            yield
 
-        Gradients flow through the copies into the fp32 masters. FSDP casts sharded weights itself, as it gathers them.
-        """
+    @contextmanager
+    def _bf16_copies(self) -> Iterator[None]:
+        """Gradients flow through the copies into the fp32 masters. FSDP casts sharded weights as it gathers them."""
         keep_wide = self.model._keep_in_fp32_modules_strict or ()
         masters = [
             (module, name, parameter)
@@ -63,13 +74,13 @@ class Network(nn.Module):
         """Dropout and gradients off. Afterwards the model is as it was, even if a forward pass failed."""
         was_training = self.training
         self.eval()
-        try:
-            with torch.no_grad(), self.frozen_weights():
+        with torch.no_grad(), self.frozen_weights():
+            try:
                 yield
-        finally:
-            self.train(was_training)
-            if isinstance(self, FSDPModule):
-                self.reset_iter_state()  # with no backward pass, the root's parameters would stay gathered
+            finally:
+                self.train(was_training)
+                if isinstance(self, FSDPModule):
+                    self.reset_iter_state()  # with no backward pass, the root's parameters would stay gathered
 
     def recompute_blocks(self) -> None:
         """Activation checkpointing: keep only each block's input, and run the block again in the backward pass."""
@@ -85,6 +96,8 @@ class Network(nn.Module):
 
     def weights(self) -> dict[str, Tensor]:
         """What a checkpoint saves: parameters and persistent buffers, a tied one under the name that it loads from."""
+        if self.adapter:
+            return dict(self.trainable())
         tied = self.model.all_tied_weights_keys or {}
         state = self.model.state_dict(keep_vars=True)
         skipped = {name for name, source in tied.items() if state.get(name) is state.get(source)}

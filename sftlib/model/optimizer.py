@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from sftlib.model.adafactor import Adafactor
 from sftlib.model.network import Network
 from sftlib.settings.optimizer import WARMUP_SHARE, OptimizerSettings
 
@@ -14,10 +15,13 @@ from sftlib.settings.optimizer import WARMUP_SHARE, OptimizerSettings
 # therefore falls as 1 / width: 1e-4 up to a width of 600, 1.5e-5 at 4,096 (8B) and 7.3e-6 at 8,192 (70B).
 HIGHEST_DEFAULT_RATE = 1e-4
 RATE_TIMES_WIDTH = 0.06
+ADAFACTOR_RATE = 1e-3  # relative to a tensor's own size, which already falls with the width
+LORA_FACTOR = 10  # an adapter starts at zero, and changes a weight only along a few directions
 
 
-def default_rate(width: int) -> float:
-    return float(f"{min(HIGHEST_DEFAULT_RATE, RATE_TIMES_WIDTH / width):.2g}")
+def default_rate(width: int, optimizer: str, is_lora: bool) -> float:
+    rate = ADAFACTOR_RATE if optimizer == "adafactor" else min(HIGHEST_DEFAULT_RATE, RATE_TIMES_WIDTH / width)
+    return float(f"{rate * (LORA_FACTOR if is_lora else 1):.2g}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +41,7 @@ class Schedule:
     def of(cls, settings: OptimizerSettings, network: Network, steps: int) -> "Schedule":
         width = network.model.get_input_embeddings().weight.shape[1]
         return cls(
-            lr=default_rate(width) if settings.lr is None else settings.lr,
+            lr=default_rate(width, settings.optimizer, bool(network.adapter)) if settings.lr is None else settings.lr,
             lr_schedule=settings.lr_schedule,
             warmup_steps=math.ceil(WARMUP_SHARE * steps) if settings.warmup_steps is None else settings.warmup_steps,
             steps=steps,
@@ -87,4 +91,6 @@ def make_optimizer(network: Network, settings: OptimizerSettings) -> torch.optim
         {"params": members, "weight_decay": settings.weight_decay if decays else 0.0}
         for (decays, _), members in groups.items()
     ]
+    if settings.optimizer == "adafactor":
+        return Adafactor(parameters)
     return torch.optim.AdamW(parameters, lr=0.0, betas=settings.betas, eps=settings.eps, fused=True)

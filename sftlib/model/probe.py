@@ -12,15 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from sftlib.console import say
 from sftlib.data import tree
 from sftlib.data.example import TokenSequence
 from sftlib.data.packing import Packer
 from sftlib.data.tree import Pack
 from sftlib.errors import InputError
 from sftlib.model import masks
+from sftlib.model.failures import is_machine_failure
 from sftlib.model.loading import quietly
-from sftlib.model.loss import logits_at, model_inputs
+from sftlib.model.loss import dense_masks, logits_at, model_inputs, summed_loss
 from sftlib.model.network import Network
 from sftlib.ranks import Ranks
 from sftlib.settings.execution import Packing
@@ -28,6 +31,7 @@ from sftlib.settings.execution import Packing
 PACKINGS: tuple[Packing, ...] = ("tree", "flat", "none")
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.1}  # relative error of a sequence's logits
 SAME_ARITHMETIC = 1e-4  # the same, between two passes of equal shapes, in any precision
+SAME_LOSS = {"fp32": 1e-4, "bf16": 0.02}  # where only the head's shapes differ
 TRUNK, SHORT = 4, 12  # tokens that the probe's sequences share, and the length of the short ones
 
 
@@ -40,7 +44,7 @@ class Verdict:
 def choose_packing(
     network: Network, candidates: tuple[Packing, ...], budget: int, tokens: np.ndarray, longest: int, ranks: Ranks
 ) -> Verdict:
-    """The first candidate that passes on all ranks. `tokens` is text from the run, and `longest` its longest sequence."""
+    """The first candidate that passes on all ranks. `tokens` is the run's text, `longest` its longest sequence."""
     threshold = masks.rope_threshold(network.model.config)
     highest = min(max(SHORT, min(longest, budget, masks.DENSE_MASK_TOKENS)), threshold or longest + SHORT)
     probe = _Probe(network, tokens, highest, min(budget, masks.DENSE_MASK_TOKENS))
@@ -48,8 +52,14 @@ def choose_packing(
     def failure_of(check: Callable[[], str | None]) -> str | None:
         return next(filter(None, ranks.gather(_attempt(network, check))), None)
 
+    network.head_use = "whole"
     if failure := failure_of(probe.causality):
         raise InputError(f"--model {network.source.name} cannot be trained as a causal language model: {failure}")
+    for network.head_use in ("chunked", "targets", "whole"):
+        if network.head_use == "whole" or (head_failure := failure_of(probe.loss)) is None:
+            break
+        logits = "in chunks" if network.head_use == "chunked" else "at targets only"
+        say(f"Logits cannot be taken {logits}, so they need more memory: {head_failure}")
     refused: dict[Packing, str] = {}
     for packing in candidates:
         packer = Packer(packing=packing, budget=budget if packing == "none" else probe.budget, alone_above=threshold)
@@ -65,9 +75,9 @@ def _attempt(network: Network, check: Callable[[], str | None]) -> str | None:
     try:
         with quietly(), network.evaluating():
             return check()
-    except (torch.OutOfMemoryError, torch.distributed.DistError):
-        raise
     except Exception as error:
+        if is_machine_failure(error):
+            raise
         return f"the model raises {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
     finally:
         network.zero_grad()
@@ -93,6 +103,16 @@ class _Probe:
         changed[0, len(ids) // 2 :] = (changed[0, len(ids) // 2 :] + 1) % (self.tokens.max() + 1)
         moved = _error(self._logits(replace(pack, input_ids=changed)), self._logits(pack)).max()
         return "its predictions depend on later tokens" if moved > SAME_ARITHMETIC else None
+
+    def loss(self) -> str | None:
+        """Against the model's own logits, which have its scaling and soft-capping."""
+        pack = tree.pad([self._sequence(1, SHORT), self._sequence(2, SHORT - 3)])
+        inputs, places = model_inputs(self.network, pack), pack.target_places
+        own = self.network(lambda network: network.model(**inputs).logits.flatten(0, 1)[places].float())
+        own_loss = functional.cross_entropy(own, torch.as_tensor(pack.target_ids, device=own.device), reduction="sum")
+        loss_error = abs(summed_loss(self.network, pack, chunk=4) / own_loss - 1)
+        error = max(float(_error(self._logits(pack), own).max()), float(loss_error))
+        return None if error <= SAME_LOSS[self.network.precision] else f"they differ from the model's own ({error:.2g})"
 
     def check(self, packer: Packer) -> str | None:
         small = [self._sequence(1, SHORT), self._sequence(2, SHORT - 3, trunk=0), self._sequence(3, SHORT)]
@@ -122,11 +142,7 @@ class _Probe:
         ours = tree.merge([TokenSequence(np.append(long.input_ids, 0), np.append(long.loss_mask, True))], "tree")
         ours = replace(ours, target_places=ours.target_places[:-1])
         theirs = replace(ours, layout="padded", positions=None, subtree_end=None, lengths=np.array([ours.size - 1]))
-        sees, positions = (
-            torch.as_tensor(a).to(self.network.placement.device) for a in (ours.subtree_end, ours.positions)
-        )
-        config, dtype = self.network.model.config, self.network.compute_dtype
-        dense = masks.attention_masks(config, masks.visible(sees), positions, positions, dtype)
+        dense = dense_masks(self.network, ours)
         error = _error(self._logits(ours, attention_mask=dense), self._logits(theirs)).max()
         return None if error <= SAME_ARITHMETIC else f"the model's own attention mask differs (error {error:.2g})"
 

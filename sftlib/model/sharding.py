@@ -7,7 +7,8 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import Shard
 from transformers import PreTrainedModel
 from transformers.distributed import DistributedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -32,11 +33,26 @@ def blocks(model: Any) -> dict[str, nn.Module]:
     return found
 
 
-def shard_blocks(network: Network) -> None:
+def shard_blocks(network: Network, is_loaded: bool) -> bool:
+    """Shard the blocks that are not yet, and say whether all are. Some can be sharded only once they are loaded."""
+    done = True
     tied = [name for pair in (network.model.all_tied_weights_keys or {}).items() for name in pair]
     for name, block in blocks(network.model).items():
-        if not any(weight.startswith(f"{name}.") for weight in tied):  # tied weights must share a unit: the root
+        if isinstance(block, FSDPModule) or any(weight.startswith(f"{name}.") for weight in tied):
+            continue  # tied weights must share a unit, which is the root
+        if is_loaded or all(_shard_dim(p, network.placement.shard_ranks) is not None for p in block.parameters()):
             _shard(block, network)
+        else:
+            done = False
+    return done
+
+
+def _shard_dim(parameter: nn.Parameter, ranks: int) -> int | None:
+    """transformers cannot load stacked experts into a rank that gets none of them, so those are split by input."""
+    rows = len(parameter) if parameter.ndim else 1
+    if parameter.ndim != 3 or -(-rows // ranks) * (ranks - 1) < rows:
+        return 0
+    return 2 if parameter.shape[2] % ranks == 0 else None
 
 
 def shard_root(network: Network) -> None:
@@ -44,11 +60,24 @@ def shard_root(network: Network) -> None:
     _shard(network, network).set_reduce_scatter_unused_params(True)
 
 
+def adopt_loaded_weights(network: Network) -> None:
+    """FSDP pads uneven shards when it first runs, which would move them from under any earlier view of them."""
+    network._apply(lambda tensor: tensor)
+
+
 def _shard(module: nn.Module, network: Network) -> Any:
     policy = MixedPrecisionPolicy(
         param_dtype=network.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
     )
-    return fully_shard(module, mesh=network.placement.mesh, mp_policy=policy)
+    placement = network.placement
+    offload = CPUOffloadPolicy(pin_memory=placement.device.type != "cpu") if placement.offloaded else OffloadPolicy()
+    return fully_shard(
+        module,
+        mesh=placement.fsdp_mesh,
+        mp_policy=policy,
+        offload_policy=offload,
+        shard_placement_fn=lambda parameter: Shard(_shard_dim(parameter, placement.shard_ranks) or 0),
+    )
 
 
 def own_packs(sequences: list[TokenSequence], packer: Packer, placement: Placement, ranks: Ranks) -> list[tree.Pack]:

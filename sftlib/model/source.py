@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from transformers.models.auto import modeling_auto
 from sftlib.console import warn
 from sftlib.data.encoding import Encoder, load_tokenizer
 from sftlib.errors import InputError
+from sftlib.model.adapter_files import SavedAdapter
 from sftlib.settings.data import DEFAULT_MAX_LENGTH, DataSettings
 from sftlib.settings.model import ModelSettings
 
@@ -22,6 +23,8 @@ from sftlib.settings.model import ModelSettings
 class ModelSource:
     settings: ModelSettings
     config: Any
+    adapter: SavedAdapter | None = None  # to put on the model
+    is_for_rounding: bool = False  # trained with --qat4, and not yet rounded
 
     @property
     def name(self) -> str:
@@ -38,19 +41,21 @@ class ModelSource:
         return limit if limit and limit > 0 else None
 
     def encoder(self, data: DataSettings, date: str | None = None) -> Encoder:
-        limit, settings = self.position_limit, self.settings
+        limit = self.position_limit
         max_length = data.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
         if limit and max_length > limit:
             if not getattr(self.config.get_text_config(), "rope_parameters", None):
                 raise InputError(f"--max-length {max_length} is over {self.name}'s {limit} positions; use {limit}")
             warn(f"--max-length {max_length} is over the {limit} positions that {self.name} was made for")
-        tokenizer = load_tokenizer(
-            self.name,
-            revision=settings.revision,
-            trust_remote_code=settings.trust_remote_code,
-            offline=settings.offline,
-        )
-        return Encoder(tokenizer, data, max_length, offline=settings.offline, date=date)
+        return Encoder(self.tokenizer(), data, max_length, offline=self.settings.offline, date=date)
+
+    def tokenizer(self) -> Any:
+        """An adapter's own, where it has one, as that has the template that it was trained with."""
+        settings = self.settings
+        if self.adapter and (self.adapter.folder / "tokenizer_config.json").is_file():
+            settings = replace(settings, model=str(self.adapter.folder), revision=None)
+        options = {name: getattr(settings, name) for name in ("revision", "trust_remote_code", "offline")}
+        return load_tokenizer(settings.model, **options)
 
 
 def open_model(settings: ModelSettings) -> ModelSource:

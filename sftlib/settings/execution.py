@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+from sftlib.errors import InputError
 from sftlib.settings.fields import Settings, option
 
 Packing = Literal["tree", "flat", "none"]
@@ -20,6 +21,21 @@ class StrategySettings(Settings):
     )
     num_nodes: int | None = option(None, "machines in the run (default: the launcher's, else 1)", at_least=1)
     accelerator: Literal["auto", "cpu", "gpu"] = option("auto", "auto is a CUDA GPU where there is one")
+    tensor_parallel: int = option(1, "ranks that split each layer between them; implies fsdp2", at_least=1)
+    replicas: int = option(1, "HSDP: copies of the model, each sharded over its own ranks; implies fsdp2", at_least=1)
+    cpu_offload: bool = option(False, "keep shards and the optimizer in host memory; implies fsdp2")
+    timeout_minutes: float = option(30.0, "how long ranks wait for one that is silent", above=0, flag=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sharding_flag and self.strategy not in ("auto", "fsdp2"):
+            raise InputError(f"{self.sharding_flag} works on shards, not with --strategy {self.strategy}; use fsdp2")
+
+    @property
+    def sharding_flag(self) -> str | None:
+        """A flag that was given and that only FSDP2 can serve."""
+        given = {"--tensor-parallel": self.tensor_parallel > 1, "--replicas": self.replicas > 1}
+        return next((flag for flag, is_set in (given | {"--cpu-offload": self.cpu_offload}).items() if is_set), None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,3 +52,4 @@ class ComputeSettings(Settings):
     threads: int | None = option(None, "CPU threads of each rank (default: its share of the cores)", at_least=1)
     deterministic: bool = option(False, "use only deterministic kernels, so that a GPU run repeats bit for bit")
     activation_checkpointing: bool = option(False, "recompute each block in the backward pass, to save memory")
+    show_layout: bool = option(False, "print each parameter's shape, dtype and placement, from the live model")

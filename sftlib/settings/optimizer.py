@@ -10,8 +10,10 @@ WARMUP_SHARE = 0.03
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings(Settings):
-    optimizer: Literal["adamw"] = option("adamw", "update rule")
-    lr: float | None = option(None, "peak learning rate (default: chosen from the model's width)", at_least=0)
+    optimizer: Literal["adamw", "adafactor"] = option("adamw", "adafactor keeps almost no state, to save memory")
+    lr: float | None = option(
+        None, "peak learning rate (default: chosen from the model's width, the optimizer and LoRA)", at_least=0
+    )
     lr_schedule: Literal["linear", "cosine", "constant"] = option("linear", "how the rate falls after the warm-up")
     warmup_steps: int | None = option(
         None, f"steps over which the rate rises (default: {WARMUP_SHARE:.0%} of the run)", at_least=0

@@ -7,6 +7,7 @@ from sftlib.settings.data import DataSettings
 from sftlib.settings.evaluation import EvaluationSettings
 from sftlib.settings.execution import ComputeSettings, StrategySettings
 from sftlib.settings.fields import hints
+from sftlib.settings.lora import LoraSettings
 from sftlib.settings.model import ModelSettings
 from sftlib.settings.optimizer import OptimizerSettings
 from sftlib.settings.output import OutputSettings
@@ -22,6 +23,7 @@ class Run:
     optimizer: OptimizerSettings
     execution: StrategySettings
     compute: ComputeSettings
+    lora: LoraSettings
     output: OutputSettings
     evaluation: EvaluationSettings
     tracking: TrackingSettings

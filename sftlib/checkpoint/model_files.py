@@ -1,0 +1,53 @@
+"""A model in the hub's format: its config, generation config and tokenizer, and the names of its tensors."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from sftlib.checkpoint.shards import Tensors
+from sftlib.data.encoding import PromptFormat
+from sftlib.model.rounding import rounded_parameters
+
+
+def write_model_files(folder: Path, model: Any, tokenizer: Any, prompt_format: PromptFormat | None) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    write_prompting_files(folder, model, tokenizer, prompt_format)
+
+
+def write_prompting_files(folder: Path, model: Any, tokenizer: Any, prompt_format: PromptFormat | None) -> None:
+    """All that it takes to prompt the model as it was trained, and to stop where it was trained to."""
+    generation = copy.deepcopy(model.generation_config)
+    known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    trained = prompt_format.stop_token_ids if prompt_format else ()
+    stops = [token for token in dict.fromkeys([*trained, *known]) if token is not None]
+    generation.eos_token_id = stops if len(stops) > 1 else next(iter(stops), None)
+    generation._from_model_config = False  # or loading may take the stop token from config.json again
+    if generation.pad_token_id is None:
+        generation.pad_token_id = tokenizer.pad_token_id or next(iter(stops), None)
+    # Not `save_pretrained`, which refuses the loose settings that many published models have.
+    generation.to_json_file(folder / "generation_config.json")
+    tokenizer.save_pretrained(folder)
+    if prompt_format:
+        prompt_format.save(folder)
+
+
+def as_published(model: Any, weights: Tensors) -> Tensors:
+    """Some architectures are laid out differently in memory and on the hub, where other tools look."""
+    return revert_weight_conversion(model, {name: tensor.detach() for name, tensor in weights.items()})
+
+
+def published_rounding(model: Any) -> dict[str, bool]:
+    """`rounded_parameters`, by the names in the files."""
+    found = {}
+    for name, transposed in rounded_parameters(model).items():
+        empty = torch.empty(model.get_parameter(name).shape, device="meta")
+        found |= dict.fromkeys(as_published(model, {name: empty}), transposed)
+    return found

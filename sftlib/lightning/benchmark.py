@@ -1,0 +1,86 @@
+"""Time a few real steps, and estimate the whole run from them."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Callback, Trainer
+
+from sftlib.checkpoint.state import checkpoint_size
+from sftlib.console import say
+from sftlib.data.corpus import Corpus
+from sftlib.evaluation.answers import ask
+from sftlib.evaluation.generation import Generator
+from sftlib.evaluation.loss import mean_loss
+from sftlib.lightning.progress import clock
+from sftlib.lightning.validation import Validate
+
+WARM_STEPS, TIMED_STEPS = 3, 5  # the first steps also allocate memory and choose kernels
+STEPS_SIZED = 200  # steps that are packed, but not run, to learn how large the run's steps are
+EXAMPLES_TIMED = 64  # of the validation data, for each rank
+
+
+class Benchmark(Callback):
+    """`validation` is asked only what it would do. The estimate leaves out checkpoints, as none is written."""
+
+    def __init__(self, validation: Validate, started: float) -> None:
+        self.validation, self.started = validation, started
+        self.rows: list[dict[str, Any]] = []
+        self._start_up = 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.validation.choose_questions(pl_module.data)
+        self._start_up = time.monotonic() - self.started
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        self.rows.append(pl_module.last_metrics)
+        trainer.should_stop = len(self.rows) >= WARM_STEPS + TIMED_STEPS
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        timed = self.rows[WARM_STEPS:] or self.rows
+        seconds = sum(row["seconds"] for row in timed)
+        pace = statistics.median(row["seconds"] / _load(pl_module, row["step"] - 1) for row in timed)
+        left = np.unique(np.linspace(len(self.rows), pl_module.data.steps, STEPS_SIZED, endpoint=False).astype(int))
+        mean_load = statistics.mean(_load(pl_module, step) for step in left.tolist())
+        training = sum(row["seconds"] for row in self.rows) + pace * mean_load * (pl_module.data.steps - len(self.rows))
+        validating = self._validation_seconds(pl_module)
+        say(
+            f"Speed: {sum(row['tokens'] for row in timed) / seconds:,.0f} tokens a second "
+            f"({sum(row['examples'] for row in timed) / seconds:,.1f} examples), over {len(timed)} steps\n"
+            f"Peak memory: {self.rows[-1]['peak_memory'] / 1e9:.2f} GB on the fullest rank\n"
+            f"Checkpoint: {checkpoint_size(pl_module.network, pl_module.settings.optimizer) / 1e9:.3g} GB\n"
+            f"Estimated time: {clock(self._start_up + training + validating)} ({clock(self._start_up)} to start, "
+            f"{clock(training)} for {pl_module.data.steps:,} steps, {clock(validating)} of validation), "
+            "plus saving. Nothing was written."
+        )
+
+    def _validation_seconds(self, module: Any) -> float:
+        data, validation, ranks = module.data, self.validation, module.strategy.ranks
+        corpus: Corpus | None = data.prepared.val
+        if not corpus:
+            return 0.0
+        count = EXAMPLES_TIMED * module.network.placement.data_ranks
+        some = np.argsort(corpus.groups, kind="stable")[:count]
+        share = corpus.lengths[some].sum() / corpus.lengths.sum()
+        once = _timed(lambda: mean_loss(module.network, corpus, module.packer, ranks, some)) / share
+        if questions := validation.questions:
+            generator = Generator(module.network, data.encoder, module.packer, ranks)
+            share = sum(len(q.prompt_ids) for q in questions[:count]) / sum(len(q.prompt_ids) for q in questions)
+            once += _timed(lambda: ask(generator, questions[:count], validation.max_new_tokens)) / share
+        return once * (1 + math.ceil(data.steps / (validation.settings.eval_every or data.steps)))
+
+
+def _load(module: Any, step: int) -> int:
+    """The tokens that this rank computes in a step."""
+    corpus, placement = module.data.prepared.train, module.network.placement
+    sequences = [sequence for example in module.data.plan.examples(step) for sequence in corpus.sequences(example)]
+    return sum(pack.size for pack in module.packer.packs(sequences, placement.data_rank, placement.data_ranks))
+
+
+def _timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started

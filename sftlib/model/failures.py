@@ -1,0 +1,40 @@
+"""Failures of the machine that torch reports at length, as one message with the fix."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from sftlib.errors import RankError
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Timed out waiting|Broken pipe|pair closure|remote process exited"
+)
+
+
+def is_machine_failure(error: BaseException) -> bool:
+    return _is_out_of_memory(error) or bool(_LOST_PEER.search(str(error)))
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def explaining_machine_failures(is_training: bool = True) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if _is_out_of_memory(error):
+            remedies = (
+                "--activation-checkpointing, --strategy fsdp2 on more devices, --optimizer adafactor, --lora-r 16"
+            )
+            raise RankError(
+                "out of memory. A lower --micro-batch-tokens needs less and changes no result; then try "
+                f"{remedies if is_training else '--tensor-parallel on more devices'} or a lower --max-length"
+            ) from error
+        if _LOST_PEER.search(str(error)):
+            advice = "; the last checkpoint stands, so run again with --auto-resume" if is_training else ""
+            raise RankError(f"another rank has died or stopped answering, and its own log says why{advice}") from error
+        raise

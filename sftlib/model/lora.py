@@ -1,0 +1,189 @@
+"""LoRA through peft. Adapters are fp32 and whole on every rank, however their frozen base is sharded."""
+
+import copy
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import xxhash
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from sftlib.console import warn
+from sftlib.errors import InputError, did_you_mean
+from sftlib.model import adapter_files, tensor_parallel
+from sftlib.model.adapter_files import BaseNote, SavedAdapter
+from sftlib.model.digests import digests
+from sftlib.model.network import Network
+from sftlib.model.sharding import blocks
+from sftlib.ranks import Ranks
+from sftlib.settings.lora import ALL_LINEAR, LoraSettings
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """peft's wrapper is kept only to save and load. The layers themselves are in the network's model."""
+
+    wrapper: Any
+    note: BaseNote
+
+    @property
+    def config(self) -> Any:
+        return self.wrapper.peft_config["default"]
+
+    @property
+    def layers(self) -> dict[str, Any]:
+        modules = self.wrapper.get_base_model().named_modules()
+        return {name: module for name, module in modules if isinstance(module, LoraLayer)}
+
+    def as_saved(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Under the names that peft's files use."""
+        prefixed = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
+        return peft.get_peft_model_state_dict(self.wrapper, prefixed, save_embedding_layers=False)
+
+    def save_config(self, folder: Path) -> None:
+        config = copy.deepcopy(self.config)
+        config.inference_mode = True
+        config.save_pretrained(folder)
+        self.note.save(folder)
+
+    def load_weights(self, folder: Path) -> None:
+        try:
+            report = peft.set_peft_model_state_dict(self.wrapper, load_file(folder / adapter_files.WEIGHTS))
+        except SafetensorError as error:
+            raise InputError(f"{folder / adapter_files.WEIGHTS} is damaged ({error}); restore it") from error
+        except RuntimeError as error:
+            raise InputError(f"{folder} is for another base model: {_last_line(error)}") from error
+        if wrong := [*report.unexpected_keys, *(key for key in report.missing_keys if ".lora_" in key)]:
+            raise InputError(f"{folder} is for another base model: only one of the two has {wrong[0]}")
+
+
+def add_adapter(network: Network, settings: LoraSettings, saved: SavedAdapter | None, seed: int, ranks: Ranks) -> None:
+    """A new adapter in the shape that `settings` give, or the `saved` one."""
+    source = network.source
+    fingerprints = _fingerprints(network, settings.load_in_4bit, ranks)
+    config = _new_config(network.model, settings) if saved is None else _saved_config(network, saved, fingerprints)
+    if (network.placement.mesh and network.placement.sharded) or network.placement.tensor_ranks > 1 or settings.qat4:
+        _require_plain(config, saved)
+    try:
+        with torch.random.fork_rng([]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings|fan_in_fan_out")  # both are dealt with here
+            torch.manual_seed(seed)
+            wrapper = peft.get_peft_model(network.model, config)
+    except ValueError as error:
+        what = f"{saved.folder} does not fit {source.name}" if saved else "--lora-targets cannot be adapted"
+        raise InputError(f"{what}: {str(error).partition(chr(10))[0]}") from error
+    is_folder = Path(source.name).exists()
+    config.base_model_name_or_path = str(Path(source.name).resolve()) if is_folder else source.name
+    config.revision = source.settings.revision
+    note = BaseNote(fingerprints=fingerprints, qat4=settings.qat4, load_in_4bit=settings.load_in_4bit)
+    network.adapter = adapter = Adapter(wrapper, note)
+    for parameter in network.trainable().values():
+        parameter.data = parameter.data.to(network.placement.device)  # off the host, where a base may be offloaded
+    if saved:
+        adapter.load_weights(saved.folder)
+        _require_same_shape(settings, saved, adapter, network.model)
+    for name, layer in adapter.layers.items():
+        tensor_parallel.fit_adapter(network, name, layer)
+
+
+def _new_config(model: Any, settings: LoraSettings) -> Any:
+    assert settings.lora_r
+    alpha = settings.lora_alpha or 2.0 * settings.lora_r
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.lora_r,
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,  # type: ignore[arg-type]
+        lora_dropout=settings.lora_dropout,
+        target_modules=_targets(model, settings.lora_targets),
+    )
+
+
+def _targets(model: Any, asked: tuple[str, ...]) -> list[str]:
+    """Layer names as peft matches them, by their last parts."""
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    within = tuple(f"{block}." for block in blocks(model)) or ""
+    head = model.get_output_embeddings()
+    default = [
+        n for n in linear if n.startswith(within) and model.get_submodule(n) is not head and _peft_takes(model, n)
+    ]
+    targets = []
+    for target in asked or (ALL_LINEAR,):
+        if target == ALL_LINEAR:
+            others = {name.rpartition(".")[2] for name in dict(model.named_modules()).keys() - default}
+            targets += [name if (last := name.rpartition(".")[2]) in others else last for name in default]
+        elif any(f".{name}".endswith(f".{target}") for name in linear):
+            targets.append(target)
+        else:
+            hint = did_you_mean(target, dict.fromkeys(name.rpartition(".")[2] for name in linear))
+            raise InputError(f"--lora-targets: the model has no linear layer named {target}; {hint}")
+    return list(dict.fromkeys(targets))
+
+
+def _peft_takes(model: Any, name: str) -> bool:
+    """peft refuses some layers of state-space models, whose fused kernels would bypass an adapter."""
+    try:
+        _check_lora_target_modules_mamba(peft.LoraConfig(), model, name.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True
+
+
+def _saved_config(network: Network, saved: SavedAdapter, fingerprints: dict[str, str]) -> Any:
+    name = network.source.name
+    if any(fingerprints.get(part, theirs) != theirs for part, theirs in saved.note.fingerprints.items()):
+        raise InputError(
+            f"{saved.folder} is for another base model: it was trained on {saved.base}, whose weights were not those "
+            f"that {name} has now; give the base that it was trained on"
+        )
+    if not saved.note.fingerprints and Path(saved.base).name != Path(name).name:
+        warn(f"{saved.folder} names {saved.base} as its base, not {name}; it will be useless unless they are the same")
+    config = peft.LoraConfig.from_pretrained(str(saved.folder))
+    config.inference_mode, config.base_model_name_or_path = False, None
+    return config
+
+
+def _require_plain(config: Any, saved: SavedAdapter | None) -> None:
+    for feature in ("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters", "lora_bias"):
+        if saved and (getattr(config, feature, None) or config.bias != "none"):
+            used = feature if getattr(config, feature, None) else "bias"
+            raise InputError(f"{saved.folder} uses {used}, which works only unsharded and without --qat4")
+
+
+def _require_same_shape(settings: LoraSettings, saved: SavedAdapter, adapter: Adapter, model: Any) -> None:
+    config = adapter.config
+    for flag, given, own in [
+        ("--lora-r", settings.lora_r, config.r),
+        ("--lora-alpha", settings.lora_alpha, config.lora_alpha),
+        ("--lora-dropout", settings.lora_dropout, config.lora_dropout),
+        ("--lora-targets", sorted(settings.lora_targets), sorted(config.target_modules)),
+    ]:
+        if given and given != own and given != [ALL_LINEAR]:
+            raise InputError(f"{flag} is {given}, but {saved.folder} has {own}; leave it out, or start a new adapter")
+    if settings.qat4 and config.lora_dropout:
+        raise InputError(f"--qat4 cannot apply the dropout of {saved.folder}; set its lora_dropout to 0")
+
+
+def _fingerprints(network: Network, is_quantized: bool, ranks: Ranks) -> dict[str, str]:
+    """Of the weights as bf16, so that neither the precision nor the sharding matters. 4-bit ones have their own."""
+    found = {}
+    for name, tensor in network.weights().items():
+        if tensor.dtype.is_floating_point or is_quantized:
+            found |= digests({name: tensor.detach().bfloat16() if tensor.is_floating_point() else tensor.data}, ranks)
+    embedding = network.model.get_input_embeddings().weight
+    parts = {
+        "4-bit weights" if is_quantized else "weights": sorted(found.items()),
+        "embedding": [found[name] for name, tensor in network.weights().items() if tensor is embedding],
+    }
+    return {part: xxhash.xxh3_64_hexdigest(repr(values).encode()) for part, values in parts.items()}
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[-1].strip()

@@ -1,0 +1,30 @@
+"""Training adapters in place of the whole model, and training in or for four bits."""
+
+from dataclasses import dataclass
+
+from sftlib.errors import InputError
+from sftlib.settings.fields import Settings, option
+
+ALL_LINEAR = "all-linear"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraSettings(Settings):
+    lora_r: int | None = option(None, "train LoRA adapters of this rank (default: the whole model)", at_least=1)
+    lora_alpha: float | None = option(None, "an adapter is scaled by alpha / rank (default: twice the rank)", above=0)
+    lora_dropout: float = option(0.0, "dropout on an adapter's input", at_least=0, below=1)
+    lora_targets: tuple[str, ...] = option(
+        (), f"layers to adapt, such as q_proj,v_proj (default: {ALL_LINEAR}, those of the blocks)", metavar="NAMES"
+    )
+    init_adapter: str | None = option(None, "go on from this trained adapter, in its own shape", metavar="ADAPTER")
+    load_in_4bit: bool = option(False, "QLoRA: hold the frozen base in 4 bits, to save memory; needs bitsandbytes")
+    qat4: bool = option(False, "train through the rounding of MLC's q4f16_1, for deployment; saves no memory")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names = (name.strip() for names in self.lora_targets for name in names.split(","))
+        object.__setattr__(self, "lora_targets", tuple(filter(None, names)))
+        if self.qat4 and self.lora_dropout:
+            raise InputError("--qat4 rounds each adapter into its weight, where --lora-dropout cannot act; drop one")
+        if self.qat4 and self.load_in_4bit:
+            raise InputError("--qat4 and --load-in-4bit round to different grids; keep --qat4 to deploy in 4 bits")

@@ -1,0 +1,299 @@
+"""LoRA, 4-bit-aware training and Adafactor: options on the one training path."""
+
+import json
+import shutil
+
+import numpy as np
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from sftlib.model.rounding import round4
+from tests import reference, runs, tiny
+from tests.fitting import fit, weights
+from tests.processes import run_ranks, sftlib
+from tests.unit.test_rounding import codes_and_scales, rounded_by_numpy
+
+STEP = reference.awkward_step()
+LAYOUTS = [("single", 1), ("ddp", 2), ("fsdp2", 2)]
+OPTIONS = {
+    "lora": {"lora_r": 4},
+    "qat": {"qat4": True},
+    "lora+qat": {"lora_r": 4, "qat4": True},
+    "adafactor": {"optimizer": "adafactor", "weight_decay": 0.1},
+}
+
+
+def as_flags(settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+
+def trained_adapter(base, folder, **options):
+    """Made by peft alone, with both halves random, so that each has a gradient."""
+    torch.manual_seed(1)
+    config = peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **{"target_modules": "all-linear"} | options)
+    model = peft.get_peft_model(reference.load(base), config)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return model
+
+
+def plain_qat_gradients(model, step):
+    """Through a plain model whose weights are `w + (round(w) - w).detach()`, with each adapter added to its `w`."""
+    merged = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            delta = layer.lora_B["default"].weight @ layer.lora_A["default"].weight * 6 / 4
+            merged[f"{name}.weight"] = layer.base_layer.weight + delta
+    plain = reference.load(model.name_or_path)
+    effective = {
+        name: merged[name] if name in merged else model.get_parameter(name) for name, _ in plain.named_parameters()
+    }
+    for name, weight in effective.items():
+        if weight.ndim == 2:
+            effective[name] = (
+                weight + (torch.tensor(rounded_by_numpy(weight.detach().numpy())).float() - weight).detach()
+            )
+    loss = reference.plain_loss(lambda **inputs: torch.func.functional_call(plain, effective, kwargs=inputs), step)
+    loss.backward()
+    return loss.item(), {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def first_step(base, strategy, variants, layout=None):
+    watches = [
+        fit(base, reference.as_rows(STEP), strategy, {"micro_batch_tokens": 48} | v, layout=layout)[1] for v in variants
+    ]
+    return [(watch.rows[0]["loss"], watch.gradients[0]) for watch in watches]
+
+
+@pytest.mark.parametrize(("strategy", "ranks"), LAYOUTS)
+def test_gradients_equal_the_plain_loops(tmp_path, strategy, ranks):
+    base = tiny.save_model(tmp_path / "base", "tied")
+    on_head = trained_adapter(base, tmp_path / "head", target_modules=["q_proj", "lm_head"]).get_base_model()
+    adapted = trained_adapter(base, tmp_path / "adapter").get_base_model()
+    expected = [reference.plain_gradients(on_head, STEP), plain_qat_gradients(adapted, STEP)]
+    expected.append(plain_qat_gradients(reference.load(base), STEP))
+    variants = [
+        {"init_adapter": tmp_path / "head"},
+        {"init_adapter": tmp_path / "adapter", "qat4": True},
+        {"qat4": True},
+    ]
+    found = run_ranks(first_step, base, strategy, variants, ranks=ranks).succeeded().values[-1]
+    for (loss, gradients), (plain_loss, plain_gradients) in zip(found, expected, strict=True):
+        assert loss == pytest.approx(plain_loss, rel=1e-5)
+        assert reference.relative_error(gradients, plain_gradients) < 1e-4
+
+
+def three_updates(base, strategy, variants, layout=None):
+    common = {"lr": 1e-2, "lr_schedule": "constant", "eps": 1e-4, "grad_clip": 0.7, "micro_batch_tokens": 48}
+    data = {"global_batch_size": 4, "shuffle": "none"}
+    return [weights(fit(base, reference.as_rows(STEP), strategy, common | v, data, layout)[0]) for v in variants]
+
+
+def test_updates_on_ddp_and_fsdp2_are_those_of_one_process(tmp_path):
+    base, variants = tiny.save_model(tmp_path, "tied"), list(OPTIONS.values())
+    alone = three_updates(base, "single", variants)
+    for strategy in ("ddp", "fsdp2"):
+        shared = run_ranks(three_updates, base, strategy, variants, ranks=2).succeeded().values[1]
+        assert [reference.relative_error(*pair) < 1e-4 for pair in zip(shared, alone, strict=True)] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy", "ranks"), [("gpt2", "single", 1), ("experts", "fsdp2", 2), ("tied", "fsdp2", 3)]
+)
+def test_adafactor_gives_torchs_updates(tmp_path, name, strategy, ranks):
+    base = tiny.save_model(tmp_path, name)
+    plain = reference.load(base)
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in plain.parameters()]
+    optimizer = torch.optim.Adafactor(groups, lr=1e-2)
+    for start in (0, 4, 8):
+        reference.plain_gradients(plain, STEP[start : start + 4])
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.7)
+        optimizer.step()
+    (ours,) = run_ranks(three_updates, base, strategy, [OPTIONS["adafactor"]], ranks=ranks).succeeded().values[0]
+    before = dict(reference.load(base).named_parameters())
+    # A key's bias has no gradient but rounding, which Adafactor scales up to a full step.
+    moves = [
+        (n, ours[n] - before[n].detach(), (p - before[n]).detach())
+        for n, p in plain.named_parameters()
+        if "c_attn.bias" not in n
+    ]
+    assert reference.relative_error({n: own for n, own, _ in moves}, {n: theirs for n, _, theirs in moves}) < 1e-3
+
+
+@pytest.mark.parametrize(("strategy", "ranks"), LAYOUTS)
+@pytest.mark.parametrize("option", OPTIONS)
+def test_each_resumes_bit_exactly(tmp_path, option, strategy, ranks):
+    flags = [*runs.tiny_run(tmp_path), *as_flags(OPTIONS[option]), "--strategy", strategy]
+    flags += ["--lora-dropout", 0.2, "--precision", "bf16"] if option == "lora" else []
+    unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
+    sftlib("train", *flags, "--ckpt-folder", unbroken, "--save-every", 2, ranks=ranks).succeeded()
+    resume = ["--resume", runs.checkpoint(unbroken, 2)]
+    assert (
+        "Restore validated" in sftlib("train", *flags, *resume, "--ckpt-folder", resumed, ranks=ranks).succeeded().out
+    )
+    runs.assert_identical(runs.checkpoint(resumed, 3), runs.checkpoint(unbroken, 3))
+    if strategy == "fsdp2":
+        moved = sftlib("train", *flags, *resume, "--strategy", "single", "--ckpt-folder", tmp_path / "moved")
+        assert "Restore validated" in moved.succeeded().out
+
+
+def validation_loss(model, run):
+    """By the plain loop, on the run's validation data."""
+    data = sftlib("data", "--model", run, "--data", run.parent / "val.jsonl", "--json").succeeded().out
+    rows = [json.loads(line)["sequences"][0] for line in data.splitlines()]
+    return reference.plain_loss(model, [(row["input_ids"], np.array(row["loss_mask"], bool)) for row in rows]).item()
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [("tied", ["--lora-targets", "all-linear,lm_head"]), ("gpt2", []), ("experts", []), ("neox", []), ("mamba", [])],
+)
+def test_the_adapter_and_its_merge_are_the_trained_model(tmp_path, name, more):
+    flags, run = [*runs.tiny_run(tmp_path, name), "--lora-r", 4, *more], tmp_path / "run"
+    sftlib("train", *flags, "--strategy", "fsdp2", "--ckpt-folder", run, ranks=2).succeeded()
+    sftlib("export", run / "final", "--output", tmp_path / "merged").succeeded()
+    sftlib("verify", run).succeeded()
+
+    assert all(".lora_" in key and tensor.dtype == torch.float32 for key, tensor in runs.tensors(run).items())
+    adapted = peft.PeftModel.from_pretrained(reference.load(tmp_path / "model"), run / "final")
+    before, trained = (row["val_loss"] for row in runs.metrics(run, "val_loss"))
+    assert trained < before - 0.01 and validation_loss(adapted, run) == pytest.approx(trained, rel=1e-5)
+    ids = torch.arange(40)[None]
+    torch.testing.assert_close(
+        reference.load(tmp_path / "merged")(ids).logits, adapted(ids).logits, atol=1e-5, rtol=1e-4
+    )
+
+
+def test_a_frozen_base_is_bf16_when_computing_in_bf16_and_the_default_rate_is_higher(tmp_path):
+    module, watch = fit(tiny.save_model(tmp_path), reference.as_rows(STEP), module={"lora_r": 2, "precision": "bf16"})
+    dtypes = {(parameter.requires_grad, parameter.dtype) for parameter in module.model.parameters()}
+    assert dtypes == {(True, torch.float32), (False, torch.bfloat16)} and watch.rows[0]["lr"] == 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "option"), [("llama", "lora+qat"), ("tied", "qat"), ("gpt2", "lora+qat"), ("experts", "qat")]
+)
+def test_a_qat_export_is_on_the_grid_and_is_the_model_that_validation_saw(tmp_path, name, option):
+    flags, run, out = [*runs.tiny_run(tmp_path, name), *as_flags(OPTIONS[option])], tmp_path / "run", tmp_path / "out"
+    sftlib("train", *flags, "--ckpt-folder", run).succeeded()
+    sftlib("export", run, "--output", out).succeeded()
+    sftlib("export", run, "--output", tmp_path / "bf16", "--dtype", "bf16").refused("bf16 cannot hold")
+
+    for key, tensor in runs.tensors(out).items():
+        assert tensor.dtype == torch.float16
+        if tensor.ndim == 2:
+            weight = (tensor.T if name == "gpt2" and ".h." in key else tensor).numpy()
+            codes, scales = codes_and_scales(weight)
+            on_grid = np.allclose((codes - 7) * scales, weight, rtol=2e-3, atol=1e-7)
+            assert on_grid != key.endswith("moe.gate.weight"), key
+            assert not on_grid or (codes_and_scales(round4(torch.tensor(weight)).numpy())[0] == codes).all()
+    config = json.loads((out / "config.json").read_text())
+    assert name == "gpt2" or (config["rope_theta"], config["rope_scaling"]) == (
+        config["rope_parameters"]["rope_theta"],
+        None,
+    )
+    trained = runs.metrics(run, "val_loss")[-1]["val_loss"]
+    assert validation_loss(reference.load(out), run) == pytest.approx(trained, rel=1e-4)
+    assert evaluated(runs.checkpoint(run, 3), tmp_path) == pytest.approx(trained, rel=1e-5)
+
+
+def evaluated(model, folder, *more):
+    flags = ["--data", folder / "val.jsonl", "--precision", "fp32", "--max-new-tokens", 0, "--json", *more]
+    return json.loads(sftlib("evaluate", "--model", model, *flags).succeeded().out)["loss"]
+
+
+@pytest.fixture(scope="module")
+def lora_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lora")
+    flags = runs.tiny_run(folder, "llama")
+    sftlib("train", *flags, "--lora-r", 4, "--ckpt-folder", folder / "run").succeeded()
+    return flags, folder / "run"
+
+
+def test_round4_scores_the_merged_model_as_it_would_be_after_rounding(lora_run):
+    run = lora_run[1]
+    merged = peft.PeftModel.from_pretrained(reference.load(run.parent / "model"), run / "final").merge_and_unload()
+    assert evaluated(run, run.parent) == pytest.approx(validation_loss(merged, run), rel=1e-5)
+    for parameter in merged.parameters():
+        if parameter.ndim == 2:
+            parameter.data = torch.tensor(rounded_by_numpy(parameter.detach().numpy())).float()
+    assert evaluated(run, run.parent, "--round4") == pytest.approx(validation_loss(merged, run), rel=1e-5)
+
+
+def test_init_adapter_starts_where_the_adapter_ended_and_a_moved_base_can_be_named(lora_run, tmp_path):
+    flags, run = lora_run
+    sftlib("train", *flags, "--init-adapter", run, "--ckpt-folder", tmp_path / "next").succeeded()
+    ended = runs.metrics(run, "val_loss")[-1]["val_loss"]
+    assert runs.metrics(tmp_path / "next", "val_loss")[0]["val_loss"] == ended
+
+    config = shutil.copytree(run / "final", tmp_path / "adapter") / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "/gone"}))
+    sftlib("generate", "--model", config.parent, "--prompt", "a").refused("--base-model")
+    assert evaluated(config.parent, run.parent, "--base-model", run.parent / "model") == pytest.approx(ended, rel=1e-5)
+
+
+def test_another_base_or_shape_is_refused(lora_run, tmp_path):
+    flags, run = [*lora_run[0], "--ckpt-folder", tmp_path / "run"], lora_run[1]
+    changed = reference.load(run.parent / "model")
+    changed.model.layers[1].mlp.up_proj.weight.data[0, 0] += 1
+    changed.save_pretrained(tmp_path / "changed")
+    tiny.tokenizer().save_pretrained(tmp_path / "changed")
+    trained_adapter(tiny.save_model(tmp_path / "wide", hidden_size=64), tmp_path / "foreign")
+    for mistake, phrase in [
+        (["--model", tmp_path / "changed", "--init-adapter", run], "is for another base model"),
+        (["--model", tmp_path / "changed", "--lora-r", 4, "--resume", run], "base model's weights was"),
+        (["--init-adapter", tmp_path / "foreign"], "is for another base model"),
+        (["--init-adapter", run, "--lora-r", 8], "--lora-r is 8"),
+        (["--resume", run, "--lora-r", 8], "--lora-r was 4 and is now 8"),
+        (["--resume", run], "--lora-r was 4 and is now None"),
+        (["--lora-r", 4, "--lora-targets", "q_proj,vproj"], "no linear layer named vproj; did you mean v_proj?"),
+        (["--lora-r", 4, "--qat4", "--lora-dropout", 0.1], "--lora-dropout"),
+        (["--lora-alpha", 8], "applies only to LoRA"),
+        (["--lora-r", 4, "--load-in-4bit", "--strategy", "fsdp2"], "cannot be sharded"),
+    ]:
+        sftlib("train", *flags, *mistake).refused(phrase)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_stop_token_that_was_never_trained_gets_a_warning_with_the_fix(tmp_path):
+    flags = [*runs.tiny_run(tmp_path, "llama"), "--lora-r", 4, "--max-steps", 1]
+    assert "never" not in sftlib("train", *flags, "--ckpt-folder", tmp_path / "a").succeeded().err
+    model = reference.load(tmp_path / "model")
+    model.lm_head.weight.data[257] = model.lm_head.weight.data[258] * 1.01
+    model.save_pretrained(tmp_path / "unseen")
+    tiny.tokenizer().save_pretrained(tmp_path / "unseen")
+    flags += ["--model", tmp_path / "unseen"]
+    assert (
+        "--lora-targets all-linear,lm_head" in sftlib("train", *flags, "--ckpt-folder", tmp_path / "b").succeeded().err
+    )
+    fixed = sftlib("train", *flags, "--lora-targets", "all-linear,lm_head", "--ckpt-folder", tmp_path / "c").succeeded()
+    assert "never" not in fixed.err
+
+
+@pytest.mark.parametrize(("strategy", "ranks"), LAYOUTS[:2])
+def test_qlora_has_the_gradients_of_peft_on_bitsandbytes_and_resumes(tmp_path, strategy, ranks):
+    from transformers import BitsAndBytesConfig
+
+    flags = runs.tiny_run(tmp_path, "llama", hidden_size=64, intermediate_size=128, head_dim=16)
+    trained_adapter(tmp_path / "model", tmp_path / "adapter")
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "model", quantization_config=four_bits, device_map="cpu")
+    plain = peft.PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True).train().get_base_model()
+    plain_loss, plain_gradients = reference.plain_gradients(plain, STEP)
+    variants = [{"init_adapter": tmp_path / "adapter", "load_in_4bit": True}]
+    ((loss, gradients),) = (
+        run_ranks(first_step, str(tmp_path / "model"), strategy, variants, ranks=ranks).succeeded().values[0]
+    )
+    assert loss == pytest.approx(plain_loss, rel=1e-5) and reference.relative_error(gradients, plain_gradients) < 1e-4
+
+    flags += ["--lora-r", 4, "--load-in-4bit", "--strategy", strategy, "--save-every", 2]
+    sftlib("train", *flags, "--ckpt-folder", tmp_path / "a", ranks=ranks).succeeded()
+    sftlib(
+        "train", *flags, "--resume", runs.checkpoint(tmp_path / "a", 2), "--ckpt-folder", tmp_path / "b", ranks=ranks
+    ).succeeded()
+    runs.assert_identical(tmp_path / "b/final", tmp_path / "a/final")
+    assert evaluated(tmp_path / "a", tmp_path) == pytest.approx(
+        runs.metrics(tmp_path / "a", "val_loss")[-1]["val_loss"], rel=1e-5
+    )
+    sftlib("export", tmp_path / "a", "--output", tmp_path / "merged").succeeded()

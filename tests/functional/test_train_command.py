@@ -1,0 +1,190 @@
+"""The command as people run it: its output, its final model, its config and its refusals."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, LlamaForSequenceClassification, T5Config
+
+from tests import reference, runs, tiny
+from tests.processes import TORCHRUN, sftlib
+
+RECIPE = str(Path(__file__).parents[2] / "recipes/sft.py")
+
+
+@pytest.fixture
+def flags(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return runs.tiny_run(tmp_path / "in", "tied")
+
+
+def squad_sequences(tokenizer, rows):
+    prompts = [tokenizer(f"Context: {row['context']} Question: {row['question']} Answer:").input_ids for row in rows]
+    answers = [tokenizer(f" {row['answers']['text'][0]}</s>").input_ids for row in rows]
+    return [reference.sequence(prompt + answer, len(answer)) for prompt, answer in zip(prompts, answers, strict=True)]
+
+
+@pytest.mark.parametrize("launch", [[*TORCHRUN, "--nproc-per-node=2", RECIPE], [sys.executable, RECIPE, "--devices=2"]])
+def test_the_recipe_on_two_real_ranks_equals_one_process_and_prints_no_noise(flags, tmp_path, launch):
+    sftlib("train", *flags, "--ckpt-folder", tmp_path / "one").succeeded()
+    done = subprocess.run([*launch, *map(str, flags), "--strategy=fsdp2"], capture_output=True, text=True, timeout=300)
+
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count("Finished at step 3") == 1 and "tokens/s" in done.stdout and "\x1b" not in done.stdout
+    (run,) = (tmp_path / "runs").iterdir()
+    assert runs.losses(run) == pytest.approx(runs.losses(tmp_path / "one"), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy", "ranks"), [("tied", "fsdp2", 2), ("experts", "fsdp2", 2), ("neox", "ddp", 2)]
+)
+def test_final_is_the_trained_model_as_transformers_would_save_it(tmp_path, name, strategy, ranks):
+    flags, run = runs.tiny_run(tmp_path, name), tmp_path / "run"
+    sftlib("train", *flags, "--strategy", strategy, "--ckpt-folder", run, ranks=ranks).succeeded()
+
+    model, report = AutoModelForCausalLM.from_pretrained(run / "final", output_loading_info=True)
+    assert not any(report.values())
+    assert runs.tensors(run / "final").keys() == runs.tensors(tmp_path / "model").keys()
+    assert (model.get_input_embeddings().weight is model.get_output_embeddings().weight) == (name == "tied")
+    validation = squad_sequences(AutoTokenizer.from_pretrained(run / "final"), tiny.squad_rows(2, seed=1)[:5])
+    before, after = (row["val_loss"] for row in runs.metrics(run, "val_loss"))
+    assert before == pytest.approx(
+        reference.plain_loss(reference.load(tmp_path / "model"), validation).item(), rel=1e-5
+    )
+    assert after == pytest.approx(reference.plain_loss(model, validation).item(), rel=1e-5)
+
+
+def test_a_bf16_base_trains_in_fp32_and_is_exported_in_bf16(tmp_path):
+    flags, run = runs.tiny_run(tmp_path, dtype=torch.bfloat16), tmp_path / "run"
+    sftlib("train", *flags, "--precision", "bf16", "--ckpt-folder", run).succeeded()
+    for folder, dtype in ((run / "final", "bfloat16"), (runs.checkpoint(run, 3) / "hf_weights", "float32")):
+        assert {str(tensor.dtype) for tensor in runs.tensors(folder).values()} == {f"torch.{dtype}"}
+        assert json.loads((folder / "config.json").read_text())["dtype"] == dtype
+
+
+def test_a_memorised_answer_is_generated_and_ends(tmp_path):
+    rows, run = tiny.squad_rows(1, 1), tmp_path / "run"
+    model, data = tiny.save_model(tmp_path / "model", eos_token_id=258), tiny.save_rows(tmp_path / "one.jsonl", rows)
+    sftlib("train", "--model", model, "--data", data, "--max-steps", 60, "--lr", 1e-2, "--ckpt-folder", run).succeeded()
+    ((ids, mask),) = squad_sequences(AutoTokenizer.from_pretrained(run / "final"), rows)
+    generated = reference.load(run / "final").generate(torch.tensor(ids[~mask])[None].long(), max_new_tokens=50)
+    assert generated[0].tolist() == ids.tolist()
+
+
+@pytest.mark.parametrize(("strategy", "ranks"), [("single", 1), ("fsdp2", 2)])
+@pytest.mark.parametrize("name", ["llama", "tied"])
+def test_tokens_that_a_template_adds_grow_the_embeddings(tmp_path, name, strategy, ranks):
+    template = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    donor = tiny.tokenizer(
+        chat_template=template, eos_token="<|end|>", extra_special_tokens=["<|user|>", "<|assistant|>"]
+    )
+    donor.save_pretrained(tmp_path / "donor")
+    run = tmp_path / "run"
+    flags = [*runs.tiny_run(tmp_path, name), "--chat-template", tmp_path / "donor", "--ckpt-folder", run]
+    sftlib("train", *flags, "--strategy", strategy, "--stop-at-step", 1, ranks=ranks).succeeded()
+    sftlib("train", *flags, "--strategy", strategy, "--auto-resume", ranks=ranks).succeeded()
+
+    model, tokenizer = reference.load(run / "final"), AutoTokenizer.from_pretrained(run / "final")
+    assert model.lm_head.weight.shape[0] == model.model.embed_tokens.weight.shape[0] == len(tokenizer) == 262
+    assert tokenizer.convert_tokens_to_ids("<|end|>") in model.generation_config.eos_token_id
+    sequences = []
+    for row in tiny.squad_rows(2, seed=1)[:5]:
+        turn = {"role": "user", "content": f"Context: {row['context']} Question: {row['question']}"}
+        prompt = tokenizer.apply_chat_template([turn], add_generation_prompt=True)["input_ids"]
+        answer = tokenizer(row["answers"]["text"][0] + "<|end|>").input_ids
+        sequences.append(reference.sequence(prompt + answer, len(answer)))
+    trained = runs.metrics(run, "val_loss")[-1]["val_loss"]
+    assert trained == pytest.approx(reference.plain_loss(model, sequences).item(), rel=1e-5)
+
+
+def test_flags_win_over_the_file_and_set_wins_over_flags(tmp_path):
+    (tmp_path / "run.yaml").write_text("lr: 3e-4\nglobal-batch-size: 8\nseed: 1\ndata: [a.json, b.json]\nepochs: 3\n")
+    edits = ["--seed", 2, "--epochs=4", "--set", "steps.epochs=0.5", "--set", "optimizer.betas=[0.8, 0.9]"]
+    printed = sftlib("train", "--config", tmp_path / "run.yaml", *edits, "--dry-run").succeeded().out
+    config = yaml.safe_load(printed)
+    assert (config["optimizer"]["lr"], config["optimizer"]["betas"]) == (3e-4, [0.8, 0.9])
+    assert [config["steps"][name] for name in ("global_batch_size", "seed", "epochs")] == [8, 2, 0.5]
+    assert config["data"]["data"] == ["a.json", "b.json"]
+    (tmp_path / "again.yaml").write_text(printed)
+    assert sftlib("train", "--config", tmp_path / "again.yaml", "--dry-run").succeeded().out == printed
+
+
+def test_help_and_a_dry_run_import_no_torch():
+    script = (
+        "import sys; from sftlib.cli.main import main; main(['train', '--dry-run']); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "phrase"),
+    [
+        (["--data", "missing.json"], "missing.json"),
+        (["--model", "./nowhere"], "no such folder"),
+        (["--model", "nobody/nothing", "--offline"], "not a folder or in the cache"),
+        (["--lr", "fast"], "--lr must be a number, not 'fast'"),
+        (["--global-batch-size", "0"], "must be at least 1"),
+        (["--strategy", "fsdp"], "auto, single, ddp or fsdp2"),
+        (["--epoch", "2"], "did you mean --epochs?"),
+        (["--set", "optimizer.beta=1"], "did you mean optimizer.betas?"),
+        (["--set", "steps.seed=1.5"], "--seed must be a whole number"),
+        (["--grad-accum", "4"], "--global-batch-size"),
+        (["--devices", "100000"], "more than this machine's"),
+        (["--max-length", "4"], "--max-length"),
+        (["--attn-implementation", "quick"], "quick"),
+        (["--resume", "nowhere"], "does not exist"),
+        (["--auto-resume"], "needs --ckpt-folder"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_no_folder(flags, tmp_path, mistake, phrase):
+    sftlib("train", *flags, *mistake, before=partial(os.chdir, tmp_path)).refused(phrase)
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+@pytest.mark.parametrize("mistake", [["--data", "missing.json"], ["--packing", "tree"], ["--devices", "3"]])
+def test_a_mistake_is_printed_once_on_two_ranks(tmp_path, mistake):
+    flags = runs.tiny_run(tmp_path / "in", "conv")
+    sftlib("train", *flags, *mistake, "--ckpt-folder", tmp_path / "a/b", ranks=2).refused(mistake[1])
+    assert not (tmp_path / "a").exists()
+
+
+def test_models_that_are_not_causal_are_refused(flags, tmp_path):
+    for config in (BertConfig(), T5Config()):
+        config.save_pretrained(tmp_path / "other")
+        sftlib("train", *flags, "--model", tmp_path / "other").refused("not a causal language model")
+    LlamaForSequenceClassification(tiny.model().config).save_pretrained(tmp_path / "in/model")
+    sftlib("train", *flags, "--ckpt-folder", tmp_path / "run").refused("no weights for lm_head.weight")
+    assert not (tmp_path / "run").exists()
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(403 if "gated" in self.path else 404)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize(("name", "phrase"), [("gated", "ask for access"), ("unknown", "check the spelling")])
+def test_a_gated_or_unknown_hub_model_is_explained(flags, tmp_path, name, phrase):
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        own = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0", "HF_HOME": f"{tmp_path}/hf"}
+        command = [sys.executable, "-m", "sftlib", "train", "--model", f"somebody/{name}"]
+        done = subprocess.run(command, env=os.environ | own, capture_output=True, text=True, timeout=300)
+        hub.shutdown()
+    assert done.returncode == 2 and phrase in done.stderr and done.stderr.count("\n") == 1, done.stderr
+    assert not (tmp_path / "runs").exists()

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import torch
+
+from sftlib.model.rounding import round4, round_in_place, rounded_parameters
+from tests import tiny
+
+
+def codes_and_scales(weight):
+    """q4f16_1 in NumPy's fp16, a group at a time. Each element gets its code and its group's scale."""
+    weight = weight.astype(np.float16)
+    codes, scales = np.full_like(weight, 7), np.zeros_like(weight)
+    for row, values in enumerate(weight):
+        for start in range(0, len(values), 32):
+            group = values[start : start + 32]
+            scales[row, start : start + 32] = scale = np.abs(group).max() / np.float16(7)
+            if scale:
+                codes[row, start : start + 32] = np.clip(np.rint(group / scale + np.float16(7)), 0, 14)
+    return codes, scales
+
+
+def rounded_by_numpy(weight):
+    codes, scales = codes_and_scales(weight)
+    return (codes - np.float16(7)) * scales
+
+
+@pytest.mark.parametrize("width", [64, 45, 5])
+@pytest.mark.parametrize("size", [1e-6, 0.02, 30.0])
+def test_rounding_equals_numpys_and_keeps_its_codes_a_second_time(width, size):
+    weight = torch.randn(40, width, generator=torch.Generator().manual_seed(0)) * size
+    weight[3, :32] = 0
+    rounded = round4(weight)
+    assert rounded.dtype == torch.float16 and (rounded[3, :32] == 0).all()
+    np.testing.assert_array_equal(rounded.numpy(), rounded_by_numpy(weight.numpy()))
+    if size > 1e-6:  # below that a scale is one or two of fp16's smallest steps
+        np.testing.assert_array_equal(codes_and_scales(rounded.numpy())[0], codes_and_scales(weight.numpy())[0])
+
+
+def test_conv1d_is_grouped_along_its_input_and_norms_and_biases_are_left():
+    model, before = tiny.model("gpt2"), tiny.model("gpt2").state_dict()
+    round_in_place(model)
+    for name, tensor in model.state_dict().items():
+        weight = before[name].numpy()
+        expected = (
+            weight if tensor.ndim == 1 else rounded_by_numpy(weight.T).T if ".h." in name else rounded_by_numpy(weight)
+        )
+        np.testing.assert_array_equal(tensor.numpy(), expected, name)
+
+
+def test_experts_the_embedding_and_the_head_are_rounded_but_no_router():
+    model = tiny.model("experts")
+    left = {name.split(".")[-2] for name, _ in model.named_parameters() if name not in rounded_parameters(model)}
+    assert left == {"gate", "input_layernorm", "post_attention_layernorm", "norm"}
