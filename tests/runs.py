@@ -27,6 +27,10 @@ def metrics(run, having=None):
     return [{key: value for key, value in row.items() if key not in ("seconds", "peak_memory")} for row in rows]
 
 
+def has_trained(run):
+    return (run / "metrics.jsonl").exists() and "grad_norm" in (run / "metrics.jsonl").read_text()
+
+
 def losses(run):
     return [row["loss"] for row in metrics(run, "loss")]
 

@@ -1,5 +1,6 @@
 """Split a step's sequences across ranks, then each rank's share into packs."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,6 +17,8 @@ from sftlib.settings.execution import Packing
 PACK_OVERHEAD = 128
 SQUARE_EQUALS_TOKENS_AT = 3000
 
+Stretch = tuple[int, int]  # the start and end of neighbouring sequences, in tree order
+
 
 @dataclass(frozen=True, kw_only=True)
 class Packer:
@@ -25,15 +28,25 @@ class Packer:
 
     def packs(self, sequences: Sequence[TokenSequence], rank: int = 0, ranks: int = 1) -> list[Pack]:
         """This rank's packs, at least one. Together the ranks' packs hold each target of `sequences` once."""
-        ordered = tree.in_tree_order(sequence for sequence in sequences if sequence.loss_mask.any())
-        cuts = split_evenly(*self._lengths_and_shared(ordered), ranks)
-        share = ordered[cuts[rank] : cuts[rank + 1]]
+        share = self.shares(sequences, ranks)[rank]
         packs = [tree.alone(sequence) for sequence in share if self._is_alone(sequence)]
         share = [sequence for sequence in share if not self._is_alone(sequence)]
         if self.packing == "none":
             share.sort(key=lambda sequence: -len(tree.inputs(sequence)))
         packs += [self.pack(share[start:end]) for start, end in pairwise(self._cut_into_packs(share))]
         return packs or [tree.filler()]
+
+    def shares(self, sequences: Sequence[TokenSequence], ranks: int) -> list[list[TokenSequence]]:
+        """Each rank's sequences, in tree order."""
+        ordered = tree.in_tree_order(sequence for sequence in sequences if sequence.loss_mask.any())
+        lengths, shared = self._lengths_and_shared(ordered)
+        in_order = [[stretch] for stretch in pairwise(split_evenly(lengths, shared, ranks))]
+
+        def busiest(split: list[list[Stretch]]) -> int:
+            return max(sum(_cost(lengths, shared, stretch) for stretch in own) for own in split)
+
+        best = min(in_order, deal_subtrees(lengths, shared, ranks), key=busiest) if ranks > 1 else in_order
+        return [[sequence for start, end in sorted(own) for sequence in ordered[start:end]] for own in best]
 
     def pack(self, sequences: Sequence[TokenSequence]) -> Pack:
         if len(sequences) == 1:
@@ -67,6 +80,26 @@ class Packer:
         while cuts[-1]:
             cuts.append(last_cut[cuts[-1]])
         return cuts[::-1]
+
+
+def deal_subtrees(lengths: Integers, shared: Integers, ranks: int) -> list[list[Stretch]]:
+    """Deal out whole subtrees, such as passages: the largest first, each to the rank that has least so far.
+
+    That balances better than cuts do where a rank gets several subtrees, and repeats less.
+    """
+    starts = np.flatnonzero(shared * 4 < lengths).tolist()
+    subtrees = list(pairwise([*starts, len(lengths)]))
+    loads, dealt = [(0, rank) for rank in range(ranks)], [list[Stretch]() for _ in range(ranks)]
+    for cost, subtree in sorted(((_cost(lengths, shared, subtree), subtree) for subtree in subtrees), reverse=True):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + cost, rank))
+        dealt[rank].append(subtree)
+    return dealt
+
+
+def _cost(lengths: Integers, shared: Integers, stretch: Stretch) -> int:
+    start, end = stretch
+    return int(lengths[start:end].sum() - shared[start + 1 : end].sum())
 
 
 def split_evenly(lengths: Integers, shared: Integers, ranks: int) -> list[int]:

@@ -77,12 +77,7 @@ def test_a_live_run_holds_its_folder_and_sigterm_to_its_launcher_saves(unbroken,
     flags = [*map(str, unbroken[0]), "--max-steps", "1000000", "--ckpt-folder", str(tmp_path), "--auto-resume"]
     with subprocess.Popen([*launch, *flags], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:
-            wait_for(
-                lambda: (
-                    (tmp_path / "metrics.jsonl").exists() and "grad_norm" in (tmp_path / "metrics.jsonl").read_text()
-                ),
-                process,
-            )
+            wait_for(lambda: runs.has_trained(tmp_path), process)
             sftlib("train", *flags).refused("in use by a live run")
         finally:
             process.terminate()

@@ -188,3 +188,34 @@ def test_a_gated_or_unknown_hub_model_is_explained(flags, tmp_path, name, phrase
         hub.shutdown()
     assert done.returncode == 2 and phrase in done.stderr and done.stderr.count("\n") == 1, done.stderr
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_benchmark_reports_the_run_and_writes_nothing(flags, tmp_path, ranks):
+    asked = [*flags, "--max-steps", 500, "--max-new-tokens", 3, "--wandb-project", "unused", "--benchmark"]
+    out = sftlib("train", *asked, ranks=ranks, before=partial(os.chdir, tmp_path)).succeeded().out
+    size = 3 * (tmp_path / "in/model/model.safetensors").stat().st_size / 1e9
+    assert float(out.split("Checkpoint: ")[1].split()[0]) == pytest.approx(size, rel=0.05)
+    assert all(phrase in out for phrase in ("tokens a second", "Peak memory", "for 500 steps"))
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_the_best_checkpoint_is_kept_beside_the_latest_and_named(flags, tmp_path):
+    run = tmp_path / "run"
+    flags += [
+        "--lr",
+        0.05,
+        "--max-steps",
+        24,
+        "--eval-every",
+        2,
+        "--keep-last",
+        1,
+        "--ckpt-folder",
+        run,
+        "--auto-resume",
+    ]
+    sftlib("train", *flags, "--lr-schedule", "constant", "--stop-at-step", 21).succeeded()
+    out = sftlib("train", *flags, "--lr", 3).succeeded().out  # which wrecks the model
+    best = min(runs.metrics(run, "val_loss"), key=lambda row: row["val_loss"])["step"]
+    assert runs.saved_steps(run) == [best, 24] and f"kept in {runs.checkpoint(run, best)}" in out

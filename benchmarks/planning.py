@@ -1,0 +1,50 @@
+"""Planning and packing a step for many ranks, simulated in one process: one rank's time, and the balance of the load."""
+
+import argparse
+import statistics
+import time
+
+from sftlib.checkpoint.locate import find_model
+from sftlib.data.packing import Packer
+from sftlib.data.plan import StepPlan
+from sftlib.data.prepare import prepare
+from sftlib.settings.data import DataSettings
+from sftlib.settings.execution import PACK_TOKENS
+from sftlib.settings.model import ModelSettings
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--model", default=ModelSettings.model)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64, 512])
+    parser.add_argument("--examples-per-rank", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=10)
+    options = parser.parse_args()
+    data = DataSettings(options.data)
+    corpus = prepare(data, find_model(ModelSettings(options.model)).encoder(data), 0).train
+    packer = Packer(packing="tree", budget=PACK_TOKENS["gpu"])
+
+    print("| Ranks | Examples a step | One rank's time | Busiest rank over the mean, median (worst) | Repeated |")
+    print("|---|---|---|---|---|")
+    for ranks in options.ranks:
+        if (batch := ranks * options.examples_per_rank) > len(corpus):
+            raise SystemExit(f"{ranks} ranks need {batch} examples, and the data has {len(corpus)}")
+        seconds, excess, repeated = [], [], []
+        for seed in range(options.steps):
+            started = time.process_time()
+            examples = StepPlan(corpus.groups, batch, "groups", seed).examples(0)
+            sequences = [sequence for example in examples for sequence in corpus.sequences(example)]
+            packer.packs(sequences, ranks // 2, ranks)
+            seconds.append(time.process_time() - started)
+            loads = [sum(pack.size for pack in packer.packs(share)) for share in packer.shares(sequences, ranks)]
+            excess.append(max(loads) / statistics.mean(loads) - 1)
+            repeated.append(sum(loads) / sum(pack.size for pack in packer.packs(sequences)) - 1)
+        print(
+            f"| {ranks} | {batch:,} | {1000 * statistics.median(seconds):.0f} ms | "
+            f"{statistics.median(excess):.1%} ({max(excess):.1%}) | {statistics.median(repeated):.1%} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

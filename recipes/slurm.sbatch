@@ -1,0 +1,34 @@
+#!/bin/bash
+# Train on several nodes under SLURM, save when pre-empted or out of time, and requeue.
+#
+#   sbatch --nodes 4 recipes/slurm.sbatch --model MODEL --data DATA --strategy fsdp2 --ckpt-folder /shared/run
+#
+# The folder must be on storage that all nodes share. The 300 s of notice must cover a step and a save.
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+main_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+
+srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
+    --rdzv-backend c10d --rdzv-endpoint "$main_node:${MAIN_PORT:-29500}" --rdzv-id "$SLURM_JOB_ID" \
+    --signals-to-handle SIGTERM,SIGINT,SIGUSR1 --shutdown-timeout 280 \
+    -m sftlib train "$@" --auto-resume &
+job=$!
+
+# srun passes SIGUSR1 on to every torchrun, and torchrun to its ranks, which finish the step and save.
+trap 'warned=1; kill -USR1 "$job"' USR1 TERM
+while true; do
+    wait "$job"
+    status=$?
+    kill -0 "$job" 2>/dev/null || break  # `wait` also returns when a signal arrives
+done
+
+if [ -n "${warned:-}" ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+    exit 0
+fi
+exit "$status"
