@@ -108,6 +108,8 @@ class CausalLMModule(LightningModule):
     def setup(self, stage: str) -> None:
         self.data.prepare_for(self.source)  # outside any collective, since one rank may encode for a long time
         require_ranks_agree(self)
+        if not self.data.prepared.val:
+            self.trainer.limit_val_batches = 0
         for line in self.data.prepared.summary():
             say(line)
         for warning in self.data.prepared.warnings:

@@ -76,6 +76,10 @@ def _adapted(
     dtype = torch.bfloat16 if is_narrow else torch.float32
     quantization = _four_bits(placement, dtype) if settings.load_in_4bit else None
     network = load_network(source, placement, precision, dtype=dtype, quantization=quantization)
+    for layer in network.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            # Or bitsandbytes repacks the weights at the first validation, for a CPU kernel that has no backward pass.
+            layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
     add_adapter(network, settings, source.adapter, seed, ranks)
     if settings.qat4:
         rounded = rounding.rounded_parameters(network.model)
