@@ -75,7 +75,13 @@ def peak_memory(device: torch.device) -> int:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing large blocks back to the kernel, only to fault them in again for the next pack."""
+    """Stop glibc from handing large blocks back to the kernel, only to fault them in again for the next pack.
+
+    oneDNN also keeps a kernel for each of the last 1,024 shapes. Packs seldom repeat a shape, and those small blocks
+    would split up the heap so that it grew by 300 MB a step. This many still serve all the layers of one pack.
+    """
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "48")
     if platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
         mallopt(trim_threshold, 2**31 - 1)
