@@ -34,7 +34,6 @@ def set_field(config: fdl.Config[Run], path: str, value: Any) -> None:
 
 def find_field(path: str) -> tuple[str, str]:
     places = {f"{group}.{name}": (group, name) for group, settings in GROUPS.items() for name in hints(settings)}
-    places = {path: place for path, place in places.items() if place[1] != "_"}
     bare = {name: (group, name) for group, name in places.values()}
     name = path.replace("-", "_")
     if found := places.get(name) or bare.get(name):
@@ -49,7 +48,7 @@ def build(config: fdl.Config[Run], *, with_extras: bool = True) -> Run:
     """Check every setting and make the run. Group by group, since fiddle would wrap a message in its own."""
     groups = {name: settings(**fdl.ordered_arguments(getattr(config, name))) for name, settings in GROUPS.items()}
     extras = {name: _build_extras(config, name) for name in EXTRAS} if with_extras else {}
-    return Run(**groups, **extras)
+    return Run(**groups | extras)
 
 
 def recorded(config: fdl.Config[Run]) -> fdl.Config[Run]:

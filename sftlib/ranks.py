@@ -52,7 +52,8 @@ class Ranks:
         if self.size == 1:
             return [work()]
         result: Any = None
-        failure = report = None
+        failure: Exception | None = None
+        report: SftlibError | None = None
         try:
             result = work()
         except SftlibError as error:

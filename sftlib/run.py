@@ -16,6 +16,7 @@ from sftlib.checkpoint import layout
 from sftlib.checkpoint.manifest import Manifest
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.console import say
+from sftlib.failures import explaining_machine_failures
 from sftlib.lightning.benchmark import Benchmark
 from sftlib.lightning.datamodule import SFTDataModule
 from sftlib.lightning.metrics_file import MetricsFile
@@ -29,7 +30,6 @@ from sftlib.lightning.stopping import StopOnSignal
 from sftlib.lightning.strategies import make_strategy
 from sftlib.lightning.tracking import TrackWithWandb
 from sftlib.lightning.validation import Validate
-from sftlib.model.failures import explaining_machine_failures
 from sftlib.settings.fields import as_keywords
 from sftlib.settings.run import Run
 

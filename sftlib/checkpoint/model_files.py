@@ -46,7 +46,7 @@ def as_published(model: Any, weights: Tensors) -> Tensors:
 
 def published_rounding(model: Any) -> dict[str, bool]:
     """`rounded_parameters`, by the names in the files."""
-    found = {}
+    found: dict[str, bool] = {}
     for name, transposed in rounded_parameters(model).items():
         empty = torch.empty(model.get_parameter(name).shape, device="meta")
         found |= dict.fromkeys(as_published(model, {name: empty}), transposed)

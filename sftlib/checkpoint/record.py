@@ -44,7 +44,7 @@ class RunRecord:
 
 def flat_config(config: Any) -> dict[str, Any]:
     def flatten(values: dict[str, Any], prefix: str) -> dict[str, Any]:
-        flat = {}
+        flat: dict[str, Any] = {}
         for key, value in values.items():
             if key not in _INCIDENTAL:
                 flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}

@@ -11,7 +11,7 @@ import filelock
 
 from sftlib.checkpoint import atomic, layout
 from sftlib.checkpoint.locate import newest_whole
-from sftlib.checkpoint.manifest import read_verified
+from sftlib.checkpoint.manifest import Damaged, Manifest, read_verified
 from sftlib.console import say, warn
 from sftlib.errors import InputError
 from sftlib.ranks import Ranks
@@ -47,10 +47,13 @@ class RunFolder:
                 folder.rmdir()
 
     def start_at(self, step: int) -> None:
-        """Move later checkpoints out of the way: they are damaged, or belong to a future that this run replaces."""
+        """Move what is later out of the way: it is damaged, or belongs to a future that this run replaces."""
         for parent in (self.path, self.path / layout.CHECKPOINTS):
             atomic.clear_leftovers(parent)
-        for later in (path for number, path in layout.checkpoints(self.path).items() if number > step):
+        steps = {path: number for number, path in layout.checkpoints(self.path).items()}
+        with contextlib.suppress(Damaged):
+            steps[self.path / layout.FINAL] = Manifest.read(self.path / layout.FINAL).step or 0
+        for later in (path for path, number in steps.items() if number > step):
             names = (f"{later.name}.{number}" if number else later.name for number in itertools.count())
             aside = next(path for name in names if not (path := self.path / layout.SET_ASIDE / name).exists())
             aside.parent.mkdir(exist_ok=True)
@@ -63,10 +66,10 @@ class RunFolder:
                 if step not in protected:
                     atomic.remove(path)
 
-    def require_space(self, checkpoint_bytes: int, saves: int, final_bytes: int) -> None:
+    def require_space(self, checkpoint_bytes: int, saves: int, final_bytes: int, keeps_best: bool) -> None:
         """A new checkpoint is whole before an old one goes, so the peak is one more than are kept."""
         keep, existing = self.settings.keep_last, len(layout.checkpoints(self.path))
-        extra = saves if keep == "all" else min(saves, max(1, keep + 1 - existing))
+        extra = saves if keep == "all" else min(saves, max(1, keep + keeps_best + 1 - existing))
         needed, free = extra * checkpoint_bytes + final_bytes, shutil.disk_usage(self.path).free
         if needed > free:
             raise InputError(

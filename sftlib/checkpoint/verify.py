@@ -49,9 +49,10 @@ def load_plain(folder: Path, trust_remote_code: bool = False) -> Any:
     """Load the tokenizer and the model as any user of transformers would. The weights stay memory-mapped."""
     load_tokenizer(str(folder), trust_remote_code=trust_remote_code, offline=True)
     with quietly(), explaining_failures(ModelSettings(str(folder))):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, use_safetensors=True, trust_remote_code=trust_remote_code, output_loading_info=True
         )
+    model, report = loaded
     require_exact_keys(folder, report)
     return model
 

@@ -48,7 +48,7 @@ def add_flags(parser: Any, settings: type[Settings], only: Collection[str] | Non
     for field in dataclasses.fields(settings):
         if not field.metadata["flag"] or (only is not None and field.name not in only):
             continue
-        hint, help = hints(settings)[field.name], field.metadata["help"]
+        hint, help = field.type, field.metadata["help"]
         kinds = alternatives(hint)
         options: dict[str, Any] = {"type": lambda text, hint=hint: from_text(text, hint)}
         if hint is bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from sftlib.cli.flags import add_flags
 from sftlib.console import is_first_rank, printable
+from sftlib.failures import explaining_machine_failures
 from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import hints
 from sftlib.settings.inference import InferenceSettings
@@ -54,7 +55,7 @@ def results_only() -> Iterator[Write]:
             out.flush()
 
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), explaining_machine_failures(is_training=False):
             yield write
     except BrokenPipeError:
         # The reader has seen enough. Python flushes again as it exits, so give that somewhere to go.

@@ -54,7 +54,8 @@ class Progress(Callback):
         if self._bar:
             self._bar.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
 
 
 def clock(seconds: float) -> str:

@@ -37,7 +37,7 @@ def record_of(module: "CausalLMModule") -> RunRecord:
         | {"betas": list(settings.betas), "eps": settings.eps},
         layout={
             "--strategy": strategy.name,
-            "the number of ranks": strategy.world_size,
+            "the number of ranks": strategy.ranks.size,
             "the device": module.device.type,
         },
         choices={f"--{name.replace('_', '-')}": value for name, value in module.choices.items()},

@@ -44,11 +44,12 @@ class SaveAndStop(Callback):
         self._saved_step = (Manifest.read(self.latest).step or 0) if self.latest else 0
         left = min(pl_module.data.steps, self.settings.stop_at_step or pl_module.data.steps) - self._saved_step
         if left > 0:
-            saves = -(-left // (self.settings.save_every or left))
+            validations = left // (self._validation.settings.eval_every or left + 1)  # any may be a new best
+            saves = -(-left // (self.settings.save_every or left)) + min(validations, 1)
             network = pl_module.network
             size = checkpoint_size(network, pl_module.settings.optimizer)
             final = size_of(network.weights()) // (1 if network.adapter else 4 // network.source.dtype.itemsize or 1)
-            pl_module.strategy.ranks.first(lambda: self.folder.require_space(size, saves, final))
+            pl_module.strategy.ranks.first(lambda: self.folder.require_space(size, saves, final, validations > 0))
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         pl_module.strategy.ranks.first(lambda: self.folder.start_at(trainer.global_step))

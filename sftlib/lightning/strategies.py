@@ -67,7 +67,7 @@ class SFTStrategy(Strategy):
     def placement(self) -> Placement:
         return Placement(self.root_device)
 
-    @property
+    @property  # type: ignore[override]  # narrowed on purpose
     def checkpoint_io(self) -> HFCheckpointIO:
         if self._checkpoint_io is None:
             self._checkpoint_io = HFCheckpointIO()

@@ -30,7 +30,7 @@ def settle(settings: ComputeSettings, recorded: dict[str, Any], device: torch.de
         "packing": PACKINGS[0],
     }
     given = {name: value for name in automatic if (value := getattr(settings, name)) not in (None, "auto")}
-    chosen = automatic | recorded | given
+    chosen: dict[str, Any] = automatic | recorded | given
     torch.set_num_threads(chosen["threads"])
     if device.type == "cpu":
         hardware.keep_freed_memory()

@@ -37,8 +37,9 @@ def load_network(
         options["attn_implementation"] = settings.attn_implementation
     if quantization:
         options["quantization_config"] = quantization
+    network = Network(None, source, placement, precision)
     with explaining_failures(settings):
-        network, report = _load(AutoModelForCausalLM, source.name, options, source, placement, precision, vocabulary)
+        report = _load(AutoModelForCausalLM, source.name, options, network, vocabulary)
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"--model {source.name} has no weights for {_some(missing)}, which would start at random; "
@@ -54,7 +55,9 @@ def load_like(network: Network, folder: Path, dtype: torch.dtype, *, own_config:
     options: dict[str, Any] = {"dtype": dtype, "use_safetensors": True, "local_files_only": True}
     if not own_config:
         options["config"] = copy.deepcopy(network.model.config)
-    twin, report = _load(type(network.model), str(folder), options, network.source, network.placement, "fp32", 0)
+    twin = Network(None, network.source, network.placement, "fp32")
+    twin.tensor_plan = network.tensor_plan
+    report = _load(type(network.model), str(folder), options, twin, 0)
     require_exact_keys(folder, report)
     return twin
 
@@ -65,17 +68,9 @@ def require_exact_keys(folder: Path, report: dict[str, Any]) -> None:
             raise InputError(f"{folder} does not fit its model: it has {kind} weights: {_some(keys)}")
 
 
-def _load(
-    model_class: Any,
-    name: str,
-    options: dict[str, Any],
-    source: ModelSource,
-    placement: Placement,
-    precision: Precision,
-    vocabulary: int,
-) -> tuple[Network, dict[str, Any]]:
-    network = Network(None, source, placement, precision)
-
+def _load(model_class: Any, name: str, options: dict[str, Any], network: Network, vocabulary: int) -> dict[str, Any]:
+    """Give the empty `network` its model, and return transformers' report on the weights."""
+    placement = network.placement
     tied: dict[str, str] = {}
     home = torch.device("cpu") if placement.offloaded else placement.device
 
@@ -120,7 +115,8 @@ def _load(
         buffer.data = buffer.data.to(placement.device)
     if placement.sharded:
         sharding.adopt_loaded_weights(network)
-    return network.eval(), report
+    network.eval()
+    return report
 
 
 def _grow_embeddings(model: Any, vocabulary: int) -> None:

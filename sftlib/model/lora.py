@@ -56,7 +56,7 @@ class Adapter:
 
     def load_weights(self, folder: Path) -> None:
         try:
-            report = peft.set_peft_model_state_dict(self.wrapper, load_file(folder / adapter_files.WEIGHTS))
+            report: Any = peft.set_peft_model_state_dict(self.wrapper, load_file(folder / adapter_files.WEIGHTS))
         except SafetensorError as error:
             raise InputError(f"{folder / adapter_files.WEIGHTS} is damaged ({error}); restore it") from error
         except RuntimeError as error:
@@ -173,7 +173,7 @@ def _require_same_shape(settings: LoraSettings, saved: SavedAdapter, adapter: Ad
 
 def _fingerprints(network: Network, is_quantized: bool, ranks: Ranks) -> dict[str, str]:
     """Of the weights as bf16, so that neither the precision nor the sharding matters. 4-bit ones have their own."""
-    found = {}
+    found: dict[str, str] = {}
     for name, tensor in network.weights().items():
         if tensor.dtype.is_floating_point or is_quantized:
             found |= digests({name: tensor.detach().bfloat16() if tensor.is_floating_point() else tensor.data}, ranks)

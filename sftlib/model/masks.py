@@ -22,7 +22,7 @@ def attention_masks(config: Any, sees: Tensor, queries: Tensor, keys: Tensor, dt
     whatever it is given to the scores, so a boolean one would hide nothing.
     """
     config = config.get_text_config()
-    window = getattr(config, "sliding_window", None)
+    window: Any = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
     masks = {}
     for kind in dict.fromkeys(kinds):

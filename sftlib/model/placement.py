@@ -95,13 +95,14 @@ def add_up_shards(partial: Tensor, like: Tensor) -> Tensor:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, sharing its memory."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
     """All of a tensor. For a sharded one, every rank must call this."""
-    tensor = tensor.detach()
-    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+    tensor = tensor.detach().to(tensor.device_mesh.device_type) if isinstance(tensor, DTensor) else tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def copies(tensor: Tensor, world_size: int) -> int:

@@ -20,8 +20,8 @@ from sftlib.data.example import TokenSequence
 from sftlib.data.packing import Packer
 from sftlib.data.tree import Pack
 from sftlib.errors import InputError
+from sftlib.failures import is_machine_failure
 from sftlib.model import masks
-from sftlib.model.failures import is_machine_failure
 from sftlib.model.loading import quietly
 from sftlib.model.loss import dense_masks, logits_at, model_inputs, summed_loss
 from sftlib.model.network import Network

@@ -17,7 +17,13 @@ _WHOLE_HEADS = {"colwise": "colwise_gather_output", "rowwise": "rowwise_split_in
 
 
 def split_model(network: Network, keep_vocabulary_whole: bool) -> None:
-    """Split the still empty model's layers over the placement's tensor ranks."""
+    """Split the still empty model's layers over the placement's tensor ranks, by the network's plan if it has one."""
+    network.tensor_plan = network.tensor_plan or _plan(network, keep_vocabulary_whole)
+    applied = {name: style for name, style in network.tensor_plan.items() if style != PARTIAL_GRADIENT}
+    apply_tensor_parallelism(network.model, network.placement.tensor_mesh, applied)
+
+
+def _plan(network: Network, keep_vocabulary_whole: bool) -> dict[str, str]:
     model, placement = network.model, network.placement
     config, ranks = model.config.get_text_config(), placement.tensor_ranks
     plan = model._expand_parallel_plan(model.tp_plan or {})
@@ -42,9 +48,7 @@ def split_model(network: Network, keep_vocabulary_whole: bool) -> None:
             "so every rank computes all heads; their weights are still split."
         )
         plan = _with_whole_heads(plan)
-    network.tensor_plan = plan
-    applied = {name: style for name, style in plan.items() if style != PARTIAL_GRADIENT}
-    apply_tensor_parallelism(model, placement.tensor_mesh, applied)
+    return plan
 
 
 def fit_adapter(network: Network, name: str, layer: Any) -> None:

@@ -87,9 +87,9 @@ def _convert(value: Any, hint: Any) -> Any:
     raise TypeError
 
 
-@functools.cache
 def hints(settings: type) -> dict[str, Any]:
-    return typing.get_type_hints(settings)
+    """Each field's type, by name."""
+    return {field.name: field.type for field in dataclasses.fields(settings)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            name, value, hint = flag_name(field), getattr(self, field.name), hints(type(self))[field.name]
+            name, value, hint = flag_name(field), getattr(self, field.name), field.type
             try:
                 value = _convert(value, hint)
             except TypeError:

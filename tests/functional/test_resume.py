@@ -185,6 +185,16 @@ def test_a_run_is_never_overwritten_and_a_resume_never_starts_afresh(again, stop
     assert not (tmp_path / "new").exists()
 
 
+def test_going_back_to_an_earlier_step_sets_the_later_work_aside(again, tmp_path):
+    run = tmp_path / "run"
+    again("--auto-resume", "--keep-last", "all").succeeded()
+    finished = shutil.copytree(run / "final", tmp_path / "finished")
+    again("--resume", runs.checkpoint(run, 2), "--lr", 0.1, "--stop-at-step", 3).succeeded()
+    assert sorted(path.name for path in (run / "set-aside").iterdir()) == ["final", "step-000003", "step-000006"]
+    assert runs.saved_steps(run) == [2, 3] and len(runs.losses(run)) == 3
+    runs.assert_identical(run / "set-aside/final", finished)
+
+
 def test_a_checkpoint_of_format_version_1_still_resumes(tmp_path):
     checkpoint = FIXTURE / "step-000002"
     assert json.loads((checkpoint / "manifest.json").read_text())["format_version"] == 1

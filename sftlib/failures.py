@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from sftlib.errors import RankError
 
 _LOST_PEER = re.compile(
@@ -18,7 +16,7 @@ def is_machine_failure(error: BaseException) -> bool:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    return type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error)
 
 
 @contextmanager
