@@ -1,4 +1,4 @@
-"""Planning and packing a step for many ranks, simulated in one process: one rank's time, and the balance of the load."""
+"""Planning and packing a step for many ranks, simulated in one process: the time it takes, and the balance."""
 
 import argparse
 import statistics

@@ -118,6 +118,9 @@ class _Training:
             say(f"Folder: {self.folder.path}" + (f", resuming from {checkpoint}" if checkpoint else ""))
             trainer.loggers = self._loggers()
             trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint)
+        except SystemExit as end:
+            # Lightning turns a Ctrl-C before training starts into status 1.
+            raise (end.__context__ if isinstance(end.__context__, KeyboardInterrupt) else end) from None
         finally:
             self.folder.release()
         for line in self._summary(trainer.global_step):
@@ -140,10 +143,11 @@ class _Training:
         if step == self.data.steps and not self.stopping.agreed:
             return [*lines, f"Finished at step {step}. The model is in {self.folder.path / layout.FINAL}"]
         cause = f" by {signal.Signals(self.stopping.agreed).name}" if self.stopping.agreed else ""
+        spent = {"--stop-at-step": self.run.output.stop_at_step, "--resume": self.run.output.resume}
         saved = f" and saved in {self.saving.latest}" if self.saving.latest else ""
         return [
             *lines,
             f"Stopped{cause} at step {step} of {self.data.steps}{saved}.",
             f"To go on, run the same command with --ckpt-folder {self.folder.path} --auto-resume"
-            + (", and no --stop-at-step" if self.run.output.stop_at_step else ""),
+            + "".join(f", and no {flag}" for flag, is_given in spent.items() if is_given),
         ]

@@ -29,15 +29,19 @@ class Conversion:
     dtype: torch.dtype | None = None
     keep_in_fp32: list[str] = field(default_factory=list)
     rounded: dict[str, bool] = field(default_factory=dict)  # to put on the 4-bit grid, and whether it is transposed
+    is_on_grid: bool = False  # already
 
     @classmethod
     def of(cls, checkpoint: Path) -> "Conversion":
-        """To the base model's dtype."""
+        """From a checkpoint, to the base model's dtype. From a model folder, none."""
+        if not layout.is_checkpoint(checkpoint):
+            has_manifest = (checkpoint / layout.MANIFEST).exists()
+            return cls(is_on_grid=has_manifest and Manifest.read(checkpoint).run.get("on_grid", False))
         settings = yaml.safe_load((checkpoint / layout.MODEL_SETTINGS).read_text())
         return cls(getattr(torch, settings["base_dtype"]), settings["keep_in_fp32"], settings["rounded"])
 
     def to(self, dtype: torch.dtype | None) -> "Conversion":
-        if self.rounded and dtype == torch.bfloat16:
+        if (self.rounded or self.is_on_grid) and dtype == torch.bfloat16:
             raise InputError(
                 "bf16 cannot hold the 4-bit grid that this model was trained for; use --dtype fp16 or fp32"
             )
@@ -102,7 +106,8 @@ def export(
         return seal(folder, [_convert(path, folder, conversion) for path in own])
 
     def publish() -> Files:
-        Manifest(kind="export", step=step, files=files).write(folder)
+        on_grid = bool(conversion.rounded) or conversion.is_on_grid
+        Manifest(kind="export", step=step, run={"on_grid": on_grid}, files=files).write(folder)
         atomic.publish(output)
         return {}
 

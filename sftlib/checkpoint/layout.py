@@ -42,5 +42,11 @@ def is_checkpoint(path: Path) -> bool:
     return any((path / name).exists() for name in (WEIGHTS, ADAPTER, TRAINER))
 
 
+def enclosing_checkpoint(path: Path) -> Path:
+    """The checkpoint if `path` is its weights' folder, and else `path`."""
+    is_inside = path.resolve().name in (WEIGHTS, ADAPTER) and (path.resolve().parent / TRAINER).exists()
+    return path.resolve().parent if is_inside else path
+
+
 def weights_of(checkpoint: Path) -> Path:
     return checkpoint / (ADAPTER if (checkpoint / ADAPTER).exists() else WEIGHTS)

@@ -52,6 +52,7 @@ def latest_of(run: Path) -> Path:
 
 def exportable(path: Path) -> Path:
     """The checked folder to export from. For a run that is its newest checkpoint, which has the fp32 weights."""
+    path = layout.enclosing_checkpoint(path)
     if layout.is_run(path):
         return newest_whole(path) or latest_of(path)
     if layout.is_checkpoint(path) or (path / layout.MANIFEST).exists():

@@ -16,6 +16,8 @@ from sftlib.ranks import Ranks
 
 FORMAT_VERSION = 1
 
+MODEL_CARD = "README.md"  # its owner's to edit, so a change to it is no damage
+
 Files = dict[str, dict[str, Any]]  # by path within the folder: size and xxh3_128
 
 
@@ -29,7 +31,7 @@ class Manifest:
     written_by: str = f"sftlib {__version__}"
     kind: Literal["checkpoint", "export"]
     step: int | None
-    run: dict[str, Any] = field(default_factory=dict)  # a RunRecord, for a checkpoint
+    run: dict[str, Any] = field(default_factory=dict)  # a checkpoint's RunRecord; for an export, `on_grid`
     files: Files = field(default_factory=dict)
     tensors: dict[str, dict[str, str]] = field(default_factory=dict)  # digests of the "weights" and the "optimizer"
 
@@ -73,9 +75,25 @@ def seal(folder: Path, paths: Iterable[Path]) -> Files:
 def read_verified(folder: Path, ranks: Ranks = Ranks()) -> Manifest:
     """The manifest, once every file is found to be as written. Each file is read by one rank."""
     manifest = ranks.each(lambda: Manifest.read(folder))[0]
-    largest_first = sorted(manifest.files.items(), key=lambda item: -item[1]["size"])
+    checked = [(name, entry) for name, entry in manifest.files.items() if name != MODEL_CARD]
+    largest_first = sorted(checked, key=lambda item: -item[1]["size"])
     ranks.each(lambda: _check(folder, dict(largest_first[ranks.rank :: ranks.size])))
     return manifest
+
+
+def has_foreign_work(folder: Path) -> bool:
+    """Whether a file has been added or edited since it was written. Weights are judged by their size alone."""
+    try:
+        files = Manifest.read(folder).files
+    except Damaged:
+        return folder.exists()
+    for path in (path for path in folder.rglob("*") if path.is_file() and path != folder / layout.MANIFEST):
+        entry = files.get(path.relative_to(folder).as_posix())
+        if entry is None or entry["size"] != path.stat().st_size:
+            return True
+        if path.suffix != ".safetensors" and entry["xxh3_128"] != _checksum(path):
+            return True
+    return False
 
 
 def _check(folder: Path, files: Files) -> None:

@@ -11,7 +11,7 @@ import filelock
 
 from sftlib.checkpoint import atomic, layout
 from sftlib.checkpoint.locate import newest_whole
-from sftlib.checkpoint.manifest import Damaged, Manifest, read_verified
+from sftlib.checkpoint.manifest import Damaged, Manifest, has_foreign_work, read_verified
 from sftlib.console import say, warn
 from sftlib.errors import InputError
 from sftlib.ranks import Ranks
@@ -54,11 +54,19 @@ class RunFolder:
         with contextlib.suppress(Damaged):
             steps[self.path / layout.FINAL] = Manifest.read(self.path / layout.FINAL).step or 0
         for later in (path for path, number in steps.items() if number > step):
-            names = (f"{later.name}.{number}" if number else later.name for number in itertools.count())
-            aside = next(path for name in names if not (path := self.path / layout.SET_ASIDE / name).exists())
-            aside.parent.mkdir(exist_ok=True)
-            later.rename(aside)
-            warn(f"the run goes on from step {step}, so {later.name} was moved to {aside}; delete it when you like")
+            self._set_aside(later, f"the run goes on from step {step}")
+
+    def spare_final(self) -> None:
+        """Before `final/` is replaced: what someone has put or changed there must not go with it."""
+        if has_foreign_work(self.path / layout.FINAL):
+            self._set_aside(self.path / layout.FINAL, "it was changed after it was written, and a new one is due")
+
+    def _set_aside(self, folder: Path, reason: str) -> None:
+        names = (f"{folder.name}.{number}" if number else folder.name for number in itertools.count())
+        aside = next(path for name in names if not (path := self.path / layout.SET_ASIDE / name).exists())
+        aside.parent.mkdir(exist_ok=True)
+        folder.rename(aside)
+        warn(f"{folder.name} was moved to {aside}, as {reason}; delete it when you like")
 
     def prune(self, protected: Collection[int] = ()) -> None:
         if self.settings.keep_last != "all":
@@ -80,6 +88,8 @@ class RunFolder:
     def _acquire(self) -> Path:
         given = self.settings.ckpt_folder
         self.path = path = Path(given).expanduser() if given else Path("runs", time.strftime("%Y%m%d-%H%M%S"))
+        if layout.is_checkpoint(path) or any((path / name).exists() for name in ("config.json", "adapter_config.json")):
+            raise InputError(f"--ckpt-folder {path} holds a model or a checkpoint; choose a new folder for the run")
         try:
             for number in itertools.count(2):
                 self._made = list(itertools.takewhile(lambda folder: not folder.exists(), [path, *path.parents]))

@@ -52,7 +52,5 @@ def run(arguments: argparse.Namespace) -> None:
         with merged(find_model(replace(settings, model=str(weights))), output) as (folder, conversion):
             export(folder, output, conversion.to(dtype), check)
     else:
-        export(
-            source, output, (Conversion.of(source) if layout.is_checkpoint(source) else Conversion()).to(dtype), check
-        )
+        export(source, output, Conversion.of(source).to(dtype), check)
     say(f"Exported {source} to {arguments.output}, and checked it by loading it.")

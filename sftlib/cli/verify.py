@@ -16,9 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    path, folders = arguments.path, [arguments.path]
+    path = layout.enclosing_checkpoint(arguments.path)
+    folders = [path]
     if not path.is_dir():
         raise InputError(f"{path} is not a folder; give a checkpoint, an export or a run's folder")
+    if (path / "config.json").exists() and not (path / layout.MANIFEST).exists():
+        raise InputError(
+            f"{path} has no {layout.MANIFEST} to check it against; `sftlib export` writes a model with one"
+        )
     if layout.is_run(path):
         folders = [*layout.checkpoints(path).values(), *path.glob(layout.FINAL)]
         if not folders:

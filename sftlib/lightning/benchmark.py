@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from lightning.pytorch import Callback, Trainer
 from sftlib.checkpoint.state import checkpoint_size
 from sftlib.console import say
 from sftlib.data.corpus import Corpus
+from sftlib.data.tree import tree_size
 from sftlib.evaluation.answers import ask
 from sftlib.evaluation.generation import Generator
 from sftlib.evaluation.loss import mean_loss
@@ -20,7 +21,7 @@ from sftlib.lightning.validation import Validate
 
 WARM_STEPS, TIMED_STEPS = 3, 5  # the first steps also allocate memory and choose kernels
 STEPS_SIZED = 200  # steps that are packed, but not run, to learn how large the run's steps are
-EXAMPLES_TIMED = 64  # of the validation data, for each rank
+EXAMPLES_TIMED = 48  # of the validation data, for each rank
 
 
 class Benchmark(Callback):
@@ -29,11 +30,12 @@ class Benchmark(Callback):
     def __init__(self, validation: Validate, started: float) -> None:
         self.validation, self.started = validation, started
         self.rows: list[dict[str, Any]] = []
-        self._start_up = 0.0
+        self._start_up = self._first_validation = 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.validation.choose_questions(pl_module.data)
         self._start_up = time.monotonic() - self.started
+        self._first_validation = self._validation_seconds(pl_module)  # the slowest: an untuned model seldom stops
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         self.rows.append(pl_module.last_metrics)
@@ -46,7 +48,8 @@ class Benchmark(Callback):
         left = np.unique(np.linspace(len(self.rows), pl_module.data.steps, STEPS_SIZED, endpoint=False).astype(int))
         mean_load = statistics.mean(_load(pl_module, step) for step in left.tolist())
         training = sum(row["seconds"] for row in self.rows) + pace * mean_load * (pl_module.data.steps - len(self.rows))
-        validating = self._validation_seconds(pl_module)
+        later = math.ceil(pl_module.data.steps / (self.validation.settings.eval_every or pl_module.data.steps))
+        validating = self._first_validation + later * self._validation_seconds(pl_module)
         say(
             f"Speed: {sum(row['tokens'] for row in timed) / seconds:,.0f} tokens a second "
             f"({sum(row['examples'] for row in timed) / seconds:,.1f} examples), over {len(timed)} steps\n"
@@ -58,19 +61,25 @@ class Benchmark(Callback):
         )
 
     def _validation_seconds(self, module: Any) -> float:
+        """Of one validation with the weights as they are now, scaled up from a part of it."""
         data, validation, ranks = module.data, self.validation, module.strategy.ranks
         corpus: Corpus | None = data.prepared.val
         if not corpus:
             return 0.0
         count = EXAMPLES_TIMED * module.network.placement.data_ranks
         some = np.argsort(corpus.groups, kind="stable")[:count]
-        share = corpus.lengths[some].sum() / corpus.lengths.sum()
-        once = _timed(lambda: mean_loss(module.network, corpus, module.packer, ranks, some)) / share
+        share = _size(corpus, some) / _size(corpus, range(len(corpus)))
+        seconds = _timed(lambda: mean_loss(module.network, corpus, module.packer, ranks, some)) / share
         if questions := validation.questions:
             generator = Generator(module.network, data.encoder, module.packer, ranks)
-            share = sum(len(q.prompt_ids) for q in questions[:count]) / sum(len(q.prompt_ids) for q in questions)
-            once += _timed(lambda: ask(generator, questions[:count], validation.max_new_tokens)) / share
-        return once * (1 + math.ceil(data.steps / (validation.settings.eval_every or data.steps)))
+            ask(generator, questions[:1], 1)  # its probe runs once in a whole run
+            asked = questions[:count]
+            seconds += _timed(lambda: ask(generator, asked, validation.max_new_tokens)) * len(questions) / len(asked)
+        return seconds
+
+
+def _size(corpus: Corpus, examples: Iterable[int]) -> int:
+    return tree_size(sequence for example in examples for sequence in corpus.sequences(example))
 
 
 def _load(module: Any, step: int) -> int:

@@ -5,7 +5,7 @@ import time
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -23,7 +23,7 @@ from sftlib.lightning.datamodule import SFTDataModule, Step
 from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback
 from sftlib.lightning.run_record import record_of, require_ranks_agree
 from sftlib.lightning.strategies import SFTStrategy
-from sftlib.lightning.trainer_check import check_trainer
+from sftlib.lightning.trainer_check import adopt_trainer
 from sftlib.model import assembly, choices
 from sftlib.model.gradients import Gradients
 from sftlib.model.hardware import peak_memory
@@ -69,6 +69,11 @@ class CausalLMModule(LightningModule):
         self._saved: RunRecord | None = None
         self._packer: Packer | None = None
 
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, **settings: Any) -> Self:  # type: ignore[override]
+        """A module that starts from the checkpoint's weights. To resume its run, pass `ckpt_path` to `fit`."""
+        return cls(checkpoint_path, **settings)
+
     @cached_property
     def source(self) -> ModelSource:
         return find_model(part_of(self.settings, ModelSettings), self.settings.init_adapter)
@@ -101,7 +106,7 @@ class CausalLMModule(LightningModule):
         return self._packer
 
     def configure_callbacks(self) -> list[Callback]:
-        check_trainer(self.trainer)  # here, as Lightning's own checks come next and would not name the replacement
+        adopt_trainer(self.trainer)  # here, as Lightning's own checks come next and would not name the replacement
         has_check = any(isinstance(callback, ValidateCheckpointRestoreCallback) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
         return [] if has_check else [ValidateCheckpointRestoreCallback()]
 
@@ -129,6 +134,8 @@ class CausalLMModule(LightningModule):
         if self.settings.show_layout:
             say(describe_layout(self.network, self.strategy.ranks))
         _ = self.packer
+        if self.schedule.warmup_steps > self.data.steps:
+            warn(f"--warmup-steps {self.schedule.warmup_steps} outlasts the run's {self.data.steps} steps")
         self.train()  # `from_pretrained` leaves a model in eval mode, and so would Lightning
         if self._saved and (changes := record_of(self).changes_since(self._saved)):
             say(f"Changed since the checkpoint: {'; '.join(changes)}.")
@@ -144,6 +151,7 @@ class CausalLMModule(LightningModule):
         rate = self._scheduler.get_last_lr()[0]
         self.optimizers().step()  # type: ignore[union-attr]  # even with no gradients, as it drives `global_step`
         self._scheduler.step()
+        self._gradients.drop()  # which makes room for a validation or a save
         self.record(
             loss=measured.loss,
             grad_norm=measured.grad_norm,
@@ -158,12 +166,10 @@ class CausalLMModule(LightningModule):
         )
         self._count_skipped(not measured.is_finite)
 
-    def on_train_epoch_end(self) -> None:
-        self.trainer.should_stop = True  # the DataModule's one epoch is the whole run
-        self.trainer.fit_loop.min_epochs = self.trainer.fit_loop.epoch_loop.min_steps = 0
-
     def validation_step(self, corpus: Corpus) -> None:
-        self.record(val_loss=mean_loss(self.network, corpus, self.packer, self.strategy.ranks))
+        loss = mean_loss(self.network, corpus, self.packer, self.strategy.ranks)
+        self.record(val_loss=loss)
+        self.log("val_loss", loss, logger=False, batch_size=1, sync_dist=True)  # which `Trainer.validate` returns
 
     def record(self, **metrics: Any) -> None:
         """A row for every logger, against the optimizer step, and numbers for callbacks that monitor one."""

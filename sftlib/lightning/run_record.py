@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from sftlib.checkpoint.record import RunRecord, fingerprint, flat_config
 from sftlib.data import plan
+from sftlib.data.corpus import Corpus
 from sftlib.errors import InputError
 from sftlib.ranks import Ranks
 from sftlib.settings.fields import as_keywords, as_plain
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 def record_of(module: "CausalLMModule") -> RunRecord:
     data, settings, strategy = module.data, module.settings, module.strategy
-    corpus, step = data.prepared.train, module.trainer.global_step
+    adapter, step = module.network.adapter, module.trainer.global_step
     schedule = {key.replace("_", "-"): value for key, value in asdict(module.schedule).items()}
     return RunRecord(
         identity={
@@ -25,15 +26,18 @@ def record_of(module: "CausalLMModule") -> RunRecord:
             "--shuffle": data.settings.shuffle,
             "group_size": data.settings.group_size,
             "the step plan's version": plan.VERSION,
-            "the training data": f"{len(corpus):,} examples with fingerprint {corpus.fingerprint[:16]}",
+            "the training data": _described(data.prepared.train),
             "--optimizer": settings.optimizer,
+            "--qat4": settings.qat4,
             "--load-in-4bit": settings.load_in_4bit,
-            **_adapter_identity(module.network.adapter),
+            **_adapter_identity(adapter),
         },
         model_config=flat_config(module.model.config),
         tuning={"the number of steps": schedule.pop("steps"), "min_lr": schedule.pop("min-lr")}
         | {f"--{key}": value for key, value in schedule.items()}
-        | {"--weight-decay": settings.weight_decay, "--grad-clip": settings.grad_clip, "--qat4": settings.qat4}
+        | {"--weight-decay": settings.weight_decay, "--grad-clip": settings.grad_clip}
+        | {"--lora-dropout": adapter.config.lora_dropout if adapter else 0.0}
+        | {"the validation data": _described(data.prepared.val)}
         | {"betas": list(settings.betas), "eps": settings.eps},
         layout={
             "--strategy": strategy.name,
@@ -68,6 +72,10 @@ def require_same_on_all(own: dict[str, Any], ranks: Ranks) -> None:
                 f"the ranks disagree: {name} is {first[name]} on rank 0 and {theirs.get(name)} on rank {rank}; "
                 "start every node with the same command, model and data"
             )
+
+
+def _described(corpus: Corpus | None) -> str:
+    return f"{len(corpus):,} examples with fingerprint {corpus.fingerprint[:16]}" if corpus else "none"
 
 
 def _adapter_identity(adapter: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Decide when to save and when to stop, and export the finished model."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +15,7 @@ from sftlib.checkpoint.manifest import Damaged, Manifest, read_verified
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.checkpoint.shards import size_of
 from sftlib.checkpoint.state import checkpoint_size
+from sftlib.errors import SftlibError
 from sftlib.lightning.metrics_file import MetricsFile
 from sftlib.lightning.stopping import StopOnSignal
 from sftlib.lightning.validation import Validate
@@ -99,10 +101,16 @@ class SaveAndStop(Callback):
     def _export(self, module: Any) -> None:
         assert self.latest is not None
         ranks, final = module.strategy.ranks, self.folder.path / layout.FINAL
+        rows = [row for row in self._validation.rows if row["step"] == module.global_step]
+        if not math.isfinite(rows[-1]["val_loss"]) if rows else module.skipped_in_a_row > 1:
+            raise SftlibError(
+                "the run ended with a model whose loss is not finite, so it was not exported; train with a lower --lr"
+            )
         if self.latest == self.folder.resume_from:  # nothing was trained, so a whole export of this step stands
             try:
                 if read_verified(final, ranks).step == module.global_step:
                     return
             except Damaged:
                 pass
+        ranks.first(self.folder.spare_final)
         export_final(self.latest, final, module.network, ranks, ranks.first(lambda: self._extras(module)))

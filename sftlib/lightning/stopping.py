@@ -1,5 +1,6 @@
 """Hear a request to stop on any one rank, and let all ranks agree on it between steps."""
 
+import os
 import signal
 import threading
 from typing import Any
@@ -34,4 +35,12 @@ class StopOnSignal(Callback):
     def _receive(self, number: int, _frame: Any) -> None:
         self._received = self._received or number
         if number == signal.SIGINT:
-            signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C ends the process at once
+            signal.signal(number, _end_at_once)
+
+
+def _end_at_once(number: int, _frame: Any) -> None:
+    """For a second Ctrl-C."""
+    if os.isatty(1):
+        os.write(1, b"\x1b[?25h\n")  # show the cursor, which the progress bar hid
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)

@@ -1,6 +1,7 @@
 """Refuse a Trainer whose settings would silently change what a step is."""
 
 from typing import Any
+from weakref import WeakSet
 
 from lightning.pytorch import Trainer
 
@@ -12,7 +13,17 @@ from sftlib.lightning.strategies import SFTStrategy
 LIGHTNINGS_DEFAULT_EPOCHS = 1000
 
 
-def check_trainer(trainer: Trainer) -> None:
+_adopted: WeakSet[Trainer] = WeakSet()
+
+
+def adopt_trainer(trainer: Trainer) -> None:
+    """Check the Trainer, and limit it to one epoch, as the DataModule's one epoch is the whole run."""
+    _check(trainer)
+    trainer.fit_loop.max_epochs = 1
+    _adopted.add(trainer)
+
+
+def _check(trainer: Trainer) -> None:
     data, strategy = getattr(trainer, "datamodule", None), trainer.strategy
     if not isinstance(data, SFTDataModule):
         raise InputError("CausalLMModule needs its steps from an SFTDataModule; pass datamodule=SFTDataModule(...)")
@@ -20,9 +31,10 @@ def check_trainer(trainer: Trainer) -> None:
         raise InputError(f"CausalLMModule cannot run under {type(strategy).__name__}; pass strategy=make_strategy(...)")
     asked: Any = trainer._accelerator_connector._devices_flag  # the Trainer ignores it for a strategy that has devices
     epochs_agree = trainer.max_epochs == data.settings.epochs and data.settings.max_steps is None
+    is_ours = trainer in _adopted or bool(getattr(trainer, "fast_dev_run", False))
     conflicts = {
         f"max_epochs={trainer.max_epochs}": (
-            trainer.max_epochs not in (None, -1, LIGHTNINGS_DEFAULT_EPOCHS) and not epochs_agree,
+            trainer.max_epochs not in (None, -1, LIGHTNINGS_DEFAULT_EPOCHS) and not epochs_agree and not is_ours,
             "SFTDataModule(epochs=...) or SFTDataModule(max_steps=...)",
         ),
         f"gradient_clip_val={trainer.gradient_clip_val}": (

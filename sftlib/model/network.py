@@ -74,7 +74,8 @@ class Network(nn.Module):
         """Dropout and gradients off. Afterwards the model is as it was, even if a forward pass failed."""
         was_training = self.training
         self.eval()
-        with torch.no_grad(), self.frozen_weights():
+        # Lightning's `validate` is in inference mode, where the probe could take no gradient and FSDP cannot gather.
+        with torch.inference_mode(False), torch.no_grad(), self.frozen_weights():
             try:
                 yield
             finally:
@@ -89,7 +90,7 @@ class Network(nn.Module):
                 f"{type(self.model).__name__} does not support --activation-checkpointing; "
                 "lower --micro-batch-tokens instead"
             )
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.activation_checkpointing_enable({"use_reentrant": False})
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}

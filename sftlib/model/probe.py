@@ -54,7 +54,7 @@ def choose_packing(
 
     network.head_use = "whole"
     if failure := failure_of(probe.causality):
-        raise InputError(f"--model {network.source.name} cannot be trained as a causal language model: {failure}")
+        raise InputError(f"--model {network.source.name} cannot be used as a causal language model: {failure}")
     for network.head_use in ("chunked", "targets", "whole"):
         if network.head_use == "whole" or (head_failure := failure_of(probe.loss)) is None:
             break
@@ -96,6 +96,8 @@ class _Probe:
         ids = self._sequence(0, SHORT).input_ids
         early = (np.arange(len(ids)) > 0) & (np.arange(len(ids)) <= len(ids) // 2)
         pack = tree.alone(TokenSequence(ids, early))
+        if self._logits(pack).isnan().any():
+            return "its outputs are not numbers, as after a run that diverged"
         if not self._reached(pack)[len(ids) // 2 :].any():
             return None
         # A recurrent layer's backward pass may leave rounding where it should leave zeros, so look at the output too.

@@ -178,7 +178,8 @@ def test_a_qat_export_is_on_the_grid_and_is_the_model_that_validation_saw(tmp_pa
     flags, run, out = [*runs.tiny_run(tmp_path, name), *as_flags(OPTIONS[option])], tmp_path / "run", tmp_path / "out"
     sftlib("train", *flags, "--ckpt-folder", run).succeeded()
     sftlib("export", run, "--output", out).succeeded()
-    sftlib("export", run, "--output", tmp_path / "bf16", "--dtype", "bf16").refused("bf16 cannot hold")
+    for source in (run, out):
+        sftlib("export", source, "--output", tmp_path / "bf16", "--dtype", "bf16").refused("bf16 cannot hold")
 
     for key, tensor in runs.tensors(out).items():
         assert tensor.dtype == torch.float16

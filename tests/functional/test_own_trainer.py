@@ -166,3 +166,17 @@ def test_the_manuals_example_runs_on_two_ranks(model, tmp_path):
     run_ranks(run_snippet, code.replace("HuggingFaceTB/SmolLM2-135M", model), tmp_path, ranks=2).succeeded()
     trained = reference.load(tmp_path / "checkpoints/last/hf_weights")
     assert not torch.equal(trained.lm_head.weight, reference.load(model).lm_head.weight)
+
+
+def validated(folder, strategy):
+    trainer = lightning.Trainer(strategy=sftlib.make_strategy(strategy, accelerator="cpu"), **QUIET)
+    module = sftlib.CausalLMModule.load_from_checkpoint(folder, precision="fp32")
+    return trainer.validate(module, datamodule=sftlib.SFTDataModule(ROWS[3:], val_data=ROWS[:3]))
+
+
+@pytest.mark.parametrize(("strategy", "ranks"), [("single", 1), ("fsdp2", 2)])
+def test_validate_returns_the_loss_of_a_loaded_checkpoint(model, tmp_path, strategy, ranks):
+    fit(model, ROWS, module={"lr": 1e-2}, fast_dev_run=True)[0].trainer.save_checkpoint(tmp_path / "saved")
+    expected = reference.plain_loss(reference.load(tmp_path / "saved/hf_weights"), STEP[:3]).item()
+    found = run_ranks(validated, tmp_path / "saved", strategy, ranks=ranks).succeeded().values[0]
+    assert found == [{"val_loss": pytest.approx(expected, rel=1e-5)}]

@@ -44,7 +44,8 @@ def test_the_slurm_script_forwards_the_warning_waits_for_the_save_and_requeues(t
     """With stand-ins for srun and scontrol, and the real torchrun."""
     stand_ins = {
         "srun": 'exec "$@"',
-        "scontrol": f'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" $(ls {tmp_path}/run/checkpoints) > {tmp_path}/requeued; fi',
+        "scontrol": '[ "$1" = show ] && exec echo 127.0.0.1\n'
+        f'echo "$@" $(ls {tmp_path}/run/checkpoints) > {tmp_path}/requeued',
     }
     for name, script in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")

@@ -203,3 +203,23 @@ def test_a_checkpoint_of_format_version_1_still_resumes(tmp_path):
     sftlib("train", *flags, "--resume", checkpoint, "--ckpt-folder", tmp_path).succeeded()
     unbroken = json.loads((FIXTURE / "losses.json").read_text())
     assert runs.losses(tmp_path) == pytest.approx(unbroken[2:], abs=1e-5)
+
+
+def test_what_a_user_has_put_in_final_is_never_lost(again, tmp_path):
+    final = tmp_path / "run/final"
+    again("--auto-resume").succeeded()
+    (final / "README.md").write_text("mine")
+    sftlib("verify", final).succeeded()
+    again("--auto-resume").succeeded()
+    assert (final / "README.md").read_text() == "mine"
+    assert "set-aside" in again("--auto-resume", "--max-steps", 7).succeeded().err
+    assert (tmp_path / "run/set-aside/final/README.md").read_text() == "mine"
+    assert "set-aside" not in again("--auto-resume", "--max-steps", 8).succeeded().err
+    again("--ckpt-folder", final).refused("holds a model")
+
+
+def test_other_validation_data_is_announced_and_restarts_the_choice_of_the_best(again, tmp_path):
+    again("--auto-resume", "--eval-every", 1, "--stop-at-step", 4).succeeded()
+    harder = [{"input_ids": list(range(n, n + 30)), "labels": list(range(n, n + 30))} for n in range(3)]
+    out = again("--auto-resume", "--val-data", tiny.save_rows(tmp_path / "harder.jsonl", harder)).succeeded().out
+    assert "the validation data was 5 examples" in out and "Best by loss: step 6" in out

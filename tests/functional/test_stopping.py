@@ -154,3 +154,9 @@ def test_three_such_steps_in_a_row_stop_the_run_and_keep_the_last_good_checkpoin
     sftlib("train", *flags, ranks=2, before=partial(poison, [3, 4, 5])).refused("3 steps in a row", status=1)
     assert runs.saved_steps(tmp_path) == [2]
     sftlib("verify", tmp_path).succeeded()
+
+
+def test_a_run_that_ends_diverged_is_no_success(unbroken, tmp_path):
+    flags = [*unbroken[0], "--max-steps", 3, "--lr", 1e30, "--ckpt-folder", tmp_path]
+    sftlib("train", *flags).refused("not finite", "lower --lr", status=1)
+    assert not (tmp_path / "final").exists()
