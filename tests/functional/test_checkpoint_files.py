@@ -4,7 +4,6 @@ import json
 import os
 import resource
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -69,7 +68,13 @@ def test_a_large_model_is_written_as_standard_shards_by_several_ranks(tmp_path, 
 def hold_the_first_save_until_two_steps_later():
     release, write, training_step = threading.Event(), shards.Shard.write, CausalLMModule.training_step
     shards.Shard.write = lambda self, folder: release.wait(100) and write(self, folder)
-    CausalLMModule.training_step = lambda self, step: training_step(self, step) or (step.number == 3 and release.set())
+
+    def releasing(self, step):
+        training_step(self, step)
+        if step.number == 3:
+            release.set()
+
+    CausalLMModule.training_step = releasing
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_alter_it(finished, tmp_path):
@@ -87,7 +92,6 @@ def disk_fills_up(rank, step):
 
     def limited(self, folder):
         if os.environ["RANK"] == str(rank) and f"step-{step:06d}" in folder.name:
-            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
         return write(self, folder)
 
