@@ -1,6 +1,7 @@
 """The page that `sftlib data` shows. The data's text goes through `printable` into `Text`, so it is never markup."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,11 +61,19 @@ def _marked(sequence: TokenSequence, tokenizer: Any, marks: tuple[str, str], ful
         hidden = len(span) - 2 * SHOWN_CHARACTERS
         if hidden > SHOWN_CHARACTERS and not full:
             span = f"{span[:SHOWN_CHARACTERS]} (... {hidden:,} characters not shown ...) {span[-SHOWN_CHARACTERS:]}"
+        span = _without_marks(printable(span), marks)
         if is_target:
-            text.append(printable(span).join(marks), TARGET_STYLE)
+            text.append(span.join(marks), TARGET_STYLE)
         else:
-            text.append(printable(span))
+            text.append(span)
     return text
+
+
+def _without_marks(text: str, marks: tuple[str, str]) -> str:
+    """The data's own marks are spelt out, or parted by a backslash, so that they do not pass for a target's."""
+    if marks[0].isascii():
+        return re.sub(r"([\[\]])(?=\1)", r"\1\\", text)
+    return re.sub("|".join(marks), lambda mark: ascii(mark.group())[1:-1], text)
 
 
 def _spans(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
@@ -108,4 +117,10 @@ def _sharing(corpus: Corpus, steps: StepSettings) -> str:
         shared += tree_size(sequences)
     scope = f"an epoch of {counted(plan.steps_per_epoch, 'step')}"
     scope = scope if measured == plan.steps_per_epoch else f"the first {measured} steps of {scope}"
-    return f"Sharing: {scope} computes {shared:,} tokens instead of {apart:,} ({apart / shared:.1f}x fewer)"
+    ratio = f"{apart / shared:.1f}"
+    saving = f"{ratio}x fewer" if ratio != "1.0" else f"{1 - shared / apart:.1%} fewer"
+    outcome = f"instead of {apart:,} ({saving})" if shared < apart else "and shares none"
+    return (
+        f"Sharing: {scope} computes {counted(shared, 'token')} {outcome}\n"
+        "  these counts leave out each sequence's last token, which is predicted but never fed in"
+    )

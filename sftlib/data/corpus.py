@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from sftlib.data.encoded import EncodedSource
 from sftlib.data.example import Question, TokenSequence
+from sftlib.data.keys import PROMPT_KEYS
 from sftlib.data.questions import load_questions
 from sftlib.data.selection import number_groups
 
@@ -31,6 +32,10 @@ class Pool:
 
     def groups(self, chosen: NDArray[np.int64]) -> NDArray[np.int64]:
         return number_groups(self.column("group_key")[chosen], self.column("has_passage")[chosen])
+
+    def prompt_keys(self) -> NDArray[np.uint64]:
+        """[examples, PROMPT_KEYS]"""
+        return self._index["prompt_keys"].combine_chunks().flatten().to_numpy().reshape(-1, PROMPT_KEYS)
 
     def balance_values(self) -> tuple[list[str], NDArray[np.int64]]:
         """The distinct values of the `--balance-by` field, and each example's position among them."""

@@ -16,7 +16,8 @@ import xxhash
 from sftlib.data.cache import cached
 from sftlib.data.encoding import Encoder
 from sftlib.data.example import BadRow, Example, Kind
-from sftlib.data.intake import BadRows, Intake, Item, content_key, group_key
+from sftlib.data.intake import BadRows, Intake, Item
+from sftlib.data.keys import content_key, group_key, prompt_keys
 from sftlib.data.progress import Progress
 from sftlib.data.sources import Source
 from sftlib.data.tables import INDEX, TOKENS, TokenTable, map_table, token_batch
@@ -198,6 +199,7 @@ def _encode(encoder: Encoder, items: list[Item]) -> _Batch:
             {
                 "row": number,
                 "group_key": group_key(example),
+                "prompt_keys": prompt_keys(example),
                 "has_passage": bool(example.passage),
                 "digest": digest.intdigest(),
                 "length": result.length,

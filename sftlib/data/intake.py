@@ -4,12 +4,13 @@ import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import xxhash
+from typing import NamedTuple
 
 from sftlib.data.example import BadRow, Example
-from sftlib.data.formats import choose_format, lookup
+from sftlib.data.formats import choose_format, flag_columns, lookup
+from sftlib.data.keys import trained_replies
+from sftlib.data.readers.hints import Hints
+from sftlib.data.readers.remarks import Remarks
 from sftlib.data.sources import Row, Source
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
@@ -46,26 +47,36 @@ class BadRows:
         return ["\n  ".join([f"skipped {counted(self.count, 'bad row')} of {name}:", *self.first, *rest])]
 
 
+def read_rows(source: Source, settings: DataSettings) -> Iterator[Row]:
+    columns = tuple(dict.fromkeys(name for _, name in flag_columns(settings)))
+    return source.rows(Hints(columns, prose=settings.format == "text" and not columns))
+
+
 class Intake:
     """One pass over a source, in the format that its first rows show."""
 
     def __init__(self, source: Source, settings: DataSettings) -> None:
-        rows = iter(source.rows())
+        rows = read_rows(source, settings)
         first = list(itertools.islice(rows, FIRST_ROWS))
         if not first:
             raise InputError(f"{source.name} has no rows; check the file, and the split if you gave one")
         self._adapter = choose_format(first, settings, source.name)
         self._rows = itertools.chain(first, rows)
+        self._source = source
         self._balance_by = settings.balance_by
         self.format: str = self._adapter.description
 
     def __iter__(self) -> Iterator[Item]:
+        remarks = Remarks()
         for number, row in enumerate(self._rows, 1):
             try:
                 item = Item(number, str(row.place), self._adapter(row), self._balance_value(row))
             except BadRow as bad:
                 item = Item(number, str(row.place), bad, "")
+            if isinstance(item.example, Example) and _has_untrained_end(item.example):
+                remarks.add("the turns after the last trained reply are left out", item.place)
             yield item
+        self._source.keep_notes(remarks.notes())
 
     def _balance_value(self, row: Row) -> str:
         if self._balance_by is None:
@@ -80,23 +91,9 @@ class Intake:
         return text.encode(errors="backslashreplace").decode()
 
 
-def content_key(example: Example) -> int:
-    """Equal for examples that say the same, whatever their ids."""
-    structure: Any = ""
-    if example.kind in ("chat", "tokens"):
-        sequences = [[xxhash.xxh3_64_intdigest(array.tobytes()) for array in pair] for pair in example.sequences]
-        structure = json.dumps([example.messages, example.tools, sequences], sort_keys=True, default=str)
-    parts = (example.kind, example.system or "", example.passage, example.prompt, example.response, structure)
-    return _hash("\0".join(parts))
-
-
-def group_key(example: Example) -> int:
-    """Equal for examples that must not be on both sides of a validation split: on one passage, or else identical."""
-    return _hash(example.passage) if example.passage else content_key(example)
-
-
-def _hash(text: str) -> int:
-    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
+def _has_untrained_end(example: Example) -> bool:
+    trained = trained_replies(example) if example.messages else []
+    return bool(trained) and trained[-1] < len(example.messages) - 1
 
 
 def counted(count: int, noun: str) -> str:

@@ -4,45 +4,48 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sftlib.data.corpus import Pool
+from sftlib.data.intake import counted
 from sftlib.errors import InputError
 
 TOLERATED_PERCENT = 10  # of the examples, skipped without --overlong being given
 
 
-def check_overlong(pool: Pool, chosen: NDArray[np.int64], *, training: bool) -> list[str]:
+def check_overlong(pool: Pool, chosen: NDArray[np.int64], *, training: bool, may_lose_all: bool = False) -> list[str]:
     """Refuse a loss of examples that the user has not accepted, and return warnings about the rest."""
     settings, limit = pool.sources[0].settings, pool.sources[0].encoder.max_length
     fits, lengths = pool.fits[chosen], pool.column("length")
     role = "training" if training else "validation"
     remedies = ["--overlong truncate cuts them"] * (settings.overlong != "truncate")
 
-    def explain(part: NDArray[np.int64], what: str, *more: str) -> str:
+    def explain(part: NDArray[np.int64], noun: str, *more: str, of: str = "") -> str:
         lost = lengths[part[~pool.fits[part]]]
-        share = f"{len(lost):,} of {len(part):,} {what} ({len(lost) / len(part):.1%})"
-        keep = f"--max-length {lost.max()} would keep them all"
+        share = f"{len(lost):,} of {counted(len(part), noun)}{of} ({len(lost) / len(part):.1%})"
+        keep = f"--max-length {lost.max()} would keep {'it' if len(lost) == 1 else 'them all'}"
         most = np.sort(lengths[part])[len(part) - 1 - len(part) * TOLERATED_PERCENT // 100]
         if limit < most < lost.max():
             keep += f" ({most} would keep {100 - TOLERATED_PERCENT}%)"
-        return f"{share} are over the limit of {limit} tokens: " + "; ".join(
+        return f"{share} {'is' if len(lost) == 1 else 'are'} over the limit of {limit} tokens: " + "; ".join(
             [f"{keep}, if the model takes that length", *remedies, *more]
         )
 
     skip = "--overlong skip leaves them out"
     for source in pool.sources:
         if settings.overlong == "error" and source.reading.first_overlong:
-            whole = explain(pool.everything, "examples", skip)
+            whole = explain(pool.everything, "example", skip)
             raise InputError(f"{source.reading.first_overlong}, and --overlong is error. {whole}")
     if not fits.any():
-        raise InputError(f"no {role} example is usable. {explain(chosen, 'examples')}")
+        if may_lose_all:
+            return [f"no example fits whole, so there is no loss to measure. {explain(chosen, 'example')}"]
+        raise InputError(f"no {role} example is usable. {explain(chosen, 'example')}")
     if settings.overlong is not None:
         return []
     if _too_many(fits):
         if training:
-            raise InputError(explain(chosen, "training examples", skip))
-        return [f"{explain(chosen, 'validation examples')}. They are left out of the loss"]
+            raise InputError(explain(chosen, "training example", skip))
+        return [f"{explain(chosen, 'validation example')}. The loss leaves out what is overlong"]
     # A small source can be lost whole while the total looks fine.
     return [
-        explain(part, f"{role} examples of {source.reading.name}")
+        explain(part, f"{role} example", of=f" of {source.reading.name}")
         for source, part in pool.by_source(chosen)
         if _too_many(pool.fits[part])
     ]

@@ -9,13 +9,16 @@ from numpy.typing import NDArray
 
 from sftlib.console import warn
 from sftlib.data import summary
+from sftlib.data.column_flags import settings_by_source
 from sftlib.data.corpus import Corpus, Pool
 from sftlib.data.encoded import EncodedSource
 from sftlib.data.encoding import Encoder
 from sftlib.data.example import BadRow, Example, Kind
-from sftlib.data.intake import BadRows, Intake, counted, group_key
+from sftlib.data.intake import BadRows, Intake
+from sftlib.data.keys import group_key
+from sftlib.data.overlap import compare_sides
 from sftlib.data.overlong import check_overlong
-from sftlib.data.selection import hold_out, number_groups, take_balanced, take_groups
+from sftlib.data.selection import hold_out, number_groups, splittable_keys, take_balanced, take_groups, telling_keys
 from sftlib.data.sides import evaluation_sources, training_sources, validation_sources
 from sftlib.data.sources import Source
 from sftlib.errors import InputError
@@ -42,15 +45,17 @@ def prepare(settings: DataSettings, encoder: Encoder, seed: int, *, offline: boo
     sources = training_sources(settings, offline)
     val_sources = validation_sources(settings, sources, offline)
 
-    pool = Pool([EncodedSource(source, settings, encoder) for source in sources])
+    readings = settings_by_source(sources + val_sources, settings)
+    pool = Pool([EncodedSource(source, own, encoder) for source, own in readings[: len(sources)]])
     lines, warnings = summary.source_lines("Data", pool), summary.bad_row_warnings(pool)
     val_pool, candidates, val_candidates, origin = pool, pool.everything, pool.everything[:0], ""
     if settings.val_fraction is not None:
-        held = hold_out(pool.column("group_key"), settings.val_fraction, seed)
+        keys = splittable_keys(telling_keys(pool.prompt_keys()), pool.column("group_key"))
+        held = hold_out(keys, settings.val_fraction, seed)
         candidates, val_candidates = np.flatnonzero(~held), np.flatnonzero(held)
         origin = f"held out by --val-fraction {settings.val_fraction}"
     elif val_sources:
-        val_pool = _validation_pool(val_sources, settings, encoder)
+        val_pool = _validation_pool(readings[len(sources) :], encoder)
         val_candidates = val_pool.everything
         origin = "" if settings.val_data or settings.val_split else "from the data's own validation split"
         lines += summary.source_lines("Validation data", val_pool)
@@ -66,9 +71,10 @@ def prepare(settings: DataSettings, encoder: Encoder, seed: int, *, offline: boo
     if len(val_candidates):
         val_chosen = _choose_validation(val_pool, val_candidates, settings, seed)
         warnings += check_overlong(val_pool, val_chosen, training=False)
-        warnings += _overlap(pool.column("group_key")[chosen], val_pool.column("group_key")[val_chosen])
         val = Corpus(val_pool, val_chosen)
         lines.append(summary.choice_line("Validation", val, len(val_candidates), "--max-val", origin))
+        notes, overlap = compare_sides(pool, chosen, val_pool, val_chosen)
+        lines, warnings = lines + notes, warnings + overlap
     else:
         lines.append("Validation: none; give --val-data or --val-fraction to measure progress")
 
@@ -79,10 +85,14 @@ def prepare(settings: DataSettings, encoder: Encoder, seed: int, *, offline: boo
 
 
 def prepare_evaluation(settings: DataSettings, encoder: Encoder, seed: int, *, offline: bool = False) -> Corpus:
-    """`settings.data` as validation data. What was read, and any warning, goes to standard error."""
-    pool = _validation_pool(evaluation_sources(settings, offline), settings, encoder)
+    """`settings.data` as validation data. What was read, and any warning, goes to standard error.
+
+    Where no example fits whole the corpus is empty, but has its questions, whose prompts may still fit.
+    """
+    pool = _validation_pool(settings_by_source(evaluation_sources(settings, offline), settings), encoder)
     chosen = _choose_validation(pool, pool.everything, settings, seed)
-    warnings = summary.bad_row_warnings(pool) + check_overlong(pool, chosen, training=False)
+    asks = any(kind not in ("text", "tokens") for source in pool.sources for kind in source.reading.kinds)
+    warnings = summary.bad_row_warnings(pool) + check_overlong(pool, chosen, training=False, may_lose_all=asks)
     for line in summary.source_lines("Data", pool):
         summary.tell(line)
     for warning in warnings:
@@ -103,9 +113,9 @@ def examples(settings: DataSettings, seed: int, *, offline: bool = False) -> Ite
 
 def _read(settings: DataSettings, offline: bool) -> Iterator[Example]:
     rows = 0
-    for source in evaluation_sources(settings, offline):
+    for source, own in settings_by_source(evaluation_sources(settings, offline), settings):
         bad, before = BadRows(), rows
-        for _, place, example, _ in Intake(source, settings):
+        for _, place, example, _ in Intake(source, own):
             rows += 1
             if isinstance(example, BadRow):
                 bad.add(f"{place}: {example}")
@@ -128,9 +138,9 @@ def _refuse_clashes(settings: DataSettings) -> None:
         raise InputError(f"--balance-by {settings.balance_by} shares out --max-train, which is not given; add it")
 
 
-def _validation_pool(sources: list[Source], settings: DataSettings, encoder: Encoder) -> Pool:
-    unbalanced = dataclasses.replace(settings, balance_by=None)  # validation rows need not have that field
-    return Pool([EncodedSource(source, unbalanced, encoder) for source in sources])
+def _validation_pool(readings: list[tuple[Source, DataSettings]], encoder: Encoder) -> Pool:
+    """Validation rows need not have the field of --balance-by."""
+    return Pool([EncodedSource(source, dataclasses.replace(own, balance_by=None), encoder) for source, own in readings])
 
 
 def _choose_training(pool: Pool, candidates: NDArray[np.int64], settings: DataSettings, seed: int) -> NDArray[np.int64]:
@@ -147,14 +157,3 @@ def _choose_validation(
 ) -> NDArray[np.int64]:
     """Overlong examples take part in the draw, so that every model is scored on the same questions."""
     return candidates[take_groups(pool.groups(candidates), settings.max_val, seed)]
-
-
-def _overlap(train_keys: NDArray[np.uint64], val_keys: NDArray[np.uint64]) -> list[str]:
-    seen = int(np.isin(val_keys, train_keys).sum())
-    if not seen:
-        return []
-    return [
-        f"training and validation data overlap: {seen:,} of {counted(len(val_keys), 'validation example')} "
-        "are trained on, or share a passage with one that is, so validation will look better than it is. "
-        "Give separate --val-data, or split the data with --val-fraction"
-    ]

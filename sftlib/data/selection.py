@@ -9,6 +9,8 @@ from sftlib.errors import InputError
 # Salts, so that one choice says nothing about another, or about the order of the steps.
 _HOLD_OUT, _SUBSET, _BALANCE = 101, 102, 103
 
+MANY = 20  # examples; more than a prompt usually has replies
+
 
 def number_groups(keys: NDArray[np.uint64], shared: NDArray[np.bool_]) -> NDArray[np.int64]:
     """A group number for each example, by first appearance. Only `shared` examples join others with their key.
@@ -22,6 +24,33 @@ def number_groups(keys: NDArray[np.uint64], shared: NDArray[np.bool_]) -> NDArra
     _, earliest, inverse = np.unique(keys[members], return_index=True, return_inverse=True)
     first[members] = members[earliest[inverse]]
     return np.unique(first, return_inverse=True)[1].astype(np.int64)
+
+
+def telling_keys(prompt_keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Each example's first prompt key that is no stock opening, or else its last.
+
+    A stock opening starts over half of the examples, or over a tenth where those are `MANY`. If 1 is "Hi":
+
+        prompt_keys  1 5   1 5   1 6   2 7
+        result       5     5     6     2
+    """
+    keys = prompt_keys[:, 0]
+    most = min(len(keys) / 2, max(len(keys) / 10, MANY))
+    for later in prompt_keys.T[1:]:
+        if (later != keys).any():
+            keys = np.where(_copies(keys) > most, later, keys)
+    return keys
+
+
+def splittable_keys(keys: NDArray[np.uint64], finer: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """`keys`, but `finer` for a prompt that most of the data has, such as "Write a poem": no side can go without it."""
+    copies = _copies(keys)
+    return np.where((copies == len(keys)) | (copies > max(len(keys) / 2, MANY)), finer, keys)
+
+
+def _copies(keys: NDArray[np.uint64]) -> NDArray[np.int64]:
+    _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return counts[inverse]
 
 
 def hold_out(keys: NDArray[np.uint64], fraction: float, seed: int) -> NDArray[np.bool_]:

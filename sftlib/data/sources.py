@@ -11,8 +11,10 @@ from typing import Any
 import xxhash
 
 from sftlib.data.readers import folders, hub
+from sftlib.data.readers.hints import NO_HINTS, Hints
 from sftlib.data.readers.nested import flatten
 from sftlib.data.readers.parts import Files, Objects, Part, Table
+from sftlib.data.readers.remarks import Remarks
 from sftlib.data.readers.row import Row
 from sftlib.data.readers.splits import Term, choose_split, parse_split
 from sftlib.errors import InputError, did_you_mean
@@ -42,18 +44,21 @@ class Source:
                 digest.update(chunk)
         return digest.hexdigest()
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, hints: Hints = NO_HINTS) -> Iterator[Row]:
         """Every row in order, those that could not be parsed included. May be called again."""
         notes: list[str] = []
+        remarks = Remarks()
         for part, term in self.chosen:
-            start, stop = term.bounds(lambda part=part: sum(1 for _ in flatten(part.rows([]))))  # type: ignore[misc]
-            for row in itertools.islice(flatten(part.rows(notes)), start, stop):
+            start, stop = term.bounds(lambda part=part: sum(1 for _ in flatten(part.rows([], hints))))  # type: ignore[misc]
+            for row in itertools.islice(flatten(part.rows(notes, hints)), start, stop):
                 if notes:
-                    self._keep(notes)
+                    self.keep_notes(notes)
+                for remark in row.remarks:
+                    remarks.add(remark, row.place)
                 yield row
-        self._keep(notes)
+        self.keep_notes(notes + remarks.notes())
 
-    def _keep(self, notes: list[str]) -> None:
+    def keep_notes(self, notes: list[str]) -> None:
         self.notes += [note for note in notes if note not in self.notes]
         notes.clear()
 

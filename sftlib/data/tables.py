@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sftlib.data.example import TokenSequence
+from sftlib.data.keys import PROMPT_KEYS
 
 # A row is an example: a list of sequences, empty if it is overlong. Masks are bytes, so they are read without a copy.
 TOKENS = pa.schema({"input_ids": pa.list_(pa.list_(pa.int32())), "loss_mask": pa.list_(pa.list_(pa.uint8()))})
@@ -18,6 +19,7 @@ INDEX = pa.schema(
     {
         "row": pa.int64(),  # in the source, from 1
         "group_key": pa.uint64(),
+        "prompt_keys": pa.list_(pa.uint64(), PROMPT_KEYS),
         "has_passage": pa.bool_(),
         "digest": pa.uint64(),  # of the ids and masks
         "length": pa.int64(),  # as the encoder reports it, also when overlong

@@ -1,6 +1,7 @@
 """Run a function over a stream of batches on several cores, in order and in bounded memory."""
 
 import itertools
+import math
 import multiprocessing
 import os
 import signal
@@ -13,6 +14,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from sftlib.data.cgroups import cpu_quota
 from sftlib.errors import SftlibError
 
 B = TypeVar("B")
@@ -28,7 +30,7 @@ def worker_count() -> int:
     """Workers are forked, so that they share the tokenizer and import nothing. That is safe on Linux only."""
     if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return 1
-    return min(len(os.sched_getaffinity(0)), MAX_WORKERS)
+    return min(len(os.sched_getaffinity(0)), math.ceil(cpu_quota() or MAX_WORKERS), MAX_WORKERS)
 
 
 def map_batches(function: Callable[[B], R], batches: Iterable[B]) -> Generator[R, None, None]:

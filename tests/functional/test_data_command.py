@@ -59,7 +59,13 @@ def test_the_page_marks_targets_and_counts_lengths_and_sharing(show):
     targets = sum(len(row["answers"]["text"][0]) + 2 for row in ROWS)
     assert f"({targets / sum(map(length, ROWS)):.1%} targets)" in page
     assert "\x1b" not in page
-    assert "(1.0x fewer)" in show(ROWS, "--global-batch-size", "1").out
+    assert "leave out each sequence's last token" in page
+    assert f"{sum(map(len, inputs)):,} tokens and shares none" in show(ROWS, "--global-batch-size", "1").out
+
+
+def test_marks_in_the_data_do_not_pass_for_targets(show):
+    page = show([ROWS[0] | {"question": "⟦fake⟧?"}]).out
+    assert r"Question: \u27e6fake\u27e7? Answer:⟦" in page
 
 
 def test_on_a_terminal_targets_are_coloured_and_the_data_drives_nothing(show, monkeypatch):

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from sftlib.data.example import BadRow
 from sftlib.data.formats import choose_format
+from sftlib.data.intake import read_rows
 from sftlib.data.readers.row import MAX_NESTING, MAX_ROW_SIZE
 from sftlib.data.sources import open_source
 from sftlib.errors import InputError
@@ -29,7 +30,7 @@ PAIRS = [("Café, please?", 'Oui — "bien" sûr'), ("Two\nlines; a\ttab", "007"
 def read(path, **flags):
     """Each row's pair, or its place and fault."""
     source = open_source(path, "train")
-    rows = list(source.rows())
+    rows = list(read_rows(source, DataSettings(**flags)))
     adapter = choose_format(rows, DataSettings(**flags), source.name)
     results = []
     for row in rows:
@@ -40,9 +41,9 @@ def read(path, **flags):
     return results
 
 
-def notes(path):
-    source = open_source(path, "train")
-    list(source.rows())
+def notes(path, split="train", **flags):
+    source = open_source(path, split)
+    list(read_rows(source, DataSettings(**flags)))
     return " ".join(source.notes)
 
 
@@ -320,3 +321,76 @@ def test_the_sheet_with_the_table_is_read_and_two_need_a_name(tmp_path):
     with pytest.raises(InputError, match=r"b\.xlsx:train"):
         read(path)
     assert read(f"{path}:test") == [PAIRS[1]]
+
+
+GERMAN = {"prompt_column": "Frage", "response_column": "Antwort"}
+NUMBERED = [(f"q{n}", f"a{n}") for n in range(9)]
+
+
+@pytest.mark.parametrize("above", [[], [("Export", "May", "", "")], [("Export", "2026-01-02", "by", "me")]])
+def test_the_flags_find_the_header_among_titles_and_unnamed_notes(tmp_path, above):
+    rows = [*above, ("Frage", "Antwort", "", ""), *((q, a, f"note {q}", f"by {a}") for q, a in NUMBERED)]
+    files = {"a.xlsx": to_bytes(workbook(data=rows)), "a.csv": table(rows[1:], rows[0], delimiter=";")}
+    for name, content in files.items():
+        path = save(tmp_path, name, content)
+        assert read(path, **GERMAN) == NUMBERED
+        assert re.search("beyond the header.*first of 9 rows", notes(path, **GERMAN))
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("Frage,Antwort,,\nq1,a1,checked,Bob\nq2,a2,checked,Al\nq3,a3,no,Bob\n", 1),
+        ("Export,2026-01-02\nFrage,Antwort\nq1,a1\nq2,a2\n", 2),
+    ],
+)
+@pytest.mark.parametrize("flags", [{}, GERMAN | {"prompt_column": "Frag"}])
+def test_a_missing_column_names_the_line_that_was_the_header(tmp_path, text, line, flags):
+    with pytest.raises(InputError, match=rf"columns Frage, Antwort \(line {line} was read as the header"):
+        read(save(tmp_path, "a.csv", text), **flags)
+
+
+def test_a_title_as_wide_as_the_header_is_passed_over(tmp_path):
+    assert read(save(tmp_path, "a.csv", "Export,May\n" + table())) == PAIRS
+
+
+def test_a_stray_separator_is_not_taken_for_an_unnamed_column(tmp_path):
+    for text in ("prompt,response,\nq,a,\nq,red, green,\n", "prompt,response,\nq,a\nq,red, green\n"):
+        good, bad = read(save(tmp_path, "a.csv", text))
+        assert good == ("q", "a") and "where the header has 2" in bad
+
+
+def test_hidden_rows_are_counted_and_merged_cells_are_named(tmp_path):
+    book = workbook(data=[("Title",), ("prompt", "response"), *NUMBERED[:4]])
+    book.active.row_dimensions[3].hidden = book.active.row_dimensions[4].hidden = True
+    book.active.merge_cells("A1:B1")
+    book.active.merge_cells("B5:B6")
+    *good, merged = read(path := save(tmp_path, "a.xlsx", to_bytes(book)))
+    assert good == NUMBERED[:3] and re.match("row 6: .*response.*merged cells B5:B6", merged)
+    assert re.search("row 3: a hidden row.*first of 2 rows", notes(path))
+
+
+def test_spreadsheet_errors_in_a_csv_stay_text_and_are_counted(tmp_path):
+    pairs = [("q", "#1"), ("q", "#N/A"), ("q", "#REF!"), ("q", "#N/A")]
+    assert read(path := save(tmp_path, "a.csv", table(pairs))) == pairs
+    assert re.search("line 3: the column response .*first of 3 rows", notes(path))
+    assert "first of 2 rows" in notes(path, "train[:3]")
+
+
+def test_a_code_fence_is_named(tmp_path):
+    *good, fence = read(save(tmp_path, "a.csv", f"```csv\n{table()}```\n"))
+    assert good == PAIRS and "Markdown code fence" in fence
+
+
+@pytest.mark.parametrize(
+    ("content", "texts", "unit"),
+    [
+        ('\nNo, no, "no.\r\n  Two\r\n \r\n\r\nThree', ['No, no, "no.\n  Two', "Three"], "each paragraph"),
+        ("One, two\nThree\n\n", ["One, two", "Three"], "each line"),
+        ("id,text\n1,One\n", ["One"], ""),
+    ],
+)
+def test_prose_is_read_by_paragraph_or_by_line(tmp_path, content, texts, unit):
+    path = save(tmp_path, "a.txt", content)
+    assert [text for _, text in read(path, format="text")] == texts
+    assert unit in notes(path, format="text")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import datasets
 import pytest
@@ -204,6 +205,26 @@ def test_an_unclear_layout_lists_the_columns_and_the_flag(columns, flags, advice
 def test_the_description_names_what_is_not_used():
     assert adapter({"Src": "q", "dst": "a", "id": 1, "note": ""}).description == "pairs (Src, dst; not used: note)"
     assert "not used: a turn's name" in adapter({"messages": [USER | {"name": "Al"}, REPLY]}).description
+
+
+def test_the_description_names_an_instances_input():
+    row = {"instruction": "q", "instances": [{"input": "i", "output": "a"}]}
+    assert adapter(row).description == "Alpaca (instruction, instances.0.output, instances.0.input)"
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"prompt": "q", "input": "i", "completion": "a"}, "q i"),
+        ({"question": "q", "answer": "a", "context": ""}, " q"),
+    ],
+)
+def test_the_suggested_template_reads_the_whole_row(row, prompt):
+    with pytest.raises((InputError, BadRow)) as refusal:
+        adapt(row)
+    template, column = re.search(r"--prompt-template '(.*?)' --response-column (\w+)", str(refusal.value)).groups()
+    example = adapt(row, prompt_template=template, response_column=column)
+    assert (example.prompt, example.response) == (prompt, "a")
 
 
 def test_lookup():

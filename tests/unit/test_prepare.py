@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from sftlib.data import encoded, workers
+from sftlib.data import cgroups, encoded, workers
 from sftlib.errors import InputError
 from tests.prepared import length, lengthened, prepared, texts, tokenizer, written
 from tests.tiny import save_rows, squad_rows
@@ -116,7 +116,7 @@ def test_a_small_source_that_is_lost_whole_is_named(tmp_path):
     rows = squad_rows(passages=10)
     paths = [save_rows(tmp_path / "big.jsonl", rows), save_rows(tmp_path / "small.jsonl", [lengthened(rows[0])])]
     (warning,) = prepared(paths).warnings
-    assert "1 of 1 training examples" in warning and "small.jsonl" in warning
+    assert "1 of 1 training example of" in warning and "small.jsonl" in warning
 
 
 def test_truncated_examples_are_kept_and_counted(tmp_path):
@@ -158,3 +158,32 @@ def test_only_a_run_on_the_sample_says_how_to_train_on_real_squad(tmp_path):
     assert "bundled sample" in sample.summary()[-1] and "--data rajpurkar/squad" in sample.summary()[-1]
     assert len(sample.val) and not sample.warnings
     assert "bundled" not in str(prepared(save_rows(tmp_path / "rows.jsonl", squad_rows())).summary())
+
+
+def test_column_flags_apply_to_the_sources_that_have_the_columns(tmp_path):
+    odd = save_rows(tmp_path / "odd.jsonl", [{"q": "one", "a": "two"}])
+    usual = save_rows(tmp_path / "usual.jsonl", [{"prompt": "three", "completion": "four"}])
+    flags = {"prompt_column": "q", "response_column": "a"}
+    data = prepared([usual, odd], **flags)
+    assert texts(data.train) == texts(prepared(usual).train) + texts(prepared(odd, **flags).train)
+    assert (
+        data.summary()[1]
+        == f"  {usual}: read without --prompt-column and --response-column, as it has no column q or a"
+    )
+    assert "read without" not in str(prepared(usual).summary())
+    assert texts(prepared(odd, val_data=usual, **flags).val) == texts(prepared(usual).train)
+    with pytest.raises(InputError, match="--prompt-column names 'qq'"):
+        prepared([usual, usual], prompt_column="qq")
+    with pytest.raises(InputError, match=r"--response-column names 'a', but .*other\.jsonl"):
+        prepared([odd, save_rows(tmp_path / "other.jsonl", [{"q": "five", "b": "six"}])], **flags)
+
+
+@pytest.mark.parametrize(("limit", "count"), [("150000 100000", 2), ("50000 100000", 1), ("max 100000", 6)])
+def test_workers_stay_within_the_containers_quota(tmp_path, monkeypatch, limit, count):
+    (tmp_path / "membership").write_text("0::/pod/job\n")
+    (tmp_path / "pod").mkdir()
+    (tmp_path / "pod/cpu.max").write_text(limit)
+    monkeypatch.setattr(cgroups, "CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(6)))
+    assert workers.worker_count() == count

@@ -107,6 +107,11 @@ def test_splits_of_a_folder_or_a_glob_are_never_merged(tmp_path):
         assert "contest.json" in opened.notes[0]
 
 
+def test_a_split_may_be_named_in_a_compound_word(tmp_path):
+    write(tmp_path, {"trainset.jsonl": [0], "testset.jsonl": [1], "valdata.jsonl": [2], "dataset.jsonl": [3]})
+    assert [ids(tmp_path, split) for split in ("train", "test", "validation")] == [[0], [1], [2]]
+
+
 def test_files_with_no_split_are_read_together(tmp_path):
     write(tmp_path, {"b.jsonl": [2], "a.json": [0, 1]})
     assert ids(tmp_path) == [0, 1, 2]

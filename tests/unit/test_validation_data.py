@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from sftlib.data.prepare import examples, prepare_evaluation
@@ -140,3 +142,58 @@ def test_evaluation_reads_the_validation_split_or_the_only_one(folder, plain):
     assert texts(evaluation(folder)) == written(VAL)
     assert texts(evaluation(folder, val_split="test")) == written(TEST)
     assert texts(evaluation(plain)) == written(TRAIN)
+
+
+def chat(*said):
+    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(said)]}
+
+
+def prepared_chats(data, tmp_path, **options):
+    (tmp_path / "chat.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    return prepared(data, chat_template=str(tmp_path / "chat.jinja"), **options)
+
+
+def asked(corpus):
+    return {re.search(r"q\d+", text).group() for text in texts(corpus)}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda q, a: {"prompt": q, "completion": a},
+        lambda q, a: chat(q, a, f"and {a}?", "yes"),
+        lambda q, a: chat("Hi", "Hello", q, a, f"and {a}?", "yes"),
+        lambda q, a: {"input_ids": tokenizer().encode(q + a), "loss_mask": [0] * len(q) + [1] * len(a)},
+    ],
+    ids=["pairs", "chats", "chats that open alike", "tokens"],
+)
+def test_a_prompt_with_several_replies_is_on_one_side(tmp_path, row):
+    rows = [row(f"q{n % 10}", f"a{n}") for n in range(40)]
+    data = prepared_chats([rows], tmp_path, val_fraction=0.3, train_on="last")
+    assert (len(data.val), len(asked(data.val)), asked(data.train) & asked(data.val)) == (12, 3, set())
+    assert data.train.groups.tolist() == list(range(28)) and not data.warnings
+    (warning,) = prepared_chats([rows], tmp_path, val_data=[[row("q3", "new"), row("q77", "new")]]).warnings
+    assert "overlap: 1 of 2 validation examples has" in warning
+
+
+def test_data_with_one_prompt_is_split_by_reply_with_a_warning():
+    data = prepared([[{"prompt": "A poem", "completion": f"a{n}"} for n in range(10)]], val_fraction=0.2)
+    assert (len(data.train), len(data.val)) == (8, 2) and "split it by reply" in data.warnings[0]
+
+
+def test_turns_after_the_last_reply_are_counted(tmp_path):
+    rows = [chat("a", "b"), chat("c", "d", "more"), chat("e", "f", "more")]
+    for _ in ("encoded", "cached"):
+        note = prepared_chats([rows], tmp_path).summary()[1]
+        assert note == "  the list, row 2: the turns after the last trained reply are left out (the first of 2 rows)"
+
+
+def test_evaluation_keeps_the_questions_where_no_example_fits(capsys):
+    corpus = evaluation([[{"prompt": "q", "completion": "a" * 300}]])
+    assert (len(corpus), [question.prompt for question in corpus.questions()]) == (0, ["q"])
+    assert "1 of 1 example (100.0%) is over" in capsys.readouterr().err
+    with pytest.raises(InputError, match="no validation example is usable"):
+        evaluation([[{"text": "a" * 300}]])

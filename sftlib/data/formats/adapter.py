@@ -8,7 +8,7 @@ from typing import Any, get_args
 from sftlib.data.example import BadRow, Example, Kind
 from sftlib.data.formats import chat
 from sftlib.data.formats.detection import column_names, detect
-from sftlib.data.formats.fields import Fields, as_text, is_blank, shown
+from sftlib.data.formats.fields import Fields, as_text, has_field, is_blank, shown
 from sftlib.data.formats.layouts import Layout
 from sftlib.data.readers.names import plain_name
 from sftlib.data.readers.row import Row
@@ -43,14 +43,15 @@ def choose_format(first_rows: list[Row], settings: DataSettings, source_name: st
     if not rows:
         first = first_rows[0]
         raise InputError(f"{first.place}: {first.problem}. No row at the top of the data can be read")
-    layout = detect(rows, settings, source_name)
+    layout = detect(rows, settings, source_name, next((row.header for row in first_rows if row.header), ""))
     return Adapter(_describe(layout, rows), layout.adapt)
 
 
 def _describe(layout: Layout, rows: list[Fields]) -> str:
     """Such as "Alpaca (instruction, response, context; not used: category)"."""
     columns = column_names(rows)
-    used = [*layout.columns, *(name for name in layout.optional if name in columns)]
+    present = (name for name in layout.optional if name in columns or any(has_field(row, name) for row in rows))
+    used = [*layout.columns, *present]
     read = {"id", *map(plain_name, used), *(plain_name(name.partition(".")[0]) for name in used)}
     unused = [spelling for name, spelling in columns.items() if name not in read]
     if layout.format == "chat":

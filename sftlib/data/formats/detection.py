@@ -1,11 +1,11 @@
 """Choosing one layout from a source's first rows and the flags. Where two would do, the user chooses."""
 
-from sftlib.data.example import BadRow
 from sftlib.data.formats import layouts as known
-from sftlib.data.formats.fields import Fields, lookup, shown
+from sftlib.data.formats.fields import Fields, has_field, shown
 from sftlib.data.formats.layouts import Layout
 from sftlib.data.formats.pairs import Template
 from sftlib.data.readers.names import plain_name
+from sftlib.data.readers.prose import is_prose_name
 from sftlib.errors import InputError, did_you_mean
 from sftlib.settings.data import DataSettings
 
@@ -19,9 +19,18 @@ def column_names(rows: list[Fields]) -> dict[str, str]:
     return {plain_name(key): key for fields in rows for key in fields}
 
 
-def detect(rows: list[Fields], settings: DataSettings, source: str) -> Layout:
+def flag_columns(settings: DataSettings) -> list[tuple[str, str]]:
+    """Each column that a flag names, after its flag."""
+    named = [("--prompt-column", settings.prompt_column), ("--response-column", settings.response_column)]
+    if settings.prompt_template is not None:
+        named += [("--prompt-template", name) for name in Template(settings.prompt_template).names]
+    return [(flag, name) for flag, name in named if name is not None]
+
+
+def detect(rows: list[Fields], settings: DataSettings, source: str, header: str) -> Layout:
     columns = column_names(rows)
     has = f"{source} has the columns {shown(list(columns.values()))}"
+    has += f" ({header} was read as the header)" if header else ""
     if any(flag is not None for flag in (settings.prompt_column, settings.response_column, settings.prompt_template)):
         return _from_flags(rows, settings, has)
     found = [layout for layout in known.layouts(columns) if settings.format in ("auto", layout.format)]
@@ -29,6 +38,8 @@ def detect(rows: list[Fields], settings: DataSettings, source: str) -> Layout:
         fix = "name the column with --response-column" if settings.format in ("chat", "text") else "rename them"
         fix = _BY_HAND if settings.format == "pairs" else f"{fix}, or choose another format"
         raise InputError(f"--format {settings.format} needs {known.NEEDS[str(settings.format)]}, but {has}; {fix}")
+    if not found and header and is_prose_name(source):
+        raise InputError(f"{has}, which match no format; if it is prose, pass --format text, or else {_BY_HAND}")
     if not found:
         raise InputError(
             f"{has}, which match no format; {_BY_HAND}, or pass --format text --response-column for plain text. "
@@ -61,20 +72,16 @@ def _gives_way(layout: Layout, other: Layout) -> bool:
 
 
 def _has_all(fields: Fields, layout: Layout) -> bool:
-    return all(_has(fields, name) for name in layout.columns)
-
-
-def _has(fields: Fields, name: str) -> bool:
-    try:
-        lookup(fields, name)
-    except BadRow:
-        return False
-    return True
+    return all(has_field(fields, name) for name in layout.columns)
 
 
 def _flags(found: list[Layout]) -> list[str]:
     """The flags that choose each layout."""
     flags = []
+    prompts = [layout.columns[0] for layout in found]
+    if {layout.format for layout in found} == {"pairs"} and len({layout.columns[1] for layout in found}) == 1:
+        template = " ".join(f"{{{name}}}" for name in prompts)
+        flags.append(f"--prompt-template '{template}' --response-column {found[0].columns[1]} (which keeps them all)")
     for layout in found:
         if layout.format == "pairs":
             flags.append(f"--prompt-column {layout.columns[0]} --response-column {layout.columns[1]}")
@@ -90,9 +97,8 @@ def _from_flags(rows: list[Fields], settings: DataSettings, has: str) -> Layout:
     template = None if settings.prompt_template is None else Template(settings.prompt_template)
     columns = column_names(rows)
     _refuse_clashes(settings)
-    named = [("--prompt-column", prompt), ("--response-column", response)]
-    for flag, name in named + [("--prompt-template", name) for name in (template.names if template else [])]:
-        if name is not None and not any(_has(fields, name) for fields in rows):
+    for flag, name in flag_columns(settings):
+        if not any(has_field(fields, name) for fields in rows):
             raise InputError(f"{flag} names {name!r}, but {has}; {did_you_mean(name, _dotted_names(rows[0]))}")
     if response is None:
         if template and (answers := known.squad_answers(columns)):

@@ -9,7 +9,7 @@ from typing import Any
 from sftlib.data.example import BadRow
 from sftlib.data.readers.json_rows import Number, parse_json
 from sftlib.data.readers.names import plain_name
-from sftlib.data.readers.row import MAX_ROW_SIZE, TOO_LARGE, Unreadable, kind_of
+from sftlib.data.readers.row import MAX_ROW_SIZE, TOO_LARGE, Merged, Unreadable, kind_of
 
 Fields = dict[str, Any]
 
@@ -107,8 +107,22 @@ def _check_unicode(text: str, name: str) -> None:
 def required_text(fields: Fields, name: str) -> str:
     text = as_text(lookup(fields, name), name)
     if not text or text.isspace():
+        refuse_merged(text, name)
         raise BadRow(f"the field {name} is empty; give it text")
     return text
+
+
+def refuse_merged(value: Any, name: str) -> None:
+    if isinstance(value, Merged):
+        raise BadRow(f"the field {name} is part of the merged cells {value.cells}; unmerge them and fill each one")
+
+
+def has_field(fields: Fields, name: str) -> bool:
+    try:
+        lookup(fields, name)
+    except BadRow:
+        return False
+    return True
 
 
 def optional_texts(fields: Fields, names: tuple[str, ...]) -> list[str]:

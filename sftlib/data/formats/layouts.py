@@ -76,9 +76,10 @@ def text_layout(column: str) -> Layout:
 
 
 def alpaca_layout(response: str) -> Layout:
-    prompt = pairs.instance_prompt if response.startswith("instances.0.") else pairs.instruction_prompt
-    adapt = partial(pairs.pair, prompt=prompt, response=response)
-    return Layout("alpaca", ("instruction", response), adapt, (*pairs.CONTEXT, *_PAIR_EXTRAS))
+    nested = response.startswith("instances.0.")
+    adapt = partial(pairs.pair, prompt=pairs.instance_prompt if nested else pairs.instruction_prompt, response=response)
+    inner = [f"instances.0.{name}" for name in pairs.CONTEXT if nested]
+    return Layout("alpaca", ("instruction", response), adapt, (*pairs.CONTEXT, *inner, *_PAIR_EXTRAS))
 
 
 def pair_layout(prompt: str, response: str, *, guessed: bool = False) -> Layout:

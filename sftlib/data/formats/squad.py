@@ -4,12 +4,30 @@ import re
 from typing import Any
 
 from sftlib.data.example import NO_ANSWER, BadRow, Example
-from sftlib.data.formats.fields import Fields, as_text, get, is_blank, lookup, required_text, row_id, structure
+from sftlib.data.formats.fields import (
+    Fields,
+    as_text,
+    get,
+    is_blank,
+    lookup,
+    refuse_merged,
+    required_text,
+    row_id,
+    structure,
+)
 
 _STRUCTURED = re.compile(r"""\s*(\{\s*["']|\[\s*[\]{"'])""")  # a cell that holds a list or an object, not an answer
 
 
 def squad(fields: Fields, *, column: str) -> Example:
+    context, answer = lookup(fields, "context"), get(fields, column)
+    refuse_merged(context, "context")
+    refuse_merged(answer, column)
+    if isinstance(context, str) and is_blank(context) and isinstance(answer, str) and not _STRUCTURED.match(answer):
+        raise BadRow(
+            "the field context is empty, and SQuAD needs a passage; give it text, or read the rows as pairs with "
+            f"--prompt-template '{{context}} {{question}}' --response-column {column}"
+        )
     passage, question = required_text(fields, "context"), required_text(fields, "question")
     impossible = str(get(fields, "is_impossible")).strip().lower() in ("true", "1")
     value = get(fields, column) if impossible else lookup(fields, column)

@@ -4,11 +4,12 @@ import collections
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from sftlib.data.readers.header import TOP, Record, filled, find_header, named_width, usual_names, wanted_names
 from sftlib.data.readers.row import MAX_ROW_SIZE, TOO_LARGE, Row
-from sftlib.data.readers.table import TOP, Record, filled, find_header, named_width, table_rows, usual_names
+from sftlib.data.readers.table import table_rows
 from sftlib.data.readers.text import TextFile
 
 Line = tuple[int, str | None]
@@ -26,7 +27,7 @@ class Dialect:
     padded: bool = False  # a space follows each separator
 
 
-def read_delimited(file: TextFile, notes: list[str]) -> Iterator[Row]:
+def read_delimited(file: TextFile, notes: list[str], wanted: Sequence[str] = ()) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     sample = _sample(file)
     separators: Iterable[str] = sorted(
@@ -36,16 +37,16 @@ def read_delimited(file: TextFile, notes: list[str]) -> Iterator[Row]:
     if sample and (declared := _SEPARATOR_LINE.fullmatch(sample[0][1] or "")):
         separators, skip = declared.group(1), 1
     dialects = [Dialect(mark, quoted) for mark in separators for quoted in (True, False) if quoted or mark in "\t|"]
-    dialect = max(dialects, key=lambda dialect: _fit(sample[skip:], dialect))
+    dialect = max(dialects, key=lambda dialect: _fit(sample[skip:], dialect, wanted))
     top = _top(sample[skip:], dialect)
-    if (at := find_header(top)) is not None:
+    if (at := find_header(top, wanted)) is not None:
         header = top[at]
         later = [cell for cell in header.cells[1:] if cell]
         dialect = replace(dialect, padded=bool(later) and all(cell[0] == " " for cell in later))
         if dialect.separator in "\t|":
             dialect = replace(dialect, quoted=_quotes_are_markup(file, dialect, header, notes))
     records = _with_plain_line_ends(_parse(itertools.islice(file.lines(), skip, None), dialect), file, notes)
-    return table_rows(str(file.path), "line", records, notes, delimited=True)
+    return table_rows(str(file.path), "line", records, notes, wanted, delimited=True)
 
 
 def _sample(file: TextFile) -> list[Line]:
@@ -62,25 +63,28 @@ def _top(sample: list[Line], dialect: Dialect) -> list[Record]:
     return [record for record, _ in itertools.islice(_parse(sample, dialect), TOP)]
 
 
-def _fit(sample: list[Line], dialect: Dialect) -> tuple[int, float]:
+def _fit(sample: list[Line], dialect: Dialect, wanted: Sequence[str]) -> tuple[int, float]:
     """How well a dialect reads the top of the file: known names in the header, then rows of the header's width."""
     top = _top(sample, dialect)
-    at = find_header(top)
+    at = find_header(top, wanted)
     if at is None:
         return 0, 0.0
     width = named_width(top[at])
-    fitting = sum(record.lines for record in top[at:] if _has_width(record, width))
+    fitting = sum(record.lines for record in top[at:] if _has_width(record, top[at]))
     share = fitting / sum(record.lines for record in top if filled(record) or record.problem)
-    names = usual_names(top[at])
+    names = max(usual_names(top[at]), wanted_names(top[at], wanted))
     if any(filled(record) or record.problem for record in top[:at]):
         # With a wrong separator, a row of data can pass for a header under a title.
-        if not any(_has_width(record, width) for record in top[at + 1 :]):
+        if not any(_has_width(record, top[at]) for record in top[at + 1 :]):
             return 0, 0.0
         names, share = names if names > 1 else 0, share * 0.75
     return names, share if width > 1 else share / 4
 
 
-def _has_width(record: Record, width: int) -> bool:
+def _has_width(record: Record, header: Record) -> bool:
+    if len(record.cells) == len(header.cells):
+        return bool(filled(record))
+    width = named_width(header)
     return len(record.cells) >= width and not "".join(record.cells[width:]).strip() and bool(filled(record))
 
 
@@ -145,7 +149,7 @@ def _quotes_are_markup(file: TextFile, dialect: Dialect, header: Record, notes: 
 
     The reading that breaks fewer rows of the whole file wins. Where neither breaks more, the quotes themselves tell.
     """
-    width, opening = named_width(header), re.compile(f'(?:^|{re.escape(dialect.separator)}) ?"')
+    opening = re.compile(f'(?:^|{re.escape(dialect.separator)}) ?"')
 
     def body() -> Iterator[Line]:
         return itertools.islice(file.lines(), header.number - 1, None)
@@ -153,8 +157,8 @@ def _quotes_are_markup(file: TextFile, dialect: Dialect, header: Record, notes: 
     first = next((number for number, line in body() if line and '"' in line and opening.search(line)), None)
     if first is None:
         return False
-    plain = _tally(_parse(body(), replace(dialect, quoted=False)), width)
-    quoted = _tally(_parse(body(), replace(dialect, quoted=True)), width)
+    plain = _tally(_parse(body(), replace(dialect, quoted=False)), header)
+    quoted = _tally(_parse(body(), replace(dialect, quoted=True)), header)
     if plain["broken"] != quoted["broken"]:
         return quoted["broken"] < plain["broken"]
     if quoted["bare"] > quoted["doubled"]:
@@ -172,12 +176,12 @@ def _quotes_are_markup(file: TextFile, dialect: Dialect, header: Record, notes: 
     return markup
 
 
-def _tally(parsed: Iterable[tuple[Record, str]], width: int) -> collections.Counter[str]:
+def _tally(parsed: Iterable[tuple[Record, str]], header: Record) -> collections.Counter[str]:
     tally = collections.Counter[str]()
     for record, text in parsed:
         if not text.strip():
             continue
-        if not _has_width(record, width):
+        if not _has_width(record, header):
             tally["broken"] += 1
             continue
         tally["spanning"] += record.lines > 1

@@ -1,5 +1,6 @@
 """One file's rows. Its container is read from its content, so a wrong extension does no harm."""
 
+import itertools
 import json
 import re
 import zlib
@@ -7,7 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sftlib.data.readers.delimited import read_delimited
+from sftlib.data.readers.header import TOP
+from sftlib.data.readers.hints import Hints
 from sftlib.data.readers.json_rows import read_json
+from sftlib.data.readers.names import plain_name
+from sftlib.data.readers.prose import is_prose_name, read_prose
 from sftlib.data.readers.row import Row
 from sftlib.data.readers.spreadsheet import read_spreadsheet
 from sftlib.data.readers.text import TextFile, is_gzip, open_bytes, open_text
@@ -26,9 +31,9 @@ _REFUSED = {
 }
 
 
-def read_file(path: Path, sheet: str | None, notes: list[str]) -> Iterator[Row]:
+def read_file(path: Path, sheet: str | None, notes: list[str], hints: Hints) -> Iterator[Row]:
     try:
-        yield from _reader(path, sheet, notes)
+        yield from _reader(path, sheet, notes, hints)
     except (EOFError, zlib.error, UnicodeError) as error:
         raise InputError(f"{path} is damaged or cut short ({error}); copy or write it again") from None
     except OSError as error:
@@ -39,7 +44,7 @@ def unreadable(path: Path, error: OSError) -> InputError:
     return InputError(f"{path} cannot be read ({error.strerror or error}); check the file and its permissions")
 
 
-def _reader(path: Path, sheet: str | None, notes: list[str]) -> Iterator[Row]:
+def _reader(path: Path, sheet: str | None, notes: list[str], hints: Hints) -> Iterator[Row]:
     with open_bytes(path) as stream:
         head = stream.read(512)
     if not head:
@@ -51,7 +56,7 @@ def _reader(path: Path, sheet: str | None, notes: list[str]) -> Iterator[Row]:
     if (parquet or workbook) and is_gzip(path):
         raise InputError(f"{path} is {'Parquet' if parquet else 'a workbook'} inside gzip; unpack it first")
     if workbook:
-        return read_spreadsheet(path, sheet, notes)
+        return read_spreadsheet(path, sheet, notes, hints.columns)
     if sheet is not None:
         raise InputError(f"{path} is not a workbook, so it has no sheet {sheet}; remove :{sheet}")
     if parquet:
@@ -59,7 +64,18 @@ def _reader(path: Path, sheet: str | None, notes: list[str]) -> Iterator[Row]:
 
         return read_parquet(path, notes)
     file = open_text(path, notes)
-    return read_json(file, notes) if _is_json(file) else read_delimited(file, notes)
+    if _is_json(file):
+        return read_json(file, notes)
+    if hints.prose and is_prose_name(path) and not _has_text_column(file):
+        return read_prose(file, notes)
+    return read_delimited(file, notes, hints.columns)
+
+
+def _has_text_column(file: TextFile) -> bool:
+    try:
+        return any("text" in map(plain_name, row.fields) for row in itertools.islice(read_delimited(file, []), TOP))
+    except InputError:  # a sentence that is taken for a header may well repeat a word
+        return False
 
 
 def _is_json(file: TextFile) -> bool:

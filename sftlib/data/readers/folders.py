@@ -13,6 +13,7 @@ _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing"
     word: word for word in ("validation", "valid", "val", "dev")
 }
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_COMPOUND_END = re.compile(r"(dataset|set|data|split|file)s?$")  # as in trainset and testdata
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset-metadata.json"}
 
 
@@ -45,15 +46,15 @@ def glob_files(pattern: str) -> list[Path]:
 def by_split(files: list[Path], root: Path) -> dict[str | None, list[Path]]:
     """Files by the split in their name, or else in the nearest folder's under `root`. None holds the rest.
 
-    train-00001.parquet, squad_train.json and train/a.csv are train; pretrain.json and contest.csv are in no split.
+    train-00001.parquet, squad_train.json, trainset.csv and train/a.csv are train; pretrain.json and contest.csv are
+    in no split.
     """
     splits: dict[str | None, list[Path]] = collections.defaultdict(list)
     for path in files:
         named: set[str] = set()
         for part in reversed(path.relative_to(root).parts):
-            named = named or {
-                _SPLIT_WORDS[word] for word in map(str.lower, _WORDS.findall(part)) if word in _SPLIT_WORDS
-            }
+            words = (_COMPOUND_END.sub("", word.lower()) for word in _WORDS.findall(part))
+            named = named or {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
         if len(named) > 1:
             raise InputError(f"{path} is named as both {' and '.join(sorted(named))}; rename it, or name one file")
         splits[next(iter(named), None)].append(path)

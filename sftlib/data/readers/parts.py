@@ -9,12 +9,13 @@ import xxhash
 
 from sftlib.data.readers.files import read_file, unreadable
 from sftlib.data.readers.folders import listed, refuse_copies
+from sftlib.data.readers.hints import NO_HINTS, Hints
 from sftlib.data.readers.row import MAX_NESTING, TOO_DEEP, Row, as_row
 from sftlib.data.readers.text import CHUNK
 
 
 class Part(Protocol):
-    def rows(self, notes: list[str]) -> Iterator[Row]: ...
+    def rows(self, notes: list[str], hints: Hints) -> Iterator[Row]: ...
 
     def content(self) -> Iterator[bytes]: ...
 
@@ -24,12 +25,12 @@ class Files:
     paths: list[Path]
     sheet: str | None = None
 
-    def rows(self, notes: list[str]) -> Iterator[Row]:
+    def rows(self, notes: list[str], hints: Hints) -> Iterator[Row]:
         refuse_copies(self.paths)
         if len(self.paths) > 1:
             notes.append(f"read {len(self.paths):,} files as one: {listed(self.paths)}")
         for path in self.paths:
-            yield from read_file(path, self.sheet, notes)
+            yield from read_file(path, self.sheet, notes, hints)
 
     def content(self) -> Iterator[bytes]:
         for path in self.paths:
@@ -51,7 +52,7 @@ class Table:
     name: str
     dataset: Any
 
-    def rows(self, notes: list[str]) -> Iterator[Row]:
+    def rows(self, notes: list[str], hints: Hints) -> Iterator[Row]:
         from sftlib.data.readers.arrow import arrow_rows
 
         return arrow_rows(self.name, self._batches(), notes)
@@ -72,7 +73,7 @@ class Objects:
     name: str
     items: Sequence[Any]
 
-    def rows(self, notes: list[str]) -> Iterator[Row]:
+    def rows(self, notes: list[str], hints: Hints) -> Iterator[Row]:
         for number, item in enumerate(self.items, 1):
             place = f"{self.name}, row {number}"
             try:
@@ -82,7 +83,7 @@ class Objects:
             yield row
 
     def content(self) -> Iterator[bytes]:
-        return (ascii((row.fields, row.problem)).encode() for row in self.rows([]))
+        return (ascii((row.fields, row.problem)).encode() for row in self.rows([], NO_HINTS))
 
 
 def _plain(value: Any, levels: int = MAX_NESTING) -> Any:

@@ -17,6 +17,8 @@ class Row:
     place: str
     fields: dict[str, Any]
     problem: str | None = None
+    header: str = ""  # in a table, where its columns' names were read, such as "line 2"
+    remarks: tuple[str, ...] = ()  # what the user should know of a row that is used all the same
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,18 @@ class Unreadable:
     """A cell with no value, such as a spreadsheet's #REF!. It spoils its row only if its column is used."""
 
     reason: str
+
+
+class Merged(str):
+    """The empty text of a cell that a merge covers. A spreadsheet shows the first cell's text there."""
+
+    cells: str
+
+    @classmethod
+    def within(cls, cells: str) -> "Merged":
+        merged = cls()
+        merged.cells = cells
+        return merged
 
 
 def as_row(place: str, value: Any) -> Row:

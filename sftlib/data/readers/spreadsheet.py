@@ -8,12 +8,14 @@ import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from sftlib.data.readers.header import TOP, Record, filled, find_header, usual_names
 from sftlib.data.readers.row import Row, Unreadable
-from sftlib.data.readers.table import TOP, Record, filled, find_header, table_rows, usual_names
+from sftlib.data.readers.sheet_layout import SheetLayout
+from sftlib.data.readers.table import table_rows
 from sftlib.errors import InputError, did_you_mean
 
 # 000, 0.00, #,##0, 0.0% and $#,##0.00
@@ -21,7 +23,7 @@ _DIGITS = re.compile(r'(?:"?(?P<sign>[$€£¥])"?)?(?P<groups>#,##)?(?P<whole>0
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # openpyxl leaves these as the file spells them
 
 
-def read_spreadsheet(path: Path, sheet: str | None, notes: list[str]) -> Iterator[Row]:
+def read_spreadsheet(path: Path, sheet: str | None, notes: list[str], wanted: Sequence[str]) -> Iterator[Row]:
     with contextlib.ExitStack() as stack:
 
         def load(data_only: bool) -> Any:
@@ -38,7 +40,9 @@ def read_spreadsheet(path: Path, sheet: str | None, notes: list[str]) -> Iterato
             name = f"{path}, sheet {title}" if len(book.sheetnames) > 1 else str(path)
             restyled = collections.Counter[str]()
             records = _records(book[title], lambda: load(data_only=True)[title], restyled)
-            yield from table_rows(name, "row", records, notes, delimited=False)
+            yield from table_rows(
+                name, "row", _laid_out(records, SheetLayout(book[title])), notes, wanted, delimited=False
+            )
         except InputError:
             raise
         except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:  # XML errors are SyntaxErrors
@@ -91,6 +95,13 @@ def _records(sheet: Any, results: Callable[[], Any] | None, restyled: collection
             for formula, cell in zip(formulas, cells, strict=True)
         ]
         yield Record(number, texts)
+
+
+def _laid_out(records: Iterator[Record], layout: SheetLayout) -> Iterator[Record]:
+    for record in records:
+        yield record._replace(
+            cells=layout.with_merges(record.number, record.cells), hidden=record.number in layout.hidden
+        )
 
 
 def _numbered_rows(sheet: Any) -> Iterator[tuple[int, Any]]:

@@ -1,0 +1,32 @@
+"""A text file with no columns, as rows with one field, `text`."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from sftlib.data.readers.row import TOO_LARGE, Row
+from sftlib.data.readers.text import TextFile
+
+
+def is_prose_name(name: str | Path) -> bool:
+    return str(name).lower().removesuffix(".gz").endswith((".txt", ".text", ".md"))
+
+
+def read_prose(file: TextFile, notes: list[str]) -> Iterator[Row]:
+    """A row for each paragraph, or for each line where no blank line parts the text."""
+    stretches = (blank for blank, _ in itertools.groupby(file.lines(), _is_blank) if not blank)
+    by_paragraph = len(list(itertools.islice(stretches, 2))) > 1
+    unit = "paragraph, as blank lines part them" if by_paragraph else "line, as no blank line parts the text"
+    notes.append(f"{file.path}: read as prose, with one example for each {unit}")
+    for blank, stretch in itertools.groupby(file.lines(), _is_blank):
+        if blank:
+            continue
+        for lines in [list(stretch)] if by_paragraph else ([line] for line in stretch):
+            place = f"{file.path}, line {lines[0][0]}"
+            texts = [text.rstrip("\r\n") for _, text in lines if text is not None]
+            whole = len(texts) == len(lines)
+            yield Row(place, {"text": "\n".join(texts)}) if whole else Row(place, {}, f"the row {TOO_LARGE}")
+
+
+def _is_blank(line: tuple[int, str | None]) -> bool:
+    return line[1] is not None and line[1].isspace()
