@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from sftlib.checkpoint.locate import find_model
 from sftlib.console import say
 from sftlib.data.corpus import Corpus
 from sftlib.data.example import Example
+from sftlib.data.sides import evaluation_sources
 from sftlib.errors import InputError
 from sftlib.evaluation import prompting, stock
 from sftlib.evaluation.answers import ask, enough_new_tokens
@@ -72,12 +74,18 @@ def place(settings: InferenceSettings) -> tuple[Placement, Ranks]:
 class LoadedModel:
     """Under torchrun, every rank makes the same calls and gets the same results."""
 
-    def __init__(self, settings: InferenceSettings, data: DataSettings) -> None:
+    def __init__(
+        self, settings: InferenceSettings, data: DataSettings, system: str | None = None, *, is_own_data: bool = False
+    ) -> None:
+        """`is_own_data` marks the run's own data settings, whose rows are to be read just as the run read them."""
         self.settings = settings
         self.source = find_model(part_of(settings, ModelSettings))
         self.saved_format = saved = prompting.saved_format(self.source)
-        self.data = prompting.as_trained(data, saved)
-        self.encoder = self.source.encoder(self.data, saved.date if saved else None)
+        if saved and is_own_data:
+            saved = replace(saved, prompt_template=None, system=None, tools=())
+        sources = evaluation_sources(data, settings.offline) if saved and data.data and not is_own_data else None
+        self.data = prompting.as_trained(data, saved, sources)
+        self.encoder = prompting.encoder_as_trained(self.source, self.data, saved, system)
         self.placement, self.ranks = place(settings)
         self.choices = choices.settle(settings, {}, self.placement.device, self.ranks)
         self._generator: Generator | None = None
@@ -102,18 +110,25 @@ class LoadedModel:
         on_text: Callable[[str], object] | None = None,
         **sampling: Any,
     ) -> str:
-        """The reply to a text or to a list of messages. `sampling` takes the flags of `sftlib generate`."""
+        """The reply to a text or to a list of messages. `sampling` takes the flags of `sftlib generate`.
+
+        `system` replaces the system prompt that was saved in training, and the empty text asks for none.
+        """
         if isinstance(prompt, str):
-            example = prompting.as_example(prompt, self.data.prompt_template, context, system, fields or {})
+            example = prompting.as_example(prompt, self.data.prompt_template, context, fields or {})
         else:
             example = Example(kind="chat", messages=tuple(prompt))
-        return self.reply(example, GenerationSettings(**sampling), on_text)
+        return self.reply(example, GenerationSettings(**sampling), on_text, system)
 
     def reply(
-        self, example: Example, settings: GenerationSettings, on_text: Callable[[str], object] | None = None
+        self,
+        example: Example,
+        settings: GenerationSettings,
+        on_text: Callable[[str], object] | None = None,
+        system: str | None = None,
     ) -> str:
         """`on_text` gets each piece as it is generated, reasoning included."""
-        ids = self.encoder.prompt_ids(example)
+        ids = self.encoder.with_preamble(self.encoder.preamble.with_system(system)).prompt_ids(example)
         if not ids:
             raise InputError("the prompt is empty; give it some text")
         if len(ids) >= (limit := self.encoder.max_length):
@@ -136,12 +151,21 @@ class LoadedModel:
             new = [every.get(number) for number in range(len(prompts))]
         return [None if reply is None else self._text(reply) for reply in new]
 
-    def evaluate(self, corpus: Corpus, max_new_tokens: int | None = None) -> tuple[float, list[Answer]]:
-        """The loss for each target token, and greedy answers unless `max_new_tokens` is 0."""
-        some = {int(corpus.lengths.argmax()), *np.linspace(0, len(corpus) - 1, 8).astype(int).tolist()}
-        generator = self.generator_for([ids for index in sorted(some) for ids, _ in corpus.sequences(index)])
-        loss = mean_loss(self.network, corpus, generator.packer, self.ranks)
+    def evaluate(self, corpus: Corpus, max_new_tokens: int | None = None) -> tuple[float | None, list[Answer]]:
+        """The loss for each target token if any example fits, and greedy answers unless `max_new_tokens` is 0."""
         questions = [] if max_new_tokens == 0 else corpus.questions()
+        if len(corpus):
+            some = {int(corpus.lengths.argmax()), *np.linspace(0, len(corpus) - 1, 8).astype(int).tolist()}
+            texts = [ids for index in sorted(some) for ids, _ in corpus.sequences(index)]
+        else:
+            texts = [asked.prompt_ids for asked in questions if len(asked.prompt_ids) < self.encoder.max_length]
+        if not texts:
+            raise InputError(
+                f"no example fits --max-length {self.encoder.max_length} and no prompt is to be answered, "
+                "so there is nothing to measure; raise it"
+            )
+        generator = self.generator_for(texts)
+        loss = mean_loss(self.network, corpus, generator.packer, self.ranks) if len(corpus) else None
         return loss, ask(generator, questions, max_new_tokens or enough_new_tokens(corpus)) if questions else []
 
     def close(self) -> None:

@@ -46,8 +46,13 @@ def run(args: argparse.Namespace) -> None:
         from sftlib.checkpoint.locate import find_model
         from sftlib.cli.data_view import render
         from sftlib.data.prepare import prepare
+        from sftlib.data.sides import training_sources
+        from sftlib.evaluation import prompting
 
-        encoder = find_model(model).encoder(data)
+        source = find_model(model)
+        if saved := prompting.saved_format(source):
+            data = prompting.as_trained(data, saved, training_sources(data, model.offline))
+        encoder = prompting.encoder_as_trained(source, data, saved)
         prepared = prepare(data, encoder, steps.seed, offline=model.offline)
     if args.json:
         print(printable("\n".join(prepared.summary())), file=sys.stderr)

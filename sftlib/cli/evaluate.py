@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sftlib.cli.flags import add_flags, settings_from
+from sftlib.cli.flags import add_flags, given, settings_from
 from sftlib.cli.model_flags import MODEL_FLAGS, Write, add_model_and_data_flags, results_only
 from sftlib.console import is_first_rank, say
 from sftlib.errors import InputError
@@ -17,13 +17,16 @@ from sftlib.settings.inference import InferenceSettings
 from sftlib.settings.steps import StepSettings
 
 if TYPE_CHECKING:
+    from sftlib.data.corpus import Corpus
     from sftlib.evaluation.scores import Answer
+    from sftlib.inference import LoadedModel
 
-_NEED_A_MODEL = {*MODEL_FLAGS, "max_new_tokens", "save_predictions"} - {"offline"}
+_NEED_A_MODEL = {*MODEL_FLAGS, "max_new_tokens", "save_predictions", "system"} - {"offline"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_and_data_flags(parser, "file, folder, glob or hub id; may be repeated (default: the bundled sample)")
+    default = "a run's own validation data, or the bundled sample for a model trained elsewhere"
+    add_model_and_data_flags(parser, f"file, folder, glob or hub id; may be repeated (default: {default})")
     scoring = parser.add_argument_group("scoring")
     add_flags(scoring, EvaluationSettings, {"max_new_tokens"})
     add_flags(scoring, StepSettings, {"seed"})
@@ -65,13 +68,11 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
         raise InputError("there is nothing to evaluate; give --model, or --predictions to score a file")
     settings, limit = settings_from(args, InferenceSettings), settings_from(args, EvaluationSettings).max_new_tokens
 
-    from sftlib.data.prepare import prepare_evaluation
+    from sftlib.data.intake import counted
     from sftlib.evaluation.answers import enough_new_tokens, shortfalls
     from sftlib.evaluation.predictions import require_distinct
-    from sftlib.inference import LoadedModel
 
-    model = LoadedModel(settings, data)
-    corpus = prepare_evaluation(model.data, model.encoder, seed, offline=settings.offline)
+    model, corpus = _model_and_corpus(args, settings, data, seed)
     questions = [] if limit == 0 else corpus.questions()
     for name in () if questions else _outputs(args):
         cause = "--max-new-tokens is 0" if limit == 0 else "the data has no prompts to answer"
@@ -82,11 +83,13 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
         say(f"Prompt: {model.encoder.prompt_format.describe(kind)}")
     if questions:
         limit = limit or enough_new_tokens(corpus)
-        say(f"Scores: greedy answers of up to {limit} tokens to {len(questions):,} questions")
+        say(f"Scores: greedy answers of up to {counted(limit, 'token')} to {counted(len(questions), 'question')}")
     loss, answers = model.evaluate(corpus, limit)
-    result: dict[str, Any] = {"examples": len(corpus) + corpus.overlong, "loss": loss}
+    result: dict[str, Any] = {"examples": len(corpus) + corpus.overlong} | ({} if loss is None else {"loss": loss})
     if corpus.overlong:
-        say(f"{corpus.overlong:,} examples are over --max-length {model.encoder.max_length}, and not in the loss.")
+        over = f"{counted(corpus.overlong, 'example')} {'is' if corpus.overlong == 1 else 'are'} over"
+        outcome = "so there is no loss" if loss is None else "and not in the loss"
+        say(f"{over} --max-length {model.encoder.max_length}, {outcome}.")
     if answers:
         result["too_long"] = sum(answer.output is None for answer in answers)
         result["cut_short"] = sum(answer.cut_short for answer in answers)
@@ -96,8 +99,34 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
     model.close()
 
 
+def _model_and_corpus(
+    args: argparse.Namespace, settings: InferenceSettings, data: DataSettings, seed: int
+) -> "tuple[LoadedModel, Corpus]":
+    from sftlib.data.prepare import prepare_evaluation
+    from sftlib.evaluation.own_validation import OwnValidation, run_of
+    from sftlib.inference import LoadedModel
+
+    system = getattr(args, "system", None)
+    if not data.data and (run := run_of(settings.model)):
+        own, flags = OwnValidation.read(run), given(args, DataSettings)
+        if "seed" in args and seed != own.seed:
+            raise InputError(
+                f"the run chose its validation data with --seed {own.seed}, not {seed}; drop it, or give --data"
+            )
+        model = LoadedModel(settings, own.with_flags(flags), system, is_own_data=True)
+        as_run = not flags and system is None
+        return model, own.corpus(model.data, model.encoder, offline=settings.offline, as_run=as_run)
+    model = LoadedModel(settings, data, system)
+    if not data.data and model.saved_format:
+        raise InputError(
+            f"{settings.model} has no run.json to tell what it was validated on; give --data to score it on"
+        )
+    return model, prepare_evaluation(model.data, model.encoder, seed, offline=settings.offline)
+
+
 def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Answer]", write: Write) -> None:
     from sftlib.checkpoint import atomic
+    from sftlib.data.intake import counted
     from sftlib.evaluation import predictions, scores, table
 
     result = result | scores.totals(answers)
@@ -106,7 +135,7 @@ def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Ans
     else:
         if answers and args.show:
             write(table.render(answers, args.show) + "\n\n")
-        write(f"{result['examples']:,} examples: {scores.in_words(result)}\n")
+        write(f"{counted(result['examples'], 'example')}: {scores.in_words(result)}\n")
     for name, path in _outputs(args).items() if is_first_rank() else ():
         with atomic.writing(path):
             atomic.write_text(path, (table.as_lines if name == "save_answers" else predictions.as_predictions)(answers))

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sftlib.cli.flags import add_flags, settings_from
@@ -26,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt = parser.add_argument_group("prompt", "With neither --prompt nor --data, it holds a chat.")
     prompt.add_argument("--prompt", metavar="TEXT", help="the question or request, put into the model's prompt format")
     prompt.add_argument("--context", metavar="TEXT", help="the passage that the question is about")
-    prompt.add_argument("--system", metavar="TEXT", help="a system message")
     prompt.add_argument("--field", action="append", metavar="NAME=TEXT", help="a further field of the prompt template")
     prompt.add_argument("--raw", action="store_true", help="continue the text as it is, with no prompt format")
     prompt.add_argument("--json", action="store_true", help="print a JSON line for each prompt")
@@ -41,9 +41,13 @@ def run(args: argparse.Namespace) -> None:
     with results_only() as write:
         from sftlib.inference import LoadedModel
 
-        model = LoadedModel(settings, data)
+        model = LoadedModel(settings, data, getattr(args, "system", None))
         if data.data:
-            _answer_data(model, sampling, args.json, write)
+            if model.data.prompt_column or model.data.prompt_template:  # then the saved responses' column is not needed
+                data = replace(model.data, response_column=data.response_column)
+            else:
+                data = model.data
+            _answer_data(model, data, sampling, args.json, write)
         elif args.prompt is None:
             _chat(model, sampling, args, write)
         else:
@@ -53,10 +57,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _refuse_clashes(args: argparse.Namespace) -> None:
-    parts = [f"--{name}" for name in ("context", "system", "field") if getattr(args, name) is not None]
+    parts = [f"--{name}" for name in ("context", "field") if getattr(args, name) is not None]
     for flag in parts + ["--prompt"] * (args.prompt is not None) + ["--raw"] * args.raw if "data" in args else ():
         raise InputError(f"{flag} has no effect with --data, whose rows are the prompts; drop one of them")
-    for flag in parts if args.raw else ():
+    for flag in parts + ["--system"] * ("system" in args) if args.raw else ():
         raise InputError(f"{flag} has no effect with --raw, which uses no prompt format; drop one of them")
     for field in args.field or ():
         if "=" not in field:
@@ -69,7 +73,7 @@ def _example(model: "LoadedModel", text: str, args: argparse.Namespace) -> Examp
     if args.raw:
         return Example(kind="text", prompt=text)
     fields = dict(field.split("=", 1) for field in args.field or ())
-    return as_example(text, model.data.prompt_template, args.context, args.system, fields)
+    return as_example(text, model.data.prompt_template, args.context, fields)
 
 
 def _note_missing_passage(model: "LoadedModel", args: argparse.Namespace) -> None:
@@ -114,17 +118,28 @@ def _next_line() -> str | None:
     return line.strip() if line else None
 
 
-def _answer_data(model: "LoadedModel", sampling: GenerationSettings, as_json: bool, write: Write) -> None:
+def _answer_data(
+    model: "LoadedModel", data: DataSettings, sampling: GenerationSettings, as_json: bool, write: Write
+) -> None:
+    from sftlib.data.intake import counted
     from sftlib.data.prepare import examples
-    from sftlib.evaluation.prompting import prompts_only, up_to_last_reply
+    from sftlib.data.sides import evaluation_sources
+    from sftlib.evaluation.prompting import up_to_last_reply
+    from sftlib.evaluation.unlabelled import prompts_only
 
-    rows = examples(prompts_only(model.data), StepSettings.seed, offline=model.settings.offline)
+    offline = model.settings.offline
+    rows = examples(prompts_only(data, evaluation_sources(data, offline)), StepSettings.seed, offline=offline)
+    announced: set[str] = set()
     done = too_long = 0
     while chunk := list(itertools.islice(rows, EXAMPLES_PER_RANK * model.placement.data_ranks)):
+        for kind in sorted({example.kind for example in chunk} - announced):
+            say(f"Prompt: {model.encoder.prompt_format.describe(kind)}")
+            announced.add(kind)
         texts = model.replies([up_to_last_reply(example) for example in chunk], sampling, done)
         for example, text in zip(chunk, texts, strict=True):
             shown = f"[{example.id}] {'(too long to run)' if text is None else text}"
             write((json.dumps({"id": example.id, "text": text}) if as_json else shown) + "\n")
         done, too_long = done + len(chunk), too_long + texts.count(None)
     if too_long:
-        warn(f"{too_long:,} of {done:,} prompts leave no room in --max-length {model.encoder.max_length}; raise it")
+        share = f"{too_long:,} of {counted(done, 'prompt')} {'leaves' if too_long == 1 else 'leave'}"
+        warn(f"{share} no room in --max-length {model.encoder.max_length}; raise it")

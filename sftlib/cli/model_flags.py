@@ -39,6 +39,12 @@ def add_model_and_data_flags(parser: argparse.ArgumentParser, data_help: str) ->
         help="split to read, with an optional slice such as test[:10] (default: the validation split)",
     )
     data.add_argument("--max-val", type=int, default=unset, metavar="N", help="at most this many examples; 0 is all")
+    data.add_argument(
+        "--system",
+        default=unset,
+        metavar="TEXT",
+        help="system prompt, in place of the saved one and the rows' own; '' is none",
+    )
     add_flags(data, DataSettings, _DATA_FLAGS)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from sftlib.data.corpus import Corpus
 from sftlib.data.example import Question
+from sftlib.data.intake import counted
 from sftlib.data.selection import take_groups
 from sftlib.evaluation.generation import Generator
 from sftlib.evaluation.scores import Answer, as_prediction
@@ -33,6 +34,8 @@ def ask(generator: Generator, questions: Sequence[Question], max_new_tokens: int
 
 def enough_new_tokens(corpus: Corpus) -> int:
     """A quarter more than nearly all of the corpus's last replies take, reasoning included."""
+    if not len(corpus):
+        return MOST_NEW_TOKENS  # every example is overlong, so the replies are long
     lengths = []
     for index in np.unique(np.linspace(0, len(corpus) - 1, 2000).astype(int)):
         mask = corpus.sequences(index)[-1].loss_mask
@@ -59,9 +62,11 @@ def shortfalls(answers: Sequence[Answer], max_length: int) -> list[str]:
     """What held the scores down, other than the model's answers."""
     lines, total = [], len(answers)
     if count := sum(answer.output is None for answer in answers):
-        lines.append(f"{count:,} of {total:,} prompts leave no room in --max-length {max_length}, and count as wrong.")
+        leave, counts = ("leaves", "counts") if count == 1 else ("leave", "count")
+        share = f"{count:,} of {counted(total, 'prompt')}"
+        lines.append(f"{share} {leave} no room in --max-length {max_length}, and {counts} as wrong.")
     if count := sum(answer.cut_short for answer in answers):
         lines.append(
-            f"{count:,} of {total:,} answers had not stopped at --max-new-tokens or the model's last position."
+            f"{count:,} of {counted(total, 'answer')} had not stopped at --max-new-tokens or the model's last position."
         )
     return lines

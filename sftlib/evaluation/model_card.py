@@ -80,15 +80,28 @@ class Usage:
         return ['prompt = "Your prompt, worded like those in the training data"']
 
     def _inputs(self) -> list[str]:
+        saved = self.prompt_format
+        system = [f"system = {_literal(saved.system)}  # as in the training data"] if saved.system else []
         if self._is_chat:
-            variables = self.prompt_format.chat_template_kwargs
-            options = 'add_generation_prompt=True, return_tensors="pt", return_dict=True'
+            variables = saved.chat_template_kwargs
+            options = (
+                "tools=tools, " * bool(saved.tools)
+                + 'add_generation_prompt=True, return_tensors="pt", return_dict=True'
+            )
+            opening = f'{{"role": {_literal(saved.system_role)}, "content": system}}, ' if system else ""
             return [
-                'messages = [{"role": "user", "content": prompt}]',
+                *system,
+                *([f"tools = {list(saved.tools)!r}"] if saved.tools else []),
+                f'messages = [{opening}{{"role": "user", "content": prompt}}]',
                 "inputs = tokenizer.apply_chat_template(",
                 f"    messages, {options}" + (f", **{variables!r}" if variables else ""),
                 ")",
             ]
+        if system and saved.kind not in ("text", "tokens"):
+            return [*system, r'prompt = f"{system}\n\n{prompt}"', *self._plain_inputs()]
+        return self._plain_inputs()
+
+    def _plain_inputs(self) -> list[str]:
         if self.start is None:
             return ['inputs = tokenizer(prompt, return_tensors="pt")']
         return [

@@ -12,6 +12,7 @@ from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.plan import StepPlan
 from sftlib.data.prepare import PreparedData, prepare
 from sftlib.data.tree import Pack
+from sftlib.evaluation.training_format import training_format
 from sftlib.model.sharding import own_packs
 from sftlib.model.source import ModelSource
 from sftlib.settings.data import DataSettings
@@ -44,6 +45,7 @@ class SFTDataModule(LightningDataModule):
 
     encoder: Encoder
     prepared: PreparedData
+    prompt_format: PromptFormat
     plan: StepPlan
 
     @takes(DataModuleSettings)
@@ -56,10 +58,6 @@ class SFTDataModule(LightningDataModule):
     def steps(self) -> int:
         return self.settings.max_steps or self.plan.steps_in(self.settings.epochs)
 
-    @property
-    def prompt_format(self) -> PromptFormat:
-        return replace(self.encoder.prompt_format, kind=self.prepared.kinds[0])
-
     def prepare_for(self, source: ModelSource, date: str | None = None) -> None:
         """Read and encode the data, once. `date` is the day for a chat template to print, if it is not today."""
         if source is self._prepared_for and date in (None, self.encoder.prompt_format.date):
@@ -67,6 +65,10 @@ class SFTDataModule(LightningDataModule):
         settings, data = self.settings, part_of(self.settings, DataSettings)
         self.encoder = source.encoder(data, date)
         self.prepared = prepare(data, self.encoder, settings.seed, offline=source.settings.offline)
+        self.prompt_format = training_format(data, self.encoder, self.prepared)
+        if shared := self.prompt_format.preamble.describe():
+            line = f"Saved with the model, as the rows share it: {shared}"
+            self.prepared = replace(self.prepared, lines=[*self.prepared.lines, line])
         self.plan = StepPlan(
             self.prepared.train.groups, settings.global_batch_size, settings.shuffle, settings.seed, settings.group_size
         )

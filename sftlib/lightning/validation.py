@@ -7,8 +7,9 @@ from lightning.pytorch import Callback, Trainer
 
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.run_folder import RunFolder
-from sftlib.console import say
+from sftlib.console import say, warn
 from sftlib.data.example import Question
+from sftlib.data.intake import counted
 from sftlib.errors import InputError
 from sftlib.evaluation import answers as asking
 from sftlib.evaluation import table
@@ -60,6 +61,8 @@ class Validate(Callback):
         """Before the weights are loaded, so that a metric which the data cannot give is refused at once."""
         pl_module.data.prepare_for(pl_module.source)
         self.choose_questions(pl_module.data)
+        if (every := self.settings.eval_every) and not pl_module.data.prepared.val:
+            warn(f"--eval-every {every} has no effect without validation data; give --val-data or --val-fraction")
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         data, ranks, checkpoint = pl_module.data, pl_module.strategy.ranks, self.folder.resume_from
@@ -69,9 +72,10 @@ class Validate(Callback):
         if self.questions:
             self._generator = Generator(pl_module.network, data.encoder, pl_module.packer, ranks)
             count, total = len(self.questions), len(data.prepared.val.questions())
-            which = f"all {total:,}" if count == total else f"the same {count:,} of {total:,}"
+            questions = counted(total, "validation question")
+            which = f"the same {count:,} of" if count < total else "all" if total > 1 else "the"
             more = "" if count == total else " (--set evaluation.questions=N|all for more)"
-            say(f"Scores: greedy answers of up to {self.max_new_tokens} tokens to {which} validation questions{more}")
+            say(f"Scores: greedy answers of up to {counted(self.max_new_tokens, 'token')} to {which} {questions}{more}")
         self._validate_if_due(pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:

@@ -66,6 +66,10 @@ def test_evaluate_repeats_the_last_validation(run, expected, lines, tmp_path, pa
     assert json.loads(saved.read_text()) == expected
 
 
+def test_a_run_is_scored_on_its_own_val_data_by_default(run, lines):
+    assert lines("evaluate", "--model", run) == lines("evaluate", "--model", run, "--data", run.parent / "val.jsonl")
+
+
 def test_right_answers_score_and_a_prompt_that_is_too_long_is_wrong(run, expected, lines, tmp_path):
     row = next(row for row in ROWS if any(map(str.isalnum, expected[row["id"]])))
     rows = [row | {"answers": ["other", expected[row["id"]]]}, row | {"id": "x", "context": "x" * 300, "answers": []}]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from sftlib.data.encoding.truncation import cut_middle, find_answer, window
+from sftlib.data.encoding.turns import Turns
 from sftlib.data.example import NO_ANSWER, BadRow, Example, TokenSequence
 from tests.chats import TOOLS, assistant, call, chat, encode, encoder, result, system, texts, user
 
@@ -105,3 +106,15 @@ def test_ready_made_ids_lose_their_end():
     assert cut(example, 5) == [("abc", "de")]
     with pytest.raises(BadRow, match="no target is among the first 3"):
         cut(example, 3)
+
+
+def test_no_version_of_an_example_is_tokenized_twice(monkeypatch):
+    seen, tokenize = [], Turns.tokenize
+
+    def recording(self, examples, turns):
+        seen.extend(turn.prompt for turn in turns)
+        return tokenize(self, examples, turns)
+
+    monkeypatch.setattr(Turns, "tokenize", recording)
+    encode(encoder(max_length=200, overlong="truncate"), squad("w100", 500))
+    assert sum(PASSAGE in prompt for prompt in seen) == 1 and seen.count(seen[-1]) == 1

@@ -1,16 +1,19 @@
 """Examples to token sequences, and to the prompts that inference gives for them."""
 
+import copy
 import datetime
 import functools
 import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from sftlib.data.encoding.fingerprint import fingerprint
 from sftlib.data.encoding.installing import install_template
+from sftlib.data.encoding.preamble import NO_PREAMBLE, Preamble
 from sftlib.data.encoding.prompt_format import PromptFormat
 from sftlib.data.encoding.replies import Turn
 from sftlib.data.encoding.sequences import TurnIds, check_ready_made, cut_ready_made, join_turns
@@ -53,6 +56,7 @@ class Encoder:
         self._replies = install_template(tokenizer, settings, day, offline)
         self._tokens = Tokens(tokenizer)
         self._turns = Turns(self._tokens, self._replies)
+        self.preamble = NO_PREAMBLE
         self._vocabulary = max(tokenizer.get_vocab().values()) + 1
         self.stop_token_ids: tuple[int, ...] = tuple(self._turns.stop_ids.values())
         self.prompt_format = PromptFormat(
@@ -62,6 +66,15 @@ class Encoder:
             stop_token_ids=self.stop_token_ids,
             date=self._replies.template.date if self._replies else None,
         )
+
+    def with_preamble(self, preamble: Preamble) -> Self:
+        """A copy that adds this system prompt and these tools to the examples that it is given."""
+        if not self._replies:  # a plain prompt has no roles, and no place for tools
+            preamble = replace(preamble, system_role="system", tools=())
+        other = copy.copy(self)
+        vars(other).pop("fingerprint", None)
+        other.preamble, other.prompt_format = preamble, self.prompt_format.with_preamble(preamble)
+        return other
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -75,6 +88,7 @@ class Encoder:
             train_on=self._train_on,
             max_length=self.max_length,
             truncates=self._truncates,
+            **({} if self.preamble == NO_PREAMBLE else {"preamble": json.dumps(asdict(self.preamble))}),
         )
 
     def encode(self, examples: list[Example]) -> list[Encoded | BadRow]:
@@ -116,7 +130,7 @@ class Encoder:
             ids, mask = example.sequences[0]
             return ids[: mask.argmax() or len(ids)].tolist()
         try:
-            return self._turns.prompt_ids(example)
+            return self._turns.prompt_ids(self.preamble.added_to(example))
         except BadRow as error:
             raise InputError(str(error)) from error
 
@@ -133,7 +147,7 @@ class Encoder:
         written: list[tuple[list[Example], list[Turn]] | BadRow] = []
         for example in examples:
             try:
-                parts = [] if example.kind == "tokens" else trained_turns(example, train_on)
+                parts = [] if example.kind == "tokens" else trained_turns(self.preamble.added_to(example), train_on)
                 if len(parts) > _MANY_TURNS and not self._truncates:
                     # If the last turn is overlong, so is the example, and the others need not be rendered.
                     parts = parts[-1:] if self._turns.ids(parts[-1]).length > self.max_length else parts
@@ -159,16 +173,29 @@ class Encoder:
         """A turn within the limit: its prompt is shortened, and its target only if no prompt leaves room for it."""
         limit = self.max_length
         if turn.length > limit and example.kind != "text":
+            whole = turn
             if len(turn.target) < limit:
-                turn = self._turns.ids(shorten(example, limit, lambda cut: self._turns.ids(cut).length))
+                turn = self._shortened(example, whole, limit, lambda ids: ids.length)
             if turn.length > limit:  # the target loses its end anyway, so it leaves the prompt up to half
-                turn = self._turns.ids(shorten(example, limit // 2, lambda cut: len(self._turns.ids(cut).prompt)))
+                turn = self._shortened(example, whole, limit // 2, lambda ids: len(ids.prompt))
         if len(turn.prompt) >= limit:
             raise BadRow(
                 f"the prompt takes {len(turn.prompt)} tokens even with its text cut, which leaves the reply no room "
                 f"in --max-length {limit}; raise it"
             )
         return TurnIds(turn.prompt, turn.target[: limit - len(turn.prompt)])
+
+    def _shortened(self, example: Example, whole: TurnIds, limit: int, size: Callable[[TurnIds], int]) -> TurnIds:
+        """Tokenizing is nearly all of the work, so no version is tokenized twice, least of all the whole one."""
+        known = [(example, whole)]
+
+        def ids(cut: Example) -> TurnIds:
+            found = next((turn for version, turn in known if version is cut), None)
+            if found is None:
+                known.append((cut, found := self._turns.ids(cut)))
+            return found
+
+        return ids(shorten(example, limit, lambda cut: size(ids(cut))))
 
     def _ready_made(self, example: Example) -> Encoded:
         check_ready_made(example.sequences, self._vocabulary)

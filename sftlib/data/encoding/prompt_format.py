@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from sftlib.data.encoding.plain import squad_prompt
+from sftlib.data.encoding.preamble import Preamble
 from sftlib.data.example import Kind
 from sftlib.errors import InputError
 
@@ -24,6 +25,22 @@ class PromptFormat:
     stop_token_ids: tuple[int, ...] = ()
     kind: Kind | None = None  # of the training data, where known
     date: str | None = None  # the day that the chat template printed in training, if it prints one; see `Encoder`
+    # What the training rows had in common.
+    system: str | None = None
+    system_role: str = "system"
+    tools: tuple[dict[str, Any], ...] = ()
+    # The flags of these names, where the run was given them.
+    format: str = "auto"
+    prompt_column: str | None = None
+    response_column: str | None = None
+    max_length: int | None = None
+
+    @property
+    def preamble(self) -> Preamble:
+        return Preamble(system=self.system, system_role=self.system_role, tools=self.tools)
+
+    def with_preamble(self, preamble: Preamble) -> Self:
+        return dataclasses.replace(self, system=preamble.system, system_role=preamble.system_role, tools=preamble.tools)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         text = json.dumps(dataclasses.asdict(self), indent=2)
@@ -39,7 +56,9 @@ class PromptFormat:
             saved = json.loads(path.read_text(encoding="utf-8"))
             if saved["style"] not in ("plain", "chat"):
                 raise ValueError(f"unknown style {saved['style']!r}")
-            return cls(**saved | {"stop_token_ids": tuple(saved["stop_token_ids"])})
+            return cls(
+                **saved | {"stop_token_ids": tuple(saved["stop_token_ids"]), "tools": tuple(saved.get("tools", ()))}
+            )
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(
                 f"{path} is damaged or from a newer sftlib ({type(error).__name__}: {error}); "
@@ -54,9 +73,10 @@ class PromptFormat:
         if kind == "text":
             return "none; the whole text is the target"
         prompt = squad_prompt("{context}", "{question}") if kind == "squad" else self.prompt_template or "{prompt}"
+        after = f", after the {preamble}" if (preamble := self.preamble.describe()) else ""
         if self.style == "plain":
-            return f"plain, {prompt + ' Answer:' if kind == 'squad' else prompt!r}"
+            return f"plain, {prompt + ' Answer:' if kind == 'squad' else prompt!r}{after}"
         variables = f" with {json.dumps(self.chat_template_kwargs)}" if self.chat_template_kwargs else ""
         dated = f", dated {self.date}" if self.date else ""
         turn = "" if kind == "chat" else f", user turn {prompt!r}"
-        return f"chat template{variables}{dated}{turn}"
+        return f"chat template{variables}{dated}{turn}{after}"

@@ -1,0 +1,98 @@
+"""A run's own validation data, rebuilt from the settings in its run.json."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from sftlib.checkpoint import layout
+from sftlib.console import say, warn
+from sftlib.data import summary
+from sftlib.data.corpus import Corpus
+from sftlib.data.encoding import Encoder
+from sftlib.data.formats import flag_columns
+from sftlib.data.prepare import prepare, prepare_evaluation
+from sftlib.errors import InputError
+from sftlib.settings.data import DataSettings
+from sftlib.settings.fields import hints
+
+_SAVED_WITH_THE_MODEL = {"prompt_style", "chat_template", "chat_template_kwargs"}
+
+
+def run_of(model: str) -> Path | None:
+    """The run that `model` is, or whose final model or checkpoint it is."""
+    path = Path(model).expanduser()
+    if not model or not path.is_dir():
+        return None
+    path = path.resolve()
+    path = path.parent if path.name in (layout.WEIGHTS, layout.ADAPTER) else path
+    if path.name == layout.FINAL or path.parent.name == layout.CHECKPOINTS:
+        path = path.parent if path.name == layout.FINAL else path.parent.parent
+    return path if layout.is_run(path) and (path / layout.DESCRIPTION).is_file() else None
+
+
+@dataclass(frozen=True)
+class OwnValidation:
+    run: Path
+    data: DataSettings
+    seed: int
+    lines: list[str]  # the run's data summary
+
+    @classmethod
+    def read(cls, run: Path) -> Self:
+        try:
+            saved = json.loads((run / layout.DESCRIPTION).read_bytes())
+            settings, lines = saved["settings"], [str(line) for line in saved["data"]]
+            values = {name: settings[name] for name in hints(DataSettings).keys() - _SAVED_WITH_THE_MODEL}
+            seed = int(settings["seed"])
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise _refusal(run, f"its {layout.DESCRIPTION} is damaged ({type(error).__name__}: {error})") from error
+        if any(line.startswith("Validation: none") for line in lines):
+            raise InputError(f"the run {run} had no validation data; give --data to score it on")
+        # A record only names what it cannot hold, as in "<Dataset>".
+        if any(str(value).startswith("<") for value in (values["format"], *(values["val_data"] or values["data"]))):
+            raise _refusal(run, "it was given as Python objects")
+        return cls(run, DataSettings(**values), seed, lines)
+
+    def with_flags(self, flags: dict[str, Any]) -> DataSettings:
+        """The run's settings, but for these. A prompt or a split that is given replaces the run's way to one."""
+        data = self.data
+        if data.prompt_template and "prompt_column" in flags:
+            raise InputError(
+                f"the run's own data fills the template {data.prompt_template!r}; drop --prompt-column, or give --data"
+            )
+        if flags.keys() & {"prompt_column", "prompt_template"}:
+            data = replace(data, prompt_column=None, prompt_template=None)
+        if "val_split" in flags:
+            data = replace(data, val_fraction=None)
+        return replace(data, **flags)
+
+    def corpus(self, data: DataSettings, encoder: Encoder, *, offline: bool, as_run: bool) -> Corpus:
+        """With `as_run`, nothing was asked to differ, so the examples and tokens must count as they did in the run."""
+        say(f"No --data, so this scores the validation data of the run {self.run}")
+        try:
+            corpus = self._rebuilt(data, encoder, offline)
+        except InputError as error:
+            raise _refusal(self.run, str(error)) from error
+        if as_run:
+            line = summary.choice_line("Validation", corpus, 0, "", "") if len(corpus) else "no example that fits"
+            if not any(recorded.startswith(line) for recorded in self.lines):
+                raise _refusal(self.run, f"its files have changed, and now give {line.removeprefix('Validation: ')}")
+        return corpus
+
+    def _rebuilt(self, data: DataSettings, encoder: Encoder, offline: bool) -> Corpus:
+        if data.val_data and not flag_columns(data):  # whether such flags apply to it depends on the training data
+            return prepare_evaluation(replace(data, data=data.val_data), encoder, self.seed, offline=offline)
+        prepared = prepare(data, encoder, self.seed, offline=offline)
+        if prepared.val is None:
+            raise InputError("the training data has no validation split now")
+        for line in prepared.summary():
+            if not line.startswith(("Training", "Prompt")):
+                say(line)
+        for warning in prepared.warnings:
+            warn(warning)
+        return prepared.val
+
+
+def _refusal(run: Path, cause: str) -> InputError:
+    return InputError(f"the validation data of the run {run} cannot be rebuilt: {cause}. Give --data to score it on")

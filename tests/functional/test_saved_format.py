@@ -1,0 +1,184 @@
+"""What a run saves about its prompts and its data, and how `evaluate`, `generate` and `data` reuse it."""
+
+import io
+import json
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from sftlib import load_model
+from sftlib.cli.main import main
+from sftlib.data.encoding import Encoder, PromptFormat
+from sftlib.data.prepare import prepare
+from sftlib.evaluation.training_format import training_format
+from sftlib.settings.data import DataSettings
+from tests import runs, tiny
+from tests.processes import sftlib
+
+TEMPLATE = (
+    "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+FAST = ("--accelerator", "cpu", "--precision", "fp32", "--threads", 1)
+ROWS = [{"system": "Be brief", "en": f"cat {n}", "fr": "chat" + "!" * n} for n in range(10)]
+TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}
+CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
+
+
+def chat_prompt(user, system="Be brief"):
+    return (f"system: {system}</s>" if system else "") + f"user: {user}</s>assistant: "
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    flags = ("--model", tiny.save_model(folder / "model", chat_template=TEMPLATE), *FAST, "--max-new-tokens", 0)
+    flags += ("--data", tiny.save_rows(folder / "rows.jsonl", ROWS), "--val-fraction", 0.3, "--seed", 5)
+    flags += ("--prompt-template", "FR: {en} =", "--response-column", "fr", "--max-length", 100)
+    sftlib("train", *flags, "--max-steps", 1, "--ckpt-folder", folder / "run").succeeded()
+    return folder / "run"
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The text of every prompt that is made for generation."""
+    seen, prompt_ids = [], Encoder.prompt_ids
+
+    def recording(self, example):
+        ids = prompt_ids(self, example)
+        seen.append(self.tokenizer.decode(ids))
+        return ids
+
+    monkeypatch.setattr(Encoder, "prompt_ids", recording)
+    return seen
+
+
+@pytest.fixture
+def command(capsys, tmp_path):
+    def call(name, model, *flags, rows=None, status=0):
+        flags += () if rows is None else ("--data", tiny.save_rows(tmp_path / "new.jsonl", rows))
+        flags += () if name == "data" else (*FAST, "--max-new-tokens", 2)
+        capsys.readouterr()
+        code = main([name, "--model", *map(str, (model, *flags))])
+        said = capsys.readouterr()
+        assert code == status, said.err
+        return said
+
+    return call
+
+
+def test_the_shared_system_prompt_is_used_unless_another_is_given(run, command, prompts, monkeypatch):
+    assert "system prompt 'Be brief'" in command("generate", run, "--prompt", "dog").err
+    command("generate", run, "--prompt", "dog", "--system", "")
+    command("generate", run, rows=[{"en": "dog"}, {"en": "dog", "system": "Own"}])
+    command("generate", run, "--system", "Mine", rows=[{"en": "dog", "system": "Own"}])
+    model = load_model(run, accelerator="cpu", threads=1)
+    model.generate("dog", max_new_tokens=1)
+    model.generate([{"role": "user", "content": "FR: dog ="}], system="Mine", max_new_tokens=1)
+    monkeypatch.setattr("sys.stdin", io.StringIO("dog\n"))
+    command("generate", run)
+    systems = ["Be brief", None, "Be brief", "Own", "Mine", "Be brief", "Mine", "Be brief", "Be brief"]
+    assert prompts == [chat_prompt("FR: dog =", system) for system in systems]
+
+
+def test_the_model_card_gives_the_system_prompt(run):
+    variables = {}
+    exec(re.search(r"```python\n(.*?)\n```", (run / "final/README.md").read_text(), re.DOTALL)[1], variables)
+    assert variables["tokenizer"].decode(variables["inputs"]["input_ids"][0]) == chat_prompt("FR: {en} =")
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_only_what_every_source_shares_is_saved(role, tmp_path, command, prompts):
+    def saved(*sources):
+        settings, tokenizer = DataSettings(sources), tiny.tokenizer()
+        tokenizer.chat_template = TEMPLATE
+        encoder = Encoder(tokenizer, settings, 256)
+        return training_format(settings, encoder, prepare(settings, encoder, 0))
+
+    a, b = ({"messages": [{"role": role, "content": text}, *CHAT], "tools": [TOOL]} for text in "AB")
+    found = [saved([a, b]), saved([a], [b]), saved([a], [a | {"tools": []}])]
+    assert [(one.system, one.tools) for one in found] == [(None, (TOOL,)), (None, (TOOL,)), ("A", ())]
+    saved([a, a]).save(folder := tiny.save_model(tmp_path / "model", chat_template=TEMPLATE))
+    command("generate", folder, "--prompt", "hi")
+    assert prompts == [f"[look]{role}: A</s>user: hi</s>assistant: "]
+
+
+def test_a_prompt_column_fills_the_one_field_of_the_saved_template(run, command, prompts, tmp_path):
+    for column in ("en", "english"):
+        command("generate", run, "--prompt-column", column, rows=[{column: "dog"}])
+    command("generate", run, rows=[{"en": "dog", "fr": ""}])
+    assert prompts == [chat_prompt("FR: dog =")] * 3
+    folder = shutil.copytree(run / "final", tmp_path / "two")
+    replace(PromptFormat.load(folder), prompt_template="{a} {b}").save(folder)
+    assert "'{a} {b}' has 2" in command("generate", folder, "--prompt-column", "a", rows=[{"a": "x"}], status=2).err
+
+
+def test_saved_columns_length_and_system_prompt_give_the_ids_of_training(run, command):
+    rows = [{"en": "dog", "fr": "chien"}, {"en": "dog" * 30, "fr": "chien"}]
+    (line,) = command("data", run, "--json", "--overlong", "skip", rows=rows).out.splitlines()
+    assert (
+        tiny.tokenizer().decode(json.loads(line)["sequences"][0]["input_ids"]) == chat_prompt("FR: dog =") + "chien</s>"
+    )
+    bare, whole = (
+        json.loads(command("evaluate", run, "--json", rows=[row | extra for row in rows]).out)
+        for extra in ({}, {"system": "Be brief"})
+    )
+    assert bare == whole and (bare["examples"], bare["too_long"]) == (2, 1)
+
+
+def test_a_saved_template_is_left_out_for_data_without_its_fields(run, command):
+    said = command("evaluate", run, rows=[{"messages": CHAT}])
+    assert "so it is not used" in said.err and "--prompt-template" not in said.err
+    assert "Prompt: chat template, after the system prompt 'Be brief'" in said.err
+    assert "to 1 question\n" in said.err and "1 example: loss" in said.out
+
+
+@pytest.mark.parametrize("part", ["", "final", "checkpoints/step-000001"])
+def test_a_run_is_scored_on_its_own_hold_out(run, command, part):
+    said = command("evaluate", run / part, "--json")
+    result = json.loads(said.out)
+    assert result["examples"] == 3 and "the validation data of the run" in said.err
+    assert result["loss"] == pytest.approx(runs.metrics(run, "val_loss")[-1]["val_loss"], rel=1e-5)
+
+
+def test_data_is_asked_for_where_the_runs_own_cannot_be_had(run, command, tmp_path):
+    copy, description = shutil.copytree(run, tmp_path / "run"), json.loads((run / "run.json").read_text())
+    changed = str(tiny.save_rows(tmp_path / "changed.jsonl", ROWS[:5]))
+    for data, phrase in {changed: "have changed", "gone.csv": "does not exist", "<Dataset>": "Python objects"}.items():
+        (copy / "run.json").write_text(
+            json.dumps(description | {"settings": description["settings"] | {"data": [data]}})
+        )
+        error = command("evaluate", copy, status=2).err
+        assert phrase in error and "Give --data" in error
+    (copy / "run.json").unlink()
+    assert "give --data" in command("evaluate", copy, status=2).err
+
+
+def test_a_run_without_validation_data_says_so(run, command, tmp_path):
+    flags = ("--model", run.parent / "model", "--data", tiny.save_rows(tmp_path / "a.jsonl", [{"messages": CHAT}]))
+    said = sftlib("train", *flags, *FAST, "--eval-every", 2, "--ckpt-folder", tmp_path / "run").succeeded()
+    assert "--eval-every 2 has no effect without validation data" in said.err
+    assert "had no validation data; give --data" in command("evaluate", tmp_path / "run", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("row", "asked"),
+    [
+        ({"prompt": "hi"}, "hi"),
+        ({"prompt": "hi", "completion": ""}, "hi"),
+        ({"instruction": "Do", "input": "it"}, "Do\n\nit"),
+        ({"context": "C", "question": "Q"}, "Context: C Question: Q"),
+        ({"data": [{"paragraphs": [{"context": "C", "qas": [{"question": "Q"}]}]}]}, "Context: C Question: Q"),
+    ],
+)
+def test_rows_with_only_a_prompt_need_no_flags(run, command, prompts, row, asked):
+    command("generate", run.parent / "model", rows=[row])
+    assert prompts == [chat_prompt(asked, None)]
+
+
+def test_prompts_that_fit_are_scored_where_no_whole_example_does(run, command):
+    result = json.loads(command("evaluate", run, "--json", rows=[{"en": "dog", "fr": "chien " * 40}]).out)
+    assert "loss" not in result and (result["examples"], result["too_long"], result["exact_match"]) == (1, 0, 0)
