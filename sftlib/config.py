@@ -48,7 +48,8 @@ def build(config: fdl.Config[Run], *, with_extras: bool = True) -> Run:
     """Check every setting and make the run. Group by group, since fiddle would wrap a message in its own."""
     groups = {name: settings(**fdl.ordered_arguments(getattr(config, name))) for name, settings in GROUPS.items()}
     extras = {name: _build_extras(config, name) for name in EXTRAS} if with_extras else {}
-    return Run(**groups | extras)
+    parts: dict[str, Any] = {**groups, **extras}
+    return Run(**parts)
 
 
 def recorded(config: fdl.Config[Run]) -> fdl.Config[Run]:

@@ -14,7 +14,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from sftlib.data.cgroups import cpu_quota
+from sftlib.cgroups import cpu_quota
 from sftlib.errors import SftlibError
 
 B = TypeVar("B")

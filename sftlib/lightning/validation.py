@@ -32,6 +32,7 @@ class Validate(Callback):
         self.settings, self.stopping, self.folder = settings, stopping, folder
         self.rows: list[dict[str, Any]] = []
         self.best_metric = "val_loss"
+        self._data: str | None = None  # the fingerprint of the data that `rows` are about
         self._count = 0  # of the questions asked; a resumed run keeps it, even if it has become longer
         self.max_new_tokens = 0
         self.questions: list[Question] = []
@@ -68,6 +69,9 @@ class Validate(Callback):
         data, ranks, checkpoint = pl_module.data, pl_module.strategy.ranks, self.folder.resume_from
         earlier = checkpoint.resolve().parent.parent if checkpoint else None
         ranks.first(lambda: table.rewind_answers(self.folder.path, trainer.global_step, earlier))
+        fingerprint = data.prepared.val.fingerprint if data.prepared.val else None
+        if fingerprint != self._data:  # scores on other data cannot be compared with those to come
+            self.rows, self._count, self._data = [], 0, fingerprint
         self.choose_questions(data)  # again, as a checkpoint may have brought its count and its template's date
         if self.questions:
             self._generator = Generator(pl_module.network, data.encoder, pl_module.packer, ranks)
@@ -82,10 +86,11 @@ class Validate(Callback):
         self._validate_if_due(pl_module)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self.rows, "count": self._count}
+        return {"rows": self.rows, "count": self._count, "data": self._data}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.rows, self._count = state_dict["rows"], state_dict.get("count", 0)
+        self.rows, self._count = state_dict["rows"], state_dict["count"]
+        self._data = state_dict["data"]
 
     def _comparable(self, name: str) -> list[dict[str, Any]]:
         """The rows with this score. After a resume with another subset, only those on the latest."""

@@ -1,6 +1,5 @@
 """What the machine offers. No choice that affects a result depends on timing or load."""
 
-import contextlib
 import ctypes
 import os
 import platform
@@ -11,9 +10,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from sftlib import cgroups
 from sftlib.ranks import Ranks
-
-CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -32,7 +30,7 @@ def threads_per_rank(ranks: Ranks) -> int:
     host, cpus = socket.gethostname(), usable_cpus()
     neighbours = [their_cpus for their_host, their_cpus in ranks.gather((host, cpus)) if their_host == host]
     threads = _physical_cores(cpus) // neighbours.count(cpus)
-    if quota := cpu_quota():
+    if quota := cgroups.cpu_quota():
         threads = min(threads, int(quota / len(neighbours)))
     asked = os.environ.get("OMP_NUM_THREADS", "")
     set_by_torchrun = asked == "1" and "TORCHELASTIC_RUN_ID" in os.environ and len(neighbours) > 1
@@ -41,29 +39,13 @@ def threads_per_rank(ranks: Ranks) -> int:
     return max(1, threads)
 
 
-def cpu_quota() -> float | None:
-    """The tightest limit, in cores, of this process's control groups."""
-    limits = []
-    for group in _control_groups():
-        version_1 = [_read(CGROUPS / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-        for limit in (_read(CGROUPS / group / "cpu.max").split(), version_1):
-            if len(limit) == 2 and all(map(str.isdigit, limit)):
-                limits.append(int(limit[0]) / int(limit[1]))
-    return min(limits, default=None)
-
-
 def can_spare(size: int, ranks: Ranks) -> bool:
     """Whether every rank can take `size` more bytes of host memory, and leave as much again free on its machine."""
     host, held = socket.gethostname(), psutil.Process().memory_info().rss
     neighbours = [(wants, has) for their_host, wants, has in ranks.gather((host, size, held)) if their_host == host]
     free = psutil.virtual_memory().available
-    for group in _control_groups():
-        for limit in (
-            _read(CGROUPS / group / "memory.max"),
-            _read(CGROUPS / "memory" / group / "memory.limit_in_bytes"),
-        ):
-            if limit.isdigit():
-                free = min(free, int(limit) - sum(has for _, has in neighbours))
+    if limit := cgroups.memory_limit():
+        free = min(free, limit - sum(has for _, has in neighbours))
     return all(ranks.gather(2 * sum(wants for wants, _ in neighbours) < free))
 
 
@@ -94,17 +76,6 @@ def use_deterministic_kernels() -> None:
     torch.backends.cudnn.benchmark = False
 
 
-def _control_groups() -> set[Path]:
-    """Those that this process is in, and those above them."""
-    groups = [Path(line.rpartition(":")[2].lstrip("/")) for line in _read(MEMBERSHIP).splitlines()] or [Path()]
-    return {above for group in groups for above in (group, *group.parents)}
-
-
 def _physical_cores(cpus: list[int]) -> int:
-    return len({_read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus})
-
-
-def _read(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return path.read_text().strip()
-    return ""
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({cgroups.read(Path(topology.format(cpu))) or cpu for cpu in cpus})

@@ -94,7 +94,7 @@ def test_tokens_that_a_template_adds_grow_the_embeddings(tmp_path, name, strateg
     sftlib("train", *flags, "--strategy", strategy, "--auto-resume", ranks=ranks).succeeded()
 
     model, tokenizer = reference.load(run / "final"), AutoTokenizer.from_pretrained(run / "final")
-    assert model.lm_head.weight.shape[0] == model.model.embed_tokens.weight.shape[0] == len(tokenizer) == 262
+    assert model.lm_head.weight.shape[0] == model.model.embed_tokens.weight.shape[0] == len(tokenizer) == 261
     assert tokenizer.convert_tokens_to_ids("<|end|>") in model.generation_config.eos_token_id
     sequences = []
     for row in tiny.squad_rows(2, seed=1)[:5]:

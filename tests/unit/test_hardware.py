@@ -3,6 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from sftlib import cgroups
 from sftlib.model import hardware
 
 
@@ -22,8 +23,8 @@ def machine(tmp_path, monkeypatch):
     (tmp_path / "job/step").mkdir(parents=True)
     (tmp_path / "membership").write_text("0::/job/step\n")
     (tmp_path / "job/step/cpu.max").write_text("max 100000\n")
-    monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
-    monkeypatch.setattr(hardware, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(hardware, "usable_cpus", lambda: list(range(100_000, 100_016)))
     monkeypatch.delenv("OMP_NUM_THREADS")
     return tmp_path
