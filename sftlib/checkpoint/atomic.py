@@ -72,8 +72,9 @@ def writing(target: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or str(error).rpartition("I/O error: ")[2]
         raise SftlibError(
-            f"cannot write {target}: {getattr(error, 'strerror', None) or error}. Earlier checkpoints are untouched; "
+            f"cannot write {target}: {cause}. Earlier checkpoints are untouched; "
             "free some space or fix the folder's permissions, then run again (with --auto-resume, for training)"
         ) from error
 
