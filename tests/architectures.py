@@ -1,0 +1,63 @@
+"""Take one type of model through a real run, and hold its gradient and its export to the stock model."""
+
+import json
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, logging
+
+from sftlib import run
+from sftlib.config import default_config, set_field
+from sftlib.errors import InputError
+from tests import reference, runs, tiny
+from tests.fitting import Watch, weights
+from tests.shrinking import shrunk_model
+
+
+class _Watch(Watch):
+    def on_train_end(self, trainer, module):
+        self.packer, self.weights = module.packer, weights(module)
+
+
+def save_inputs(folder, model_type):
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    shrunk_model(model_type).save_pretrained(folder / "model")
+    tiny.tokenizer().save_pretrained(folder / "model")
+    tiny.save_rows(folder / "train.jsonl", reference.as_rows(reference.awkward_step()))
+    tiny.save_rows(folder / "val.jsonl", tiny.squad_rows(1))
+
+
+def train_and_reload(folder: Path, strategy="single"):
+    """A step with validation and generation, a checkpoint, the export, and a resume. Errors are relative."""
+    settings = {"model": folder / "model", "data": folder / "train.jsonl", "val_data": folder / "val.jsonl"}
+    settings = {name: str(path) for name, path in (settings | {"ckpt_folder": folder / "run"}).items()}
+    settings |= {"strategy": strategy, "accelerator": "cpu", "threads": 1, "precision": "fp32", "auto_resume": True}
+    settings |= {"micro_batch_tokens": 96, "grad_clip": 0, "lr": 1e-3, "max_new_tokens": 3}
+    config, watch = default_config(), _Watch()
+    for name, value in settings.items():
+        set_field(config, name, value)
+    config.callbacks = [watch]
+    try:
+        run.train(config)
+    except InputError as error:
+        return {"refused": str(error).replace(str(folder / "model"), "it")}
+    run.train(config)
+    assert runs.metrics(folder / "run", "restore_validated"), "the second start did not restore"
+
+    step, stock = reference.awkward_step(), reference.load(folder / "model").train()
+    loss, gradients = reference.plain_gradients(stock, step)
+    final, report = AutoModelForCausalLM.from_pretrained(folder / "run/final", output_loading_info=True)
+    assert not any(report.values()), report
+    with torch.no_grad():
+        for name, parameter in stock.named_parameters():
+            parameter.copy_(watch.weights[name])
+        trained, reloaded = (float(reference.plain_loss(model.eval(), step)) for model in (stock, final))
+    assert json.loads((folder / "run/final/config.json").read_text())["architectures"] == [type(stock).__name__]
+    return {
+        "packing": "alone" if watch.packer.alone_above == 0 else watch.packer.packing,
+        "gradient_error": max(
+            reference.relative_error(watch.gradients[0], gradients), abs(runs.losses(folder / "run")[0] / loss - 1)
+        ),
+        "export_error": abs(reloaded / trained - 1),
+    }
