@@ -8,8 +8,8 @@ from sftlib.checkpoint.locate import find_model
 from sftlib.data.packing import Packer
 from sftlib.data.plan import StepPlan
 from sftlib.data.prepare import prepare
+from sftlib.model.budget import GPU_COSTS
 from sftlib.settings.data import DataSettings
-from sftlib.settings.execution import PACK_TOKENS
 from sftlib.settings.model import ModelSettings
 
 
@@ -23,7 +23,7 @@ def main():
     options = parser.parse_args()
     data = DataSettings(options.data)
     corpus = prepare(data, find_model(ModelSettings(options.model)).encoder(data), 0).train
-    packer = Packer(packing="tree", budget=PACK_TOKENS["gpu"])
+    packer = Packer(packing="tree", budget=4096, costs=GPU_COSTS)
 
     print("| Ranks | Examples a step | One rank's time | Busiest rank over the mean, median (worst) | Repeated |")
     print("|---|---|---|---|---|")

@@ -22,6 +22,7 @@ from tests.processes import run_ranks
 TOLERANCE = 1e-4
 PACKINGS = {"tree": "Tree", "flat": "Flat", "none": "Padded", "alone": "One sequence at a time"}
 UNSHRUNK, WRONG, CRASHED = "Could not be shrunk", "WRONG", "CRASHED"
+NO_GENERATION: list[str] = []
 
 
 def try_type(model_type: str) -> tuple[str, float]:
@@ -30,11 +31,15 @@ def try_type(model_type: str) -> tuple[str, float]:
         outcome = run_ranks(save_inputs, Path(scratch), model_type)
         if outcome.statuses == [0]:
             outcome = run_ranks(train_and_reload, Path(scratch))
+            if "cannot generate" in str(outcome.values[0]):
+                NO_GENERATION.append(model_type)
+                outcome = run_ranks(train_and_reload, Path(scratch), "single", 0)
             found = outcome.values[0] or {"failure": CRASHED}
         else:
             found = {"failure": UNSHRUNK}
     if "failure" in found:
-        row, error, details = found["failure"], 0.0, "\n".join(outcome.err.strip().splitlines()[-7:])
+        row, error, details = found["failure"], 0.0, outcome.err.strip()
+        details = details.rpartition("CannotShrink: ")[2]
     elif "refused" in found:
         row, error, details = f"Refused: {found['refused'].removeprefix('--model ')}", 0.0, ""
     else:
@@ -66,6 +71,8 @@ def main() -> int:
     for row in sorted(rows, key=lambda row: (row not in PACKINGS.values()) + (row == UNSHRUNK)):
         if rows[row]:
             print(f"| {row} | {len(rows[row])} | {', '.join(rows[row])} |")
+    if NO_GENERATION:
+        print(f"\nThese need `--max-new-tokens 0`, as their own `generate` fails: {', '.join(sorted(NO_GENERATION))}.")
     return 1 if failed or trained < 0.9 * shrunk else 0
 
 

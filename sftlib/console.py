@@ -1,5 +1,6 @@
 """Lines for the person at the terminal: printed by one rank, and never read as markup or escape codes."""
 
+import logging
 import os
 import re
 import sys
@@ -18,6 +19,12 @@ def is_first_rank() -> bool:
     if "RANK" in os.environ:
         return os.environ["RANK"] == "0"
     return all(os.environ.get(name, "0") == "0" for name in ("LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+
+
+def hide_import_noise() -> None:
+    """transformers imports torchao wherever it is installed, which reports on kernels that sftlib does not use."""
+    logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())
+    logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in record.getMessage())
 
 
 def say(message: str) -> None:

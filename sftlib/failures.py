@@ -15,6 +15,10 @@ def is_machine_failure(error: BaseException) -> bool:
     return _is_out_of_memory(error) or bool(_LOST_PEER.search(str(error)))
 
 
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
+
+
 def _is_out_of_memory(error: BaseException) -> bool:
     return type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error)
 

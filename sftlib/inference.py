@@ -176,7 +176,7 @@ class LoadedModel:
 
     def generator_for(self, texts: Sequence[Prompt]) -> Generator:
         """A generator with the packing that the model gets right on sequences as long as these."""
-        budget, longest = self.choices["micro_batch_tokens"], max(map(len, texts))
+        budget, longest = choices.budget(self.network, self.settings, self.choices, self.ranks), max(map(len, texts))
         if self._generator is None or longest > self._probed_length:
             candidates = PACKINGS if self.settings.packing == "auto" else (self.settings.packing,)
             verdict = choose_packing(self.network, candidates, budget, np.concatenate(texts[:8]), longest, self.ranks)

@@ -15,7 +15,7 @@ from tests.shrinking import shrunk_model
 
 
 class _Watch(Watch):
-    def on_train_end(self, trainer, module):
+    def on_train_batch_end(self, trainer, module, *_):
         self.packer, self.weights = module.packer, weights(module)
 
 
@@ -28,12 +28,12 @@ def save_inputs(folder, model_type):
     tiny.save_rows(folder / "val.jsonl", tiny.squad_rows(1))
 
 
-def train_and_reload(folder: Path, strategy="single"):
+def train_and_reload(folder: Path, strategy="single", max_new_tokens=3):
     """A step with validation and generation, a checkpoint, the export, and a resume. Errors are relative."""
     settings = {"model": folder / "model", "data": folder / "train.jsonl", "val_data": folder / "val.jsonl"}
     settings = {name: str(path) for name, path in (settings | {"ckpt_folder": folder / "run"}).items()}
     settings |= {"strategy": strategy, "accelerator": "cpu", "threads": 1, "precision": "fp32", "auto_resume": True}
-    settings |= {"micro_batch_tokens": 96, "grad_clip": 0, "lr": 1e-3, "max_new_tokens": 3}
+    settings |= {"micro_batch_tokens": 96, "grad_clip": 0, "lr": 1e-3, "max_new_tokens": max_new_tokens}
     config, watch = default_config(), _Watch()
     for name, value in settings.items():
         set_field(config, name, value)
@@ -54,10 +54,11 @@ def train_and_reload(folder: Path, strategy="single"):
             parameter.copy_(watch.weights[name])
         trained, reloaded = (float(reference.plain_loss(model.eval(), step)) for model in (stock, final))
     assert json.loads((folder / "run/final/config.json").read_text())["architectures"] == [type(stock).__name__]
+    found = {name: torch.zeros_like(gradient) for name, gradient in gradients.items()} | watch.gradients[0]  # if frozen
     return {
         "packing": "alone" if watch.packer.alone_above == 0 else watch.packer.packing,
         "gradient_error": max(
-            reference.relative_error(watch.gradients[0], gradients), abs(runs.losses(folder / "run")[0] / loss - 1)
+            reference.relative_error(found, gradients), abs(runs.losses(folder / "run")[0] / loss - 1)
         ),
         "export_error": abs(reloaded / trained - 1),
     }

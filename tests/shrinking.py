@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import re
+from itertools import product
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from tests import tiny
 
@@ -36,6 +38,7 @@ SIZES = {
     r".*(chunk_size|index_topk|index(er)?_budget)": 16,
     r"(max_position_embeddings|n_positions|max_target_positions|max_seq_len|context_length)": 512,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
+    r"base_channels|hidden_channels|codebook_size": 32,
     r"bos_token_id": 256,
     r"(eos|pad)_token_id": 257,
     r".*token_(id|index)": 258,
@@ -46,14 +49,15 @@ NEEDED = r"head_dim|num_key_value_heads|.*_experts|num_experts_per_tok|n_group|t
 VARIANTS = [
     {},
     {"num_key_value_heads": 4},
-    {"num_key_value_heads": 4, "head_dim": 8},
+    {"head_dim": 8},
     {"num_heads": 8, "mamba_d_ssm": 128},
     {"mamba_n_heads": 4, "mamba_num_heads": 4, "mamba_d_head": 32, "mamba_head_dim": 32},
-    {"num_key_value_heads": 4, "swa_num_key_value_heads": 4, "head_dim": 8},
+    {"layer_types": ["linear_attention", "linear_attention"]},
     {"num_experts_per_tok": 1},
     {"attention_types": [[["global", "local"], 1]]},
     {"layer_types": ["conv", "full_attention"]},
     {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    {"vocabulary_map": {"<image>": 258, "<|extra_200|>": 258}},
     {"default_language": "en_XX"},
     {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"], "n_mamba_heads": 2},
 ]
@@ -66,20 +70,26 @@ class CannotShrink(Exception):
 def shrunk_model(model_type, **changes):
     """It has run a plain forward and backward pass. Every weight has noise added, so that none hides a fault as a 0."""
     failures = []
-    for variant in VARIANTS:
+    is_multimodal = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES  # then published whole, vision and all
+    for auto_class, variant in product(
+        [AutoModelForImageTextToText] * is_multimodal + [AutoModelForCausalLM], VARIANTS
+    ):
         try:
             config = _shrunk(AutoConfig.for_model(model_type), variant | changes)
             with torch.device("meta"):
-                size = AutoModelForCausalLM.from_config(config).num_parameters()
+                size = auto_class.from_config(config).num_parameters()
             if size > MOST_PARAMETERS:
                 raise CannotShrink(f"{size:,} parameters are left")
             torch.manual_seed(0)
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            model = auto_class.from_config(config, dtype=torch.float32)
             with torch.no_grad():
                 for parameter in model.parameters():
                     parameter.add_(0.05 * torch.randn_like(parameter))
-            logits = model(input_ids=torch.arange(40)[None], use_cache=False).logits
+            ids = torch.arange(80).view(2, 40)
+            logits = model(input_ids=ids, attention_mask=(ids < 70).long(), use_cache=False).logits
             logits[0].log_softmax(-1)[:, : tiny.VOCABULARY].sum().backward()
+            with torch.no_grad():
+                model(input_ids=ids[:1, :5], use_cache=False)
             return model
         except Exception as error:
             failures.append(error)
@@ -100,12 +110,18 @@ def _shrunk(config, changes):
     small = {}
     for name, value in values.items():
         size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, name)), None)
+        if name.endswith("num_key_value_heads") and "kv_lora_rank" in values:
+            size = 4  # latent attention has a key for every head
         if name in changes:
             small[name] = changes[name]
         elif isinstance(value, PreTrainedConfig):
             small[name] = _shrunk(value, changes)
         elif name == "attn_layer_indices":
             small[name] = [1]
+        elif name == "block_types":
+            small[name] = list(dict.fromkeys(value))
+        elif name in by_layer and set(map(str, value)) in ({"mamba"}, {"linear_attention"}):
+            small[name] = [value[0], "full_attention"]  # a hybrid whose default has no attention
         elif name in by_layer:
             small[name] = [value[layer] if size is None else size for layer in kept]
         elif re.fullmatch(LAYERS, name) and isinstance(value, int):

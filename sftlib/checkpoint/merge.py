@@ -42,7 +42,7 @@ def merged(source: ModelSource, output: Path) -> Iterator[tuple[Path, Conversion
         folder = Path(tempfile.mkdtemp(prefix=f".{output.name}.", suffix=".partial", dir=output.parent))
     try:
         with atomic.writing(output):
-            write_model_files(folder, model, source.tokenizer(), PromptFormat.load(source.adapter.folder))
+            write_model_files(folder, network, source.tokenizer(), PromptFormat.load(source.adapter.folder))
             for shard in shards.split(network.weights(), "model", 1, lambda weights: as_published(model, weights)):
                 shard.write(folder)
         yield folder, conversion

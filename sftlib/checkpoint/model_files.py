@@ -7,24 +7,35 @@ from typing import Any
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from sftlib.checkpoint.shards import Tensors
 from sftlib.data.encoding import PromptFormat
+from sftlib.model.network import Network
 from sftlib.model.rounding import rounded_parameters
+from sftlib.model.text_model import other_modalities
 
 
-def write_model_files(folder: Path, model: Any, tokenizer: Any, prompt_format: PromptFormat | None) -> None:
+def write_model_files(folder: Path, network: Network, tokenizer: Any, prompt_format: PromptFormat | None) -> None:
+    model, source = network.model, network.source
     config = copy.deepcopy(model.config)
+    if config.model_type != source.config.model_type and config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        # The text model of a multimodal checkpoint, which AutoModelForCausalLM knows only inside the whole config.
+        config, text_config = copy.deepcopy(source.config), config
+        config.text_config = text_config
+    if other_modalities(model):
+        for name, content in source.processor_files.items():
+            (folder / name).write_bytes(content)
     config.architectures = [type(model).__name__]
     if model.is_remote_code():
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    write_prompting_files(folder, model, tokenizer, prompt_format)
+    write_prompting_files(folder, network, tokenizer, prompt_format)
 
 
-def write_prompting_files(folder: Path, model: Any, tokenizer: Any, prompt_format: PromptFormat | None) -> None:
+def write_prompting_files(folder: Path, network: Network, tokenizer: Any, prompt_format: PromptFormat | None) -> None:
     """All that it takes to prompt the model as it was trained, and to stop where it was trained to."""
-    generation = copy.deepcopy(model.generation_config)
+    generation = copy.deepcopy(network.model.generation_config)
     known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
     trained = prompt_format.stop_token_ids if prompt_format else ()
     stops = [token for token in dict.fromkeys([*trained, *known]) if token is not None]

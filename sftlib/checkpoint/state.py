@@ -49,7 +49,7 @@ class LiveState:
         for part in (weights.name, layout.OPTIMIZER, Path(layout.RUN_CONFIG).parent):
             (folder / part).mkdir()
         write = write_prompting_files if adapter else write_model_files
-        write(weights, self.network.model, self.tokenizer, self.prompt_format)
+        write(weights, self.network, self.tokenizer, self.prompt_format)
         if adapter:
             adapter.save_config(weights)
         (folder / layout.RUN_CONFIG).write_text(self.run_config)

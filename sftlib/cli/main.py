@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sftlib import __version__
 from sftlib.cli.flags import Parser
-from sftlib.console import is_first_rank, printable
+from sftlib.console import hide_import_noise, is_first_rank, printable
 from sftlib.errors import InputError, RankError, SftlibError, did_you_mean
 
 COMMANDS = {
@@ -55,6 +55,7 @@ def go_offline() -> None:
 
 
 def reporting(command: Callable[[], int | None]) -> int:
+    hide_import_noise()
     try:
         return command() or 0
     except SftlibError as error:

@@ -12,12 +12,15 @@ from sftlib.data.example import TokenSequence
 from sftlib.data.tree import Integers, Pack
 from sftlib.settings.execution import Packing
 
-# What a pack costs besides its tokens, in tokens: a fixed part (reading the weights, adding up their gradients), and
-# attention over the whole square, which costs as much as the tokens themselves at this size.
-PACK_OVERHEAD = 128
-SQUARE_EQUALS_TOKENS_AT = 3000
-
 Stretch = tuple[int, int]  # the start and end of neighbouring sequences, in tree order
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """What a pack costs besides its tokens, in tokens. The defaults are a CPU's."""
+
+    overhead: int = 128  # reading the weights, and adding up their gradients
+    square_equals_tokens_at: int = 3000  # the size at which attention costs as much as the tokens themselves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +28,10 @@ class Packer:
     packing: Packing
     budget: int  # tokens in a pack; a longer sequence gets a pack of its own
     alone_above: int | None = None  # so does a sequence longer than this
+    flat_below: float = (
+        0.0  # a tree that saves less than this share of its tokens is laid out flat, for a faster kernel
+    )
+    costs: Costs = Costs()
 
     def packs(self, sequences: Sequence[TokenSequence], rank: int = 0, ranks: int = 1) -> list[Pack]:
         """This rank's packs, at least one. Together the ranks' packs hold each target of `sequences` once."""
@@ -49,6 +56,10 @@ class Packer:
         return [[sequence for start, end in sorted(own) for sequence in ordered[start:end]] for own in best]
 
     def pack(self, sequences: Sequence[TokenSequence]) -> Pack:
+        if self.flat_below:
+            lengths, shared = self._lengths_and_shared(sequences)
+            if shared.sum() < self.flat_below * lengths.sum() and lengths.sum() <= self.budget:
+                return tree.merge(sequences, "flat")
         if len(sequences) == 1:
             return tree.alone(sequences[0])
         return tree.pad(sequences) if self.packing == "none" else tree.merge(sequences, self.packing)
@@ -73,7 +84,7 @@ class Packer:
                 sizes, widths = (end - np.arange(end)) * lengths[:end], lengths[:end]
             else:
                 sizes = widths = computed[end] - computed[:end] + shared[:end]
-            costs = cheapest[:end] + PACK_OVERHEAD + sizes * (1 + widths / SQUARE_EQUALS_TOKENS_AT)
+            costs = cheapest[:end] + self.costs.overhead + sizes * (1 + widths / self.costs.square_equals_tokens_at)
             last_cut.append(int(np.where(sizes <= self.budget, costs, np.inf).argmin()))
             cheapest[end] = costs[last_cut[end]]
         cuts = [len(sequences)]

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 from sftlib.data import tree
 from sftlib.data.example import TokenSequence
-from sftlib.model import masks
+from sftlib.model.attention import masks
 from sftlib.model.loss import logits_at, model_inputs, on_device
 from sftlib.model.network import Network
 

@@ -56,7 +56,7 @@ class Generator:
         if self.method == "tree":
             replies = forest.decode(network, self._own_packs(together, packer, rows), max_new_tokens, self.stops, width)
         else:
-            batches += self._own_packs(together, replace(packer, packing="none", budget=width), rows)
+            batches += self._own_packs(together, replace(packer, packing="none", budget=width, flat_below=0.0), rows)
         for batch in batches:
             new = stock.replies(network, list(batch.values()), rooms[next(iter(batch))], self.stops)
             replies.update(zip(batch, new, strict=True))

@@ -7,7 +7,7 @@ from sftlib.data.corpus import Corpus
 from sftlib.data.packing import Packer
 from sftlib.model.loss import summed_loss
 from sftlib.model.network import Network
-from sftlib.model.sharding import own_packs
+from sftlib.model.sharding import in_step
 from sftlib.ranks import Ranks
 
 EXAMPLES_PER_RANK = 256  # packed at a time
@@ -23,6 +23,6 @@ def mean_loss(network: Network, corpus: Corpus, packer: Packer, ranks: Ranks, on
         for start in range(0, len(by_group), chunk):
             sequences = [sequence for index in by_group[start : start + chunk] for sequence in corpus.sequences(index)]
             targets += sum(int(sequence.loss_mask.sum()) for sequence in sequences)
-            for pack in own_packs(sequences, packer, placement, ranks):
+            for pack in in_step(packer.packs(sequences, placement.data_rank, placement.data_ranks), placement, ranks):
                 total += summed_loss(network, pack)
     return float(placement.add_up(total)) / targets

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from sftlib.console import say
 from sftlib.data.packing import Packer
+from sftlib.errors import InputError
 from sftlib.evaluation import stock
 from sftlib.evaluation.forest import Forest, Prompt
+from sftlib.failures import first_line
 from sftlib.model.loss import logits_at, on_device
 from sftlib.model.network import Network
 from sftlib.model.probe import SAME_ARITHMETIC, TOLERANCE
@@ -28,18 +30,28 @@ def choose_method(network: Network, packer: Packer, text: Prompt, ranks: Ranks) 
         checks["tree"] = _tree
     if packer.alone_above != 0:
         checks["padded"] = _padded
+    checks["alone"] = _alone
     for method, check in checks.items():
         try:
             with network.evaluating():
-                failure = network(lambda network: check(network, prompts))  # noqa: B023 (called at once)
+                # A model's own cache may go wrong only past its window, so it gets a prompt of the run's length.
+                given = prompts if method == "tree" else [np.resize(text, max(10, len(text))), prompts[1]]
+                failure = network(lambda network: check(network, given))  # noqa: B023 (called at once)
         except (torch.OutOfMemoryError, torch.distributed.DistError):
             raise
         except Exception as error:
-            failure = f"the model raises {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
+            failure = f"the model raises {first_line(error)}"
         if (failure := next(filter(None, ranks.gather(failure)), None)) is None:
             return method
-        say(f"Generation cannot use {'prefix trees' if method == 'tree' else 'batches'}, so it is slower: {failure}")
-    return "alone"
+        if method != "alone":
+            say(
+                f"Generation cannot use {'prefix trees' if method == 'tree' else 'batches'}, so it is slower: {failure}"
+            )
+    raise InputError(f"{network.source.name} cannot generate: {failure}; train it with --max-new-tokens 0")
+
+
+def _alone(network: Network, prompts: list[np.ndarray]) -> None:
+    stock.generate(network, prompts[:1], max_new_tokens=2)
 
 
 def _tree(network: Network, prompts: list[np.ndarray]) -> str | None:

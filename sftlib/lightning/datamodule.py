@@ -2,18 +2,22 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningDataModule
 
 from sftlib.data.corpus import Corpus
 from sftlib.data.encoding import Encoder, PromptFormat
+from sftlib.data.packing import Packer
 from sftlib.data.plan import StepPlan
 from sftlib.data.prepare import PreparedData, prepare
 from sftlib.data.tree import Pack
 from sftlib.evaluation.training_format import training_format
-from sftlib.model.sharding import own_packs
+from sftlib.model.placement import Placement
+from sftlib.model.sharding import in_step
 from sftlib.model.source import ModelSource
 from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import part_of, takes
@@ -34,7 +38,7 @@ class Step:
     examples: int
     tokens: int
     target_tokens: int
-    seconds: float  # spent on planning and packing
+    seconds: float = 0.0  # that training waited for it
 
 
 class SFTDataModule(LightningDataModule):
@@ -94,20 +98,30 @@ class Steps:
         return self.data.steps
 
     def __iter__(self) -> Iterator[Step]:
+        """A thread packs the next step while this one runs."""
         trainer: Any = self.data.trainer
-        module, corpus = trainer.lightning_module, self.data.prepared.train
-        for number in range(trainer.global_step, len(self)):
-            started = time.perf_counter()
-            examples = self.data.plan.examples(number)
-            sequences = [sequence for example in examples for sequence in corpus.sequences(example)]
-            yield Step(
-                number=number,
-                packs=own_packs(sequences, module.packer, trainer.strategy.placement, trainer.strategy.ranks),
-                examples=len(examples),
-                tokens=sum(len(sequence.input_ids) for sequence in sequences),
-                target_tokens=sum(int(sequence.loss_mask.sum()) for sequence in sequences),
-                seconds=time.perf_counter() - started,
-            )
+        packer, placement = trainer.lightning_module.packer, trainer.strategy.placement
+        with ThreadPoolExecutor(1) as ahead:
+
+            def begin(number: int) -> Future[Step]:
+                return ahead.submit(self._step, number, self.data.plan.examples(number), packer, placement)
+
+            coming = begin(trainer.global_step)
+            for number in range(trainer.global_step, len(self)):
+                started, step = time.perf_counter(), coming.result()
+                coming = begin(number + 1)
+                packs = in_step(step.packs, placement, trainer.strategy.ranks)
+                yield replace(step, packs=packs, seconds=time.perf_counter() - started)
+
+    def _step(self, number: int, examples: np.ndarray, packer: Packer, placement: Placement) -> Step:
+        sequences = [sequence for example in examples for sequence in self.data.prepared.train.sequences(example)]
+        return Step(
+            number=number,
+            packs=packer.packs(sequences, placement.data_rank, placement.data_ranks),
+            examples=len(examples),
+            tokens=sum(len(sequence.input_ids) for sequence in sequences),
+            target_tokens=sum(int(sequence.loss_mask.sum()) for sequence in sequences),
+        )
 
     # Lightning takes a loader for resumable when it has these two.
     def state_dict(self) -> dict[str, Any]:

@@ -19,19 +19,20 @@ from sftlib.data.packing import Packer
 from sftlib.data.plan import dropout_seed
 from sftlib.errors import SftlibError
 from sftlib.evaluation.loss import mean_loss
+from sftlib.lightning import acceleration
 from sftlib.lightning.datamodule import SFTDataModule, Step
 from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback
 from sftlib.lightning.run_record import record_of, require_ranks_agree
 from sftlib.lightning.strategies import SFTStrategy
 from sftlib.lightning.trainer_check import adopt_trainer
-from sftlib.model import assembly, choices
+from sftlib.model import assembly, choices, compiling
 from sftlib.model.gradients import Gradients
 from sftlib.model.hardware import peak_memory
 from sftlib.model.layout_view import describe_layout
 from sftlib.model.network import Network
 from sftlib.model.optimizer import Schedule, Scheduler, make_optimizer
 from sftlib.model.source import ModelSource
-from sftlib.settings.execution import ComputeSettings
+from sftlib.settings.execution import TrainingComputeSettings
 from sftlib.settings.fields import as_keywords, as_plain, part_of, takes
 from sftlib.settings.lora import LoraSettings
 from sftlib.settings.model import ModelSettings
@@ -44,7 +45,7 @@ warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning.pytorch.utilit
 
 
 @dataclass(frozen=True)
-class ModuleSettings(LoraSettings, ComputeSettings, OptimizerSettings, ModelSettings):
+class ModuleSettings(LoraSettings, TrainingComputeSettings, OptimizerSettings, ModelSettings):
     pass
 
 
@@ -111,6 +112,7 @@ class CausalLMModule(LightningModule):
         return [] if has_check else [ValidateCheckpointRestoreCallback()]
 
     def setup(self, stage: str) -> None:
+        acceleration.require_possible(self.settings, self.strategy)
         self.data.prepare_for(self.source)  # outside any collective, since one rank may encode for a long time
         require_ranks_agree(self)
         if not self.data.prepared.val:
@@ -126,7 +128,7 @@ class CausalLMModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = make_optimizer(self.network, self.settings)
-        self._gradients = Gradients(self.network)
+        self._gradients = Gradients(self.network, self.settings.router_aux_loss)
         self._scheduler = Scheduler(optimizer, self.schedule)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._scheduler, "interval": "step"}}
 
@@ -137,6 +139,9 @@ class CausalLMModule(LightningModule):
         if self.schedule.warmup_steps > self.data.steps:
             warn(f"--warmup-steps {self.schedule.warmup_steps} outlasts the run's {self.data.steps} steps")
         self.train()  # `from_pretrained` leaves a model in eval mode, and so would Lightning
+        if self.settings.compile:
+            text = choices.sample_text(self.data.prepared.train)
+            compiling.warm_up(self._gradients, self.packer, text, self.data.prepared.train.longest)
         if self._saved and (changes := record_of(self).changes_since(self._saved)):
             say(f"Changed since the checkpoint: {'; '.join(changes)}.")
 
@@ -162,6 +167,7 @@ class CausalLMModule(LightningModule):
             target_tokens=step.target_tokens,
             seconds=step.seconds + time.perf_counter() - started,
             peak_memory=self.strategy.ranks.highest([peak_memory(self.device)])[0],
+            **({"router_loss": measured.router_loss} if self.settings.router_aux_loss else {}),
             **({} if measured.is_finite else {"skipped": True}),
         )
         self._count_skipped(not measured.is_finite)
@@ -218,8 +224,8 @@ class CausalLMModule(LightningModule):
                 self.data.settings.seed,
                 strategy.ranks,
             )
-            if self.settings.activation_checkpointing:
-                self.network.recompute_blocks()
+            acceleration.apply(self.network, self.settings)
+        self.choices["micro_batch_tokens"] = choices.budget(self.network, self.settings, self.choices, strategy.ranks)
 
     def _count_skipped(self, skipped: bool) -> None:
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0

@@ -38,6 +38,8 @@ def record_of(module: "CausalLMModule") -> RunRecord:
         | {"--weight-decay": settings.weight_decay, "--grad-clip": settings.grad_clip}
         | {"--lora-dropout": adapter.config.lora_dropout if adapter else 0.0}
         | {"the validation data": _described(data.prepared.val)}
+        | {"--router-aux-loss": settings.router_aux_loss, "--fp8-autocast": settings.fp8_autocast}
+        | {"--compile": settings.compile, "--model-accelerator": settings.model_accelerator}
         | {"betas": list(settings.betas), "eps": settings.eps},
         layout={
             "--strategy": strategy.name,

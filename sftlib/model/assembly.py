@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import BitsAndBytesConfig
 
-from sftlib.console import warn
+from sftlib.console import say, warn
 from sftlib.data.encoding import Encoder
 from sftlib.errors import InputError
 from sftlib.model import rounding
@@ -15,6 +15,7 @@ from sftlib.model.network import Network
 from sftlib.model.placement import Placement
 from sftlib.model.source import ModelSource
 from sftlib.model.stop_rows import untrained_stop_tokens
+from sftlib.model.text_model import other_modalities
 from sftlib.ranks import Ranks
 from sftlib.settings.execution import Precision
 from sftlib.settings.lora import ALL_LINEAR, LoraSettings
@@ -38,6 +39,10 @@ def for_training(
         if getattr(source.config, "quantization_config", None):
             raise InputError(f"{source.name} is quantized, so its weights cannot train; choose an unquantized model")
         network = load_network(source, placement, precision, vocabulary=vocabulary)
+        if unused := other_modalities(network.model):
+            say(f"Text does not pass through {', '.join(unused)}, so these stay frozen.")
+            for module in unused.values():
+                module.requires_grad_(False)
     else:
         if vocabulary > source.config.get_text_config().vocab_size:
             raise InputError(

@@ -9,10 +9,11 @@ from sftlib.console import say
 from sftlib.data.corpus import Corpus
 from sftlib.data.packing import Packer
 from sftlib.model import hardware
+from sftlib.model.budget import default_budget
 from sftlib.model.network import Network
 from sftlib.model.probe import PACKINGS, choose_packing
 from sftlib.ranks import Ranks
-from sftlib.settings.execution import PACK_TOKENS, ComputeSettings
+from sftlib.settings.execution import ComputeSettings
 
 _PACKINGS_IN_WORDS = {
     "tree": "prefix trees, so shared text is computed once",
@@ -26,7 +27,7 @@ def settle(settings: ComputeSettings, recorded: dict[str, Any], device: torch.de
     automatic = {
         "precision": "bf16" if all(ranks.gather(hardware.has_bf16(device))) else "fp32",
         "threads": min(ranks.gather(hardware.threads_per_rank(ranks))),
-        "micro_batch_tokens": PACK_TOKENS["cpu" if device.type == "cpu" else "gpu"],
+        "micro_batch_tokens": None,  # see `budget`
         "packing": PACKINGS[0],
     }
     given = {name: value for name in automatic if (value := getattr(settings, name)) not in (None, "auto")}
@@ -39,19 +40,29 @@ def settle(settings: ComputeSettings, recorded: dict[str, Any], device: torch.de
     return chosen
 
 
+def budget(network: Network, settings: ComputeSettings, chosen: dict[str, Any], ranks: Ranks) -> int:
+    """The one choice that needs the loaded model."""
+    return chosen["micro_batch_tokens"] or min(ranks.gather(default_budget(network, settings.activation_checkpointing)))
+
+
+def sample_text(corpus: Corpus) -> np.ndarray:
+    spread = np.linspace(0, len(corpus) - 1, 8).astype(int)
+    return np.concatenate([corpus.sequences(index)[0].input_ids for index in spread])
+
+
 def probe(
     network: Network, settings: ComputeSettings, chosen: dict[str, Any], corpora: list[Corpus], ranks: Ranks
 ) -> Packer:
     """Probe with the run's own text and lengths, from the chosen packing down, and say which passed and why."""
     first = PACKINGS.index(chosen["packing"])
     candidates = PACKINGS[first:] if settings.packing == "auto" else (settings.packing,)
-    spread = np.linspace(0, len(corpora[0]) - 1, 8).astype(int)
-    tokens = np.concatenate([corpora[0].sequences(index)[0].input_ids for index in spread])
-    longest = max(corpus.longest for corpus in corpora)
+    tokens, longest = sample_text(corpora[0]), max(corpus.longest for corpus in corpora)
     verdict = choose_packing(network, candidates, chosen["micro_batch_tokens"], tokens, longest, ranks)
     packer = verdict.packer
     how = "none; one sequence at a time" if packer.alone_above == 0 else _PACKINGS_IN_WORDS[packer.packing]
     say(f"Packing: {how}; up to {packer.budget:,} tokens a pass. It matches separate forward passes.")
     for packing, reason in verdict.refused.items():
         say(f"  not {packing if packing != 'none' else 'padded'}: {reason}")
+    for line in verdict.attention:
+        say(line)
     return packer

@@ -1,6 +1,7 @@
 """A step's gradient: added up over its packs and ranks, measured and clipped."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from sftlib.data.tree import Pack
+from sftlib.model import routers
 from sftlib.model.loss import summed_loss
 from sftlib.model.network import Network
 from sftlib.model.placement import all_reduce, copies, local
@@ -21,6 +23,7 @@ class Measured:
     loss: float
     grad_norm: float
     computed_tokens: int
+    router_loss: float
 
     @property
     def is_finite(self) -> bool:
@@ -34,8 +37,8 @@ class Gradients:
     three ranks or more a resumed run would round differently. A parameter that a step does not use gets zeros.
     """
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, network: Network, router_weight: float = 0.0) -> None:
+        self.network, self.router_weight = network, router_weight
         self.parameters = list(network.trainable().values())
         self.sharded = [parameter for parameter in self.parameters if isinstance(parameter, DTensor)]
         self.replicated = [parameter for parameter in self.parameters if not isinstance(parameter, DTensor)]
@@ -46,12 +49,10 @@ class Gradients:
         placement = self.network.placement
         scale = placement.data_ranks if self.sharded else 1  # FSDP takes the mean over the ranks
         self._zero()
-        total = torch.zeros((), dtype=torch.float64, device=placement.device)
+        totals = torch.zeros(2, dtype=torch.float64, device=placement.device)
         with self.network.frozen_weights():
             for pack in packs:
-                loss = summed_loss(self.network, pack)
-                (loss * (scale / target_tokens)).backward()
-                total += loss.detach()
+                totals += self._backward(pack, scale / target_tokens)
         for bucket in self.buffer.split(BUCKET):
             placement.add_up(bucket.div_(scale) if scale > 1 else bucket)
         for parameter in self.sharded:
@@ -59,7 +60,7 @@ class Gradients:
                 parameter.grad = torch.zeros_like(parameter)
         if placement.tensor_ranks > 1:
             self._join_tensor_ranks()
-        return self._measure(total / target_tokens, sum(pack.size for pack in packs))
+        return self._measure(totals / target_tokens, sum(pack.size for pack in packs))
 
     def clip(self, norm: float, limit: float) -> None:
         if 0 < limit < norm:
@@ -70,6 +71,17 @@ class Gradients:
         """With no gradient, the optimizer leaves a parameter and its state as they are."""
         for parameter in self.parameters:
             parameter.grad = None
+
+    def _backward(self, pack: Pack, scale: float) -> Tensor:
+        """The pack's cross-entropy and its routers' loss, each summed over its targets."""
+        model = self.network.model
+        with routers.balancing_losses(model) if self.router_weight else nullcontext([]) as reported:
+            loss = summed_loss(self.network, pack)
+            if self.router_weight and not isinstance(reported[0], Tensor):
+                raise routers.no_router_loss(model)
+            balancing = reported[0].float() * len(pack.target_ids) if reported else torch.zeros_like(loss)
+            ((loss + self.router_weight * balancing) * scale).backward()
+        return torch.stack([loss, balancing]).detach()
 
     def _join_tensor_ranks(self) -> None:
         """For a parameter that is whole on each tensor rank: add up partial gradients, and average the others, which
@@ -89,16 +101,21 @@ class Gradients:
         for parameter, view in zip(self.replicated, views, strict=True):
             parameter.grad = view.view_as(parameter)
 
-    def _measure(self, loss: Tensor, computed_tokens: int) -> Measured:
+    def _measure(self, losses: Tensor, computed_tokens: int) -> Measured:
         """One all-reduce, and the step's only wait for the device."""
-        placement = self.network.placement
+        placement, (loss, router_loss) = self.network.placement, losses
         gradients = [self.buffer, *(parameter.grad for parameter in self.sharded if parameter.grad is not None)]
         squares = sum(_sum_of_squares(local(g)).to(loss.device) / copies(g, placement.all_ranks) for g in gradients)
         totals = torch.stack(
-            [loss, torch.as_tensor(squares) * placement.tensor_ranks, torch.full_like(loss, computed_tokens)]
+            [
+                loss,
+                torch.as_tensor(squares) * placement.tensor_ranks,
+                torch.full_like(loss, computed_tokens),
+                router_loss,
+            ]
         )
-        loss_value, squares_value, tokens = placement.add_up(totals).tolist()
-        return Measured(loss_value, math.sqrt(squares_value), round(tokens))
+        loss_value, squares_value, tokens, router_value = placement.add_up(totals).tolist()
+        return Measured(loss_value, math.sqrt(squares_value), round(tokens), router_value)
 
 
 def _sum_of_squares(tensor: Tensor, run: int = 4096) -> Tensor:

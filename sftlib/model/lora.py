@@ -22,7 +22,7 @@ from sftlib.model import adapter_files, tensor_parallel
 from sftlib.model.adapter_files import BaseNote, SavedAdapter
 from sftlib.model.digests import digests
 from sftlib.model.network import Network
-from sftlib.model.sharding import blocks
+from sftlib.model.sharding import text_blocks
 from sftlib.ranks import Ranks
 from sftlib.settings.lora import ALL_LINEAR, LoraSettings
 
@@ -109,7 +109,7 @@ def _new_config(model: Any, settings: LoraSettings) -> Any:
 def _targets(model: Any, asked: tuple[str, ...]) -> list[str]:
     """Layer names as peft matches them, by their last parts."""
     linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
-    within = tuple(f"{block}." for block in blocks(model)) or ""
+    within = tuple(f"{block}." for block in text_blocks(model)) or ""
     head = model.get_output_embeddings()
     default = [
         n for n in linear if n.startswith(within) and model.get_submodule(n) is not head and _peft_takes(model, n)

@@ -9,8 +9,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from sftlib.data.tree import Pack
-from sftlib.model import head, masks
-from sftlib.model.attention import faster
+from sftlib.model import head, routers
+from sftlib.model.attention import masks
+from sftlib.model.attention.fast_mask import FastMask, Kernel, Pattern
 from sftlib.model.network import Network
 
 CHUNK_LOGITS = 2**26  # logits held at once: 256 MB in fp32, or 262 targets of a 256,000-token vocabulary
@@ -38,19 +39,33 @@ def summed_loss(network: Network, pack: Pack, chunk: int | None = None) -> Tenso
 
 def model_inputs(network: Network, pack: Pack) -> dict[str, Any]:
     inputs: dict[str, Any] = {"input_ids": on_device(network, pack.input_ids), "use_cache": False}
+    inputs |= routers.switched_off(network.model)
     if pack.lengths is not None:
         inputs["attention_mask"] = on_device(network, np.arange(pack.input_ids.shape[1]) < pack.lengths[:, None]).long()
     if pack.positions is not None:
         # With no mask, transformers takes each restart of the positions for the start of a sequence.
         inputs["position_ids"] = on_device(network, pack.positions)[None]
-    if pack.layout == "tree":
-        inputs["attention_mask"] = faster(dense_masks(network, pack))
+    if pack.layout == "tree" or pack.layout in network.kernels:
+        inputs["attention_mask"] = pack_masks(network, pack, network.kernels.get(pack.layout))
     return inputs
 
 
-def dense_masks(network: Network, pack: Pack) -> Any:
-    sees, positions = masks.visible(on_device(network, pack.subtree_end)), on_device(network, pack.positions)
-    return masks.attention_masks(network.model.config, sees, positions, positions, network.compute_dtype)
+def pack_masks(network: Network, pack: Pack, kernel: type[Kernel] | None) -> Any:
+    """One mask, or a dict of them by layer type. Each is dense, and leads to `kernel` where a model lets it."""
+    config, ends, positions = network.model.config, *(on_device(network, a) for a in (pack.subtree_end, pack.positions))
+    dense = masks.attention_masks(config, masks.visible(ends), positions, positions, network.compute_dtype)
+    if kernel is None:
+        return dense
+    starts = on_device(network, np.append(0, np.unique(pack.subtree_end))) if pack.layout == "flat" else None
+
+    def fast(mask: Tensor, reach: masks.Reach) -> Tensor:
+        pattern = Pattern(dense=mask[0, 0], subtree_end=ends, positions=positions, reach=reach, starts=starts)
+        return FastMask.of(mask, kernel.plan(pattern))
+
+    reaches = masks.reaches(config)
+    if isinstance(dense, dict):
+        return {kind: fast(mask, reaches[kind]) for kind, mask in dense.items()}
+    return fast(dense, *reaches.values())
 
 
 def logits_at(network: Network, places: Any, inputs: dict[str, Any]) -> Tensor:
@@ -63,7 +78,9 @@ def logits_at(network: Network, places: Any, inputs: dict[str, Any]) -> Tensor:
 
 
 def on_device(network: Network, array: Any) -> Tensor:
-    return torch.as_tensor(array).to(network.placement.device, non_blocking=True)
+    """Through pinned memory, as a copy from any other kind makes the host wait for the GPU."""
+    tensor, device = torch.as_tensor(array), network.placement.device
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

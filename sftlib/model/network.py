@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from sftlib.errors import InputError
 from sftlib.model import rounding
+from sftlib.model.attention.fast_mask import Kernel
 from sftlib.model.placement import Placement
 from sftlib.model.source import ModelSource
 from sftlib.settings.execution import Precision
@@ -34,6 +35,8 @@ class Network(nn.Module):
         self.rounds = False  # whether it runs on weights rounded to 4 bits
         self.tensor_plan: dict[str, str] = {}  # the tensor-parallel style of each layer and parameter that has one
         self.head_use: HeadUse = "chunked"
+        self.kernels: dict[str, type[Kernel]] = {}  # for each layout of pack, the attention that passed the probe
+        self.is_compiled = False
 
     @property
     def compute_dtype(self) -> torch.dtype:

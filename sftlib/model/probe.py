@@ -20,10 +20,11 @@ from sftlib.data.example import TokenSequence
 from sftlib.data.packing import Packer
 from sftlib.data.tree import Pack
 from sftlib.errors import InputError
-from sftlib.failures import is_machine_failure
-from sftlib.model import masks
+from sftlib.failures import first_line, is_machine_failure
+from sftlib.model.attention import fast_mask, kernels, masks
+from sftlib.model.budget import costs
 from sftlib.model.loading import quietly
-from sftlib.model.loss import dense_masks, logits_at, model_inputs, summed_loss
+from sftlib.model.loss import logits_at, model_inputs, pack_masks, summed_loss
 from sftlib.model.network import Network
 from sftlib.ranks import Ranks
 from sftlib.settings.execution import Packing
@@ -33,12 +34,14 @@ TOLERANCE = {"fp32": 1e-4, "bf16": 0.1}  # relative error of a sequence's logits
 SAME_ARITHMETIC = 1e-4  # the same, between two passes of equal shapes, in any precision
 SAME_LOSS = {"fp32": 1e-4, "bf16": 0.02}  # where only the head's shapes differ
 TRUNK, SHORT = 4, 12  # tokens that the probe's sequences share, and the length of the short ones
+LITTLE_SHARED = 0.1  # of a pack's tokens
 
 
 @dataclass(frozen=True)
 class Verdict:
     packer: Packer
     refused: dict[Packing, str]  # the faster packings that failed, and why
+    attention: list[str]  # lines that say which kernels are used, and why another is not
 
 
 def choose_packing(
@@ -60,14 +63,34 @@ def choose_packing(
             break
         logits = "in chunks" if network.head_use == "chunked" else "at targets only"
         say(f"Logits cannot be taken {logits}, so they need more memory: {head_failure}")
-    refused: dict[Packing, str] = {}
+    device, refused, lines = network.placement.device, dict[Packing, str](), list[str]()
+
+    def adopts_kernel(packer: Packer, besides: Any = None) -> bool:
+        for kernel in kernels.candidates(device, packer.packing, network.compute_dtype):
+            if kernel is not besides:
+                network.kernels[packer.packing] = kernel
+                failure = failure_of(lambda: probe.check_kernel(packer))
+                verdict = f"is not used: {failure}" if failure else "matches dense attention."
+                lines.append(f"Attention in {packer.packing} packs: the {kernel.name} kernel {verdict}")
+                if not failure:
+                    return True
+                del network.kernels[packer.packing]
+        return False
+
     for packing in candidates:
-        packer = Packer(packing=packing, budget=budget if packing == "none" else probe.budget, alone_above=threshold)
+        size = budget if packing == "none" else probe.budget
+        packer = Packer(packing=packing, budget=size, alone_above=threshold, costs=costs(device))
+        network.kernels.clear()
+        lines.clear()
+        if adopts_kernel(packer):
+            if packing == "tree" and adopts_kernel(replace(packer, packing="flat"), besides=network.kernels["tree"]):
+                packer = replace(packer, flat_below=LITTLE_SHARED)
+            return Verdict(packer, refused, lines)
         if (failure := failure_of(lambda: probe.check(packer))) is None:  # noqa: B023 (called at once)
-            return Verdict(packer, refused)
+            return Verdict(packer, refused, lines)
         refused[packing] = failure
     if "none" in refused:
-        return Verdict(Packer(packing="none", budget=budget, alone_above=0), refused)
+        return Verdict(Packer(packing="none", budget=budget, alone_above=0), refused, [])
     raise InputError(f"--packing {packing} would be wrong for {network.source.name}: {failure}; use --packing auto")
 
 
@@ -78,7 +101,7 @@ def _attempt(network: Network, check: Callable[[], str | None]) -> str | None:
     except Exception as error:
         if is_machine_failure(error):
             raise
-        return f"the model raises {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
+        return f"the model raises {first_line(error)}"
     finally:
         network.zero_grad()
 
@@ -120,8 +143,16 @@ class _Probe:
         small = [self._sequence(1, SHORT), self._sequence(2, SHORT - 3, trunk=0), self._sequence(3, SHORT)]
         if packer.packing == "tree":
             small[1], small[2] = small[2], small[1]  # a tree shares only between neighbours
+        if packer.packing == "tree" or packer.packing in self.network.kernels:  # the mask is ours
             return self._isolation(packer, small) or self._positions(small) or self._window() or self._match(packer)
         return self._isolation(packer, small) or self._match(packer)
+
+    def check_kernel(self, packer: Packer) -> str | None:
+        with fast_mask.recording() as calls:
+            failure = self.check(packer)
+        if failure or not calls:
+            return failure or "the model does not attend with plain scaled_dot_product_attention"
+        return next(filter(None, map(kernels.failure, {id(call[0]): call for call in calls}.values())), None)
 
     def _isolation(self, packer: Packer, sequences: list[TokenSequence]) -> str | None:
         pack = packer.pack(sequences)
@@ -144,7 +175,7 @@ class _Probe:
         ours = tree.merge([TokenSequence(np.append(long.input_ids, 0), np.append(long.loss_mask, True))], "tree")
         ours = replace(ours, target_places=ours.target_places[:-1])
         theirs = replace(ours, layout="padded", positions=None, subtree_end=None, lengths=np.array([ours.size - 1]))
-        dense = dense_masks(self.network, ours)
+        dense = pack_masks(self.network, ours, None)
         error = _error(self._logits(ours, attention_mask=dense), self._logits(theirs)).max()
         return None if error <= SAME_ARITHMETIC else f"the model's own attention mask differs (error {error:.2g})"
 
@@ -152,6 +183,8 @@ class _Probe:
         """A full pack, with the highest position, and a short branch as far from its trunk as any will be."""
         length = self.highest if packer.packing != "none" else min(self.highest, max(SHORT, self.budget // 3))
         checked = [self._sequence(0, length), self._sequence(1, SHORT), self._sequence(2, SHORT - 3, trunk=0)]
+        if packer.packing == "none":  # a long row that is padded too, as sparse attention may choose by a row's width
+            checked[1] = self._sequence(1, max(SHORT, 3 * length // 4))
         spare = (self.budget - 2 * SHORT) // length - 1 if packer.packing != "none" else 0
         filling = [self._sequence(3 + number, length) for number in range(min(spare, 16))]
         sequences = [*filling, *checked]
@@ -166,11 +199,11 @@ class _Probe:
         return None
 
     def _sequence(self, number: int, length: int, trunk: int = TRUNK) -> TokenSequence:
-        """The common trunk and then a stretch of text of its own, with up to 8 targets at the end."""
+        """The common trunk and then a stretch of text of its own, with up to 16 targets at the end."""
         length = min(length, self.highest)
         own = self.tokens.take(np.arange(trunk, length) + 17 * number, mode="wrap")
         ids = np.concatenate([self.tokens.take(np.arange(trunk), mode="wrap"), own])[:length]
-        return TokenSequence(ids, np.arange(length) >= max(min(trunk + 1, length - 1), length - 8))
+        return TokenSequence(ids, np.arange(length) >= max(min(trunk + 1, length - 1), length - 16))
 
     def _logits(self, pack: Pack, **changes: Any) -> Tensor:
         inputs = model_inputs(self.network, pack) | changes

@@ -14,10 +14,9 @@ from transformers.distributed import DistributedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sftlib.data import tree
-from sftlib.data.example import TokenSequence
-from sftlib.data.packing import Packer
 from sftlib.model.network import Network
 from sftlib.model.placement import Placement
+from sftlib.model.text_model import other_modalities
 from sftlib.ranks import Ranks
 
 
@@ -31,6 +30,11 @@ def blocks(model: Any) -> dict[str, nn.Module]:
                 if marked or isinstance(layer, GradientCheckpointingLayer):
                     found[f"{name}.{index}"] = layer
     return found
+
+
+def text_blocks(model: Any) -> dict[str, nn.Module]:
+    unused = tuple(f"{name}." for name in other_modalities(model))
+    return {name: block for name, block in blocks(model).items() if not name.startswith(unused)}
 
 
 def shard_blocks(network: Network, is_loaded: bool) -> bool:
@@ -80,9 +84,8 @@ def _shard(module: nn.Module, network: Network) -> Any:
     )
 
 
-def own_packs(sequences: list[TokenSequence], packer: Packer, placement: Placement, ranks: Ranks) -> list[tree.Pack]:
-    """This rank's packs. FSDP's collectives run in every pass, so under it all ranks get the same number."""
-    packs = packer.packs(sequences, placement.data_rank, placement.data_ranks)
+def in_step(packs: list[tree.Pack], placement: Placement, ranks: Ranks) -> list[tree.Pack]:
+    """FSDP's collectives run in every pass, so under it fillers give all ranks the same number of packs."""
     (count,) = ranks.highest([len(packs)]) if placement.sharded else [len(packs)]
     return packs + [tree.filler()] * (count - len(packs))
 

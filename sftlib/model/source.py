@@ -1,8 +1,9 @@
 """Find a model and read its config, without loading its weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from huggingface_hub import errors as hub_errors
 from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
+from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME, VIDEO_PROCESSOR_NAME, cached_file
 
 from sftlib.console import warn
 from sftlib.data.encoding import Encoder, load_tokenizer
@@ -39,6 +41,16 @@ class ModelSource:
     def position_limit(self) -> int | None:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return limit if limit and limit > 0 else None
+
+    @cached_property
+    def processor_files(self) -> dict[str, bytes]:
+        """By name, the files that tell `AutoProcessor` how to prepare images or sound for a multimodal model."""
+        found = {}
+        for name in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME, VIDEO_PROCESSOR_NAME):
+            with suppress(OSError):  # few models have all three
+                if path := cached_file(self.name, name, **hub_options(self.settings)):
+                    found[name] = Path(path).read_bytes()
+        return found
 
     def encoder(self, data: DataSettings, date: str | None = None) -> Encoder:
         limit = self.position_limit

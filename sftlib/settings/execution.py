@@ -9,7 +9,7 @@ from sftlib.settings.fields import Settings, option
 Packing = Literal["tree", "flat", "none"]
 Precision = Literal["fp32", "bf16"]
 
-PACK_TOKENS = {"cpu": 1024, "gpu": 4096}
+CPU_PACK_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,24 @@ class ComputeSettings(Settings):
     packing: Literal["auto", Packing] = option("auto", "auto takes the first that the model passes the probe with")
     micro_batch_tokens: int | None = option(
         None,
-        f"most tokens in one forward pass (default: {PACK_TOKENS['cpu']} on a CPU, {PACK_TOKENS['gpu']} on a GPU)",
+        f"most tokens in one forward pass (default: {CPU_PACK_TOKENS} on a CPU; on a GPU, what its memory holds)",
         at_least=1,
     )
     threads: int | None = option(None, "CPU threads of each rank (default: its share of the cores)", at_least=1)
     deterministic: bool = option(False, "use only deterministic kernels, so that a GPU run repeats bit for bit")
     activation_checkpointing: bool = option(False, "recompute each block in the backward pass, to save memory")
     show_layout: bool = option(False, "print each parameter's shape, dtype and placement, from the live model")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingComputeSettings(ComputeSettings):
+    """With the kernels that only training uses. Validation runs the plain model, as the export will be run."""
+
+    compile: bool = option(False, "compile each block with torch.compile", aliases=("--use-torch-jit",))
+    fp8_autocast: bool = option(False, "compute the blocks' linear layers in FP8; needs torchao, or te")
+    model_accelerator: Literal["te"] | None = option(None, "run the linear layers in NVIDIA's Transformer Engine")
+
+    @property
+    def linear_layers_flag(self) -> str | None:
+        """A flag that was given and that hands the linear layers to another library."""
+        return "--model-accelerator te" if self.model_accelerator else "--fp8-autocast" if self.fp8_autocast else None

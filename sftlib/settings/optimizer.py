@@ -20,6 +20,7 @@ class OptimizerSettings(Settings):
     )
     weight_decay: float = option(0.0, "decoupled weight decay; never applied to biases and norms", at_least=0)
     grad_clip: float = option(1.0, "largest gradient norm; 0 turns clipping off", at_least=0)
+    router_aux_loss: float = option(0.0, "weight of a mixture of experts' load-balancing loss", at_least=0)
     min_lr: float = option(0.0, "rate that the schedule falls to", at_least=0, flag=False)
     betas: tuple[float, float] = option((0.9, 0.999), "AdamW's decay rates", at_least=0, below=1, flag=False)
     eps: float = option(1e-8, "AdamW's epsilon", above=0, flag=False)

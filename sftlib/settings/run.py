@@ -5,7 +5,7 @@ from typing import Any
 
 from sftlib.settings.data import DataSettings
 from sftlib.settings.evaluation import EvaluationSettings
-from sftlib.settings.execution import ComputeSettings, StrategySettings
+from sftlib.settings.execution import StrategySettings, TrainingComputeSettings
 from sftlib.settings.fields import hints
 from sftlib.settings.lora import LoraSettings
 from sftlib.settings.model import ModelSettings
@@ -22,7 +22,7 @@ class Run:
     steps: StepSettings
     optimizer: OptimizerSettings
     execution: StrategySettings
-    compute: ComputeSettings
+    compute: TrainingComputeSettings
     lora: LoraSettings
     output: OutputSettings
     evaluation: EvaluationSettings

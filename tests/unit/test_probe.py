@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from sftlib.errors import InputError
-from sftlib.model import masks
+from sftlib.model.attention import masks
 from sftlib.model.loading import load_network
 from sftlib.model.placement import Placement
 from sftlib.model.probe import PACKINGS, choose_packing

@@ -1,12 +1,39 @@
 """The attention mask of a prefix tree, in the form that a model's config calls for."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# A dense mask and its attention grow with the square of a pack, so tree and flat packs stop at this many tokens.
+# A dense mask grows with the square of a pack, so tree and flat packs stop at this many tokens.
 DENSE_MASK_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far back a kind of layer looks. It goes by positions, as a token's place in a tree says nothing."""
+
+    window: int | None = None  # this many tokens, the query included
+    chunk: int | None = None  # or only within a fixed stretch of this many
+
+    def earliest(self, positions: Tensor) -> Tensor:
+        """The lowest position that each query sees."""
+        if self.chunk:
+            return positions - positions % self.chunk
+        return positions - self.window + 1 if self.window else torch.zeros_like(positions)
+
+
+def reaches(config: Any) -> dict[str, Reach]:
+    """By layer type."""
+    config = config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    special = {
+        "sliding_attention": Reach(window=window),
+        "chunked_attention": Reach(chunk=getattr(config, "attention_chunk_size", None)),
+    }
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
+    return {kind: special.get(kind, Reach()) for kind in kinds}
 
 
 def visible(subtree_end: Tensor) -> Tensor:
@@ -16,21 +43,14 @@ def visible(subtree_end: Tensor) -> Tensor:
 
 
 def attention_masks(config: Any, sees: Tensor, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Any:
-    """`sees`, narrowed to each layer's window by the positions of the `queries` and `keys`.
+    """`sees`, narrowed to each layer's reach by the positions of the `queries` and `keys`.
 
     It is one tensor, or a dict by layer type where layers differ. The mask is additive, because eager attention adds
     whatever it is given to the scores, so a boolean one would hide nothing.
     """
-    config = config.get_text_config()
-    window: Any = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
     masks = {}
-    for kind in dict.fromkeys(kinds):
-        allowed = sees
-        if kind == "sliding_attention":
-            allowed = sees & (queries[:, None] - window < keys)
-        elif kind == "chunked_attention":
-            allowed = sees & (queries[:, None] // config.attention_chunk_size == keys // config.attention_chunk_size)
+    for kind, reach in reaches(config).items():
+        allowed = sees if reach == Reach() else sees & (reach.earliest(queries)[:, None] <= keys)
         mask = torch.full(sees.shape, torch.finfo(dtype).min, dtype=dtype, device=sees.device)
         masks[kind] = mask.masked_fill_(allowed, 0)[None, None]
     return masks if len(masks) > 1 else masks.popitem()[1]

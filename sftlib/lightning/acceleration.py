@@ -1,0 +1,35 @@
+"""Apply the settings that change how a training pass is computed, or refuse them before the model is loaded."""
+
+from typing import TYPE_CHECKING
+
+from sftlib.errors import InputError
+from sftlib.lightning.transformer_engine import require_transformer_engine, use_transformer_engine
+from sftlib.model import compiling, linear_layers
+from sftlib.model.network import Network
+
+if TYPE_CHECKING:
+    from sftlib.lightning.module import ModuleSettings
+    from sftlib.lightning.strategies import SFTStrategy
+
+
+def require_possible(settings: "ModuleSettings", strategy: "SFTStrategy") -> None:
+    if flag := settings.linear_layers_flag:
+        others = {"--qat4": settings.qat4, "--load-in-4bit": settings.load_in_4bit}
+        for other, is_given in (others | {"--tensor-parallel": strategy.settings.tensor_parallel > 1}).items():
+            if is_given:
+                raise InputError(f"{flag} and {other} both take over the linear layers; drop one")
+    if settings.model_accelerator:
+        require_transformer_engine(strategy.root_device, settings.fp8_autocast)
+    elif settings.fp8_autocast:
+        linear_layers.require_torchao()
+
+
+def apply(network: Network, settings: "ModuleSettings") -> None:
+    if settings.activation_checkpointing:
+        network.recompute_blocks()
+    if settings.model_accelerator:
+        use_transformer_engine(network, settings.fp8_autocast)
+    elif settings.fp8_autocast:
+        linear_layers.use_torchao_fp8(network)
+    if settings.compile:
+        compiling.compile_blocks(network)

@@ -1,0 +1,41 @@
+"""Which kernels a device has for each layout, and the check that one gives what dense attention gives."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from sftlib.model.attention.fast_mask import Call, Kernel
+from sftlib.model.attention.tiled import Tiled
+
+TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 3e-2}  # relative; a GPU's fp32 products may be TF32
+
+
+def candidates(device: torch.device, layout: str, dtype: torch.dtype) -> list[type[Kernel]]:
+    """The fastest first."""
+    if layout == "none":
+        return []
+    if device.type == "cpu":
+        return [Tiled]
+    from sftlib.model.attention.gpu import Flex, VariableLength  # which imports the compiler
+
+    return [VariableLength, Flex] if layout == "flat" and dtype == torch.bfloat16 else [Flex]
+
+
+def failure(call: Call) -> str | None:
+    """Repeat a model's call on random heads, forward and backward, against the dense mask in fp32."""
+    mask, query_shape, value_shape = call
+    random = torch.Generator().manual_seed(0)
+    *heads, d_output = (
+        torch.randn(shape, generator=random).to(mask.device, mask.dtype)
+        for shape in (query_shape, query_shape, value_shape, value_shape)
+    )
+
+    def results(attention_mask: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        query, key, value = (head.to(dtype, copy=True).requires_grad_() for head in heads)
+        output = scaled_dot_product_attention(query, key, value, attention_mask)
+        return [output.detach(), *torch.autograd.grad(output, (query, key, value), d_output.to(dtype))]
+
+    with torch.enable_grad():
+        pairs = zip(results(mask, mask.dtype), results(mask.detach().float(), torch.float32), strict=True)
+    error = torch.stack([(fast - dense).norm() / dense.norm() for fast, dense in pairs]).max()
+    return None if error <= TOLERANCE[mask.dtype] else f"it differs from dense attention (error {error:.2g})"

@@ -1,0 +1,89 @@
+"""Compile a model block by block, so that one compiled block serves all layers and every length of pack."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.fx.experimental import _config as shapes_config
+
+from sftlib.console import say
+from sftlib.data import tree
+from sftlib.data.example import TokenSequence
+from sftlib.data.packing import Packer
+from sftlib.errors import InputError
+from sftlib.failures import first_line, is_machine_failure
+from sftlib.model.gradients import Gradients
+from sftlib.model.network import Network
+from sftlib.model.sharding import text_blocks
+
+TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}  # relative, of the loss and of the gradient's norm
+
+
+def compile_blocks(network: Network) -> None:
+    """A block keeps its class, its names and its hooks. FSDP's and validation stay outside the compiler."""
+    blocks = text_blocks(network.model)
+    if not blocks:
+        raise InputError(f"--compile finds no repeated blocks in {type(network.model).__name__}; leave it out")
+    # Or a pack that happens to be as long as a layer is wide would tie the two together, and the next one recompile.
+    shapes_config.use_duck_shape = False
+    if network.adapter:
+        network.model.enable_input_require_grads()  # or the first block, whose input is frozen, is compiled apart
+    for block in blocks.values():
+        # With torch's own random numbers, dropout draws what it draws uncompiled.
+        compiled = torch.compile(block.forward, dynamic=True, options={"fallback_random": True})
+        block.forward = partial(_forward, network, block, compiled, block.forward)  # type: ignore[method-assign]
+
+
+def _forward(
+    network: Network, block: nn.Module, compiled: Callable, plain: Callable, /, *args: Any, **kwargs: Any
+) -> Any:
+    return (compiled if network.is_compiled and block.training else plain)(*args, **kwargs)
+
+
+def warm_up(gradients: Gradients, packer: Packer, text: np.ndarray, longest: int) -> None:
+    """Compile for each layout of the run, and compare with the plain blocks.
+
+    The compiler tunes its code to the first sizes that it sees. These packs are the same after a resume, so that the
+    code rounds the same.
+    """
+    network, started = gradients.network, time.monotonic()
+    say("Compiling the blocks, which can take minutes the first time.")
+    for pack in _one_of_each_layout(packer, text, longest):
+        results = []
+        for network.is_compiled in (False, True):
+            torch.manual_seed(0)
+            try:
+                results.append(gradients.compute([pack], len(pack.target_ids) * network.placement.data_ranks))
+            except RuntimeError as error:
+                if is_machine_failure(error) or not network.is_compiled:
+                    raise
+                needs = "a C++ compiler" if network.placement.device.type == "cpu" else "Triton and a C compiler"
+                raise InputError(
+                    f"--compile, which needs {needs}, failed: {first_line(error)}; leave it out"
+                ) from error
+        plain, compiled = results
+        for name in ("loss", "grad_norm") if plain.is_finite else ():
+            if not math.isclose(getattr(compiled, name), getattr(plain, name), rel_tol=TOLERANCE[network.precision]):
+                raise InputError(
+                    f"--compile changes the {name} of {network.source.name} from {getattr(plain, name):.4g} to "
+                    f"{getattr(compiled, name):.4g}; leave it out"
+                )
+    gradients.drop()
+    say(f"Compiled in {time.monotonic() - started:.0f} s. The loss and the gradient's norm match the plain blocks'.")
+
+
+def _one_of_each_layout(packer: Packer, text: np.ndarray, longest: int) -> list[tree.Pack]:
+    length = max(4, min(longest, packer.budget // 2, packer.alone_above or longest))
+    first = TokenSequence(np.resize(text, length), np.arange(length) >= length // 2)
+    second = TokenSequence(np.append(first.input_ids[:1], first.input_ids[:1:-1]), first.loss_mask[:-1])
+    packs = [tree.alone(first)]
+    if packer.alone_above != 0:
+        pair = [first, second]
+        packs.append(tree.pad(pair) if packer.packing == "none" else tree.merge(pair, packer.packing))
+        packs += [tree.merge(pair, "flat")] if packer.flat_below else []
+    return packs

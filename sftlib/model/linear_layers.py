@@ -1,0 +1,76 @@
+"""Run the blocks' linear layers through another library while training, such as torchao for FP8.
+
+The library's layer is a twin that is no part of the model, and reads the model's own parameters. So names, ties,
+shards, checkpoints and the export are those of a plain run.
+"""
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sftlib.console import say, warn
+from sftlib.errors import InputError
+from sftlib.model.network import Network
+from sftlib.model.sharding import text_blocks
+
+ALIGNMENT = 16  # FP8's matrix products take only sizes that are multiples of this
+FP8_CAPABILITY = (8, 9)
+
+
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= FP8_CAPABILITY
+
+
+def require_torchao() -> None:
+    if importlib.util.find_spec("torchao") is None:
+        raise InputError("--fp8-autocast needs torchao; install it with `pip install torchao`")
+
+
+def use_torchao_fp8(network: Network) -> None:
+    """Each tensor is scaled by its own largest value, so there is no history for a checkpoint to keep."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    emulate = not has_fp8(network.placement.device)
+    if emulate:
+        warn("this device has no FP8 instructions, so --fp8-autocast is emulated: it rounds alike, and is slower")
+    config = Float8LinearConfig(emulate=emulate, pad_inner_dim=True)
+
+    def twin(layer: nn.Linear) -> nn.Module:
+        return convert_to_float8_training(like(layer, "meta"), config=config)
+
+    reroute(network, "FP8 through torchao", twin, lambda twin, inputs: twin(inputs))
+
+
+def reroute(
+    network: Network, name: str, make_twin: Callable[[nn.Linear], nn.Module], run: Callable[[nn.Module, Tensor], Tensor]
+) -> None:
+    """Not the head, adapters or routers, which are small or sensitive to rounding, nor a layer with its own code."""
+    linear = [
+        (path, layer)
+        for block in text_blocks(network.model).values()
+        for path, layer in block.named_modules()
+        if type(layer) is nn.Linear and "lora_" not in path and path.rpartition(".")[2] not in ("gate", "router")
+    ]
+    aligned = [layer for _, layer in linear if not (layer.in_features % ALIGNMENT or layer.out_features % ALIGNMENT)]
+    if not aligned:
+        raise InputError(
+            f"{name} takes nn.Linear layers whose sizes are multiples of {ALIGNMENT}, and the blocks of "
+            f"{network.source.name} have none; train it in bf16"
+        )
+    for layer in aligned:
+        twin = make_twin(layer)
+        twin._parameters = layer._parameters  # the dict itself, in which FSDP and the bf16 copies take turns
+        layer.forward = partial(_forward, layer, twin, run)  # type: ignore[method-assign]
+    say(f"Training runs {len(aligned)} of the blocks' {len(linear)} linear layers in {name}; validation does not.")
+
+
+def _forward(layer: nn.Linear, twin: nn.Module, run: Callable[[nn.Module, Tensor], Tensor], inputs: Tensor) -> Tensor:
+    return run(twin, inputs.to(layer.weight.dtype)) if layer.training else nn.Linear.forward(layer, inputs)
+
+
+def like(layer: nn.Linear, device: Any) -> nn.Linear:
+    return nn.Linear(layer.in_features, layer.out_features, bias=layer.bias is not None, device=device)

@@ -1,0 +1,63 @@
+"""`--compile`, with torch's real compiler, which needs a C++ compiler here."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from tests import reference, runs, tiny
+from tests.fitting import fit
+from tests.processes import run_ranks, sftlib
+
+
+def fifty_steps(folder, compile, strategy="single", **settings):
+    settings |= {"compile": compile, "lr": 3e-3, "micro_batch_tokens": 200}
+    _, watch = fit(folder, tiny.squad_rows(40, 4), strategy, settings, {"global_batch_size": 7, "max_steps": 50})
+    sizes = {row["computed_tokens"] for row in watch.rows}
+    return [row["loss"] for row in watch.rows], watch.gradients[0], len(sizes), counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "ranks", "settings"),
+    [("single", 1, {}), ("fsdp2", 2, {"lora_r": 4, "activation_checkpointing": True})],
+)
+def test_compiled_and_plain_runs_agree_and_varied_packs_do_not_recompile(tmp_path, strategy, ranks, settings):
+    folder = tiny.save_model(tmp_path, "tied")
+    plain, compiled = (
+        run_ranks(partial(fifty_steps, **settings), folder, compile, strategy, ranks=ranks, timeout=900)
+        .succeeded()
+        .values[0]
+        for compile in (False, True)
+    )
+    losses, gradient, sizes, compilations = compiled
+    assert sizes > 30 and 1 <= compilations <= 3 and plain[3] == 0
+    assert losses == pytest.approx(plain[0], rel=1e-4) and reference.relative_error(gradient, plain[1]) < 1e-4
+
+
+def test_compiled_and_plain_runs_resume_each_other(tmp_path):
+    flags = ["train", *runs.tiny_run(tmp_path, "tied"), "--epochs", 2, "--auto-resume", "--ckpt-folder"]
+    sftlib(*flags, tmp_path / "plain").succeeded()
+    sftlib(*flags, tmp_path / "mixed", "--stop-at-step", 2).succeeded()
+    assert (
+        "--compile was False"
+        in sftlib(*flags, tmp_path / "mixed", "--stop-at-step", 4, "--use-torch-jit").succeeded().out
+    )
+    sftlib(*flags, tmp_path / "mixed").succeeded()
+    assert len(runs.metrics(tmp_path / "mixed", "restore_validated")) == 2
+    assert runs.losses(tmp_path / "mixed") == pytest.approx(runs.losses(tmp_path / "plain"), rel=1e-5)
+    compiled, plain = runs.checkpoint(tmp_path / "mixed", 4), runs.checkpoint(tmp_path / "plain", 6)
+    assert runs.tensors(compiled).keys() == runs.tensors(plain).keys()
+
+
+def without_a_compiler(cache):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    torch._inductor.config.cpp.cxx = (None, "no-such-compiler")
+
+
+def test_a_missing_compiler_is_one_message_before_any_step(tmp_path):
+    flags = [*runs.tiny_run(tmp_path), "--compile", "--ckpt-folder", tmp_path / "run"]
+    outcome = sftlib("train", *flags, before=partial(without_a_compiler, str(tmp_path / "cache")))
+    outcome.refused("needs a C++ compiler", "leave it out")
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,191 @@
+"""The kernels against dense attention. A GPU's are checked here as far as a CPU can, and in test_gpu.py in full."""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_mask
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sftlib.data import tree
+from sftlib.data.packing import Packer
+from sftlib.model.attention import gpu, kernels
+from sftlib.model.attention.fast_mask import FastMask, Pattern
+from sftlib.model.attention.masks import Reach
+from sftlib.model.attention.tiled import Tiled
+from sftlib.model.budget import GPU_COSTS, gpu_budget
+from sftlib.model.gradients import Gradients
+from tests import reference, tiny
+from tests.fitting import fit
+from tests.unit.test_probe import network, probe
+
+REACHES = [Reach(), Reach(window=40), Reach(chunk=64)]
+
+
+def random_tree(seed, reach, layout="tree"):
+    """A pack's pattern, and who sees whom, found by walking each sequence from its root."""
+    rng, sequences = random.Random(seed), [[0]]
+    for number in range(rng.randint(3, 9)):
+        trunk = rng.choice(sequences)
+        sequences.append(trunk[: rng.randint(0, len(trunk))] + [number + 1] * rng.randint(2, 190))
+    sequences = tree.in_tree_order(reference.sequence([*ids, 0], 1) for ids in sequences[1:])
+    pack, places = tree.merge(sequences, layout), {}
+    sees = torch.zeros(pack.size, pack.size, dtype=torch.bool)
+    for number, (ids, _) in enumerate(sequences):
+        owner = number if layout == "flat" else None
+        path = [places.setdefault((owner, *ids[: depth + 1]), len(places)) for depth in range(len(ids) - 1)]
+        for depth, place in enumerate(path):
+            first = depth // reach.chunk * reach.chunk if reach.chunk else max(0, depth + 1 - (reach.window or 10**6))
+            sees[place, path[first : depth + 1]] = True
+    lengths = [0, *(len(ids) - 1 for ids, _ in sequences)]
+    return sees, Pattern(
+        dense=torch.where(sees, 0, torch.finfo(torch.float32).min),
+        subtree_end=torch.as_tensor(pack.subtree_end),
+        positions=torch.as_tensor(pack.positions),
+        reach=reach,
+        starts=torch.tensor(lengths).cumsum(0) if layout == "flat" else None,
+    )
+
+
+def heads(size):
+    return torch.randn(3, 1, 2, size, 16, generator=torch.Generator().manual_seed(size)).unbind()
+
+
+@pytest.mark.parametrize("reach", REACHES)
+@pytest.mark.parametrize("seed", range(8))
+def test_the_block_mask_equals_the_dense_mask(seed, reach):
+    sees, pattern = random_tree(seed, reach)
+    mask, size = gpu.Flex.plan(pattern).block_mask, len(sees)
+    by_rule = create_mask(mask.mask_mod, 1, 1, size, size, "cpu")[0, 0]
+    effective = torch.zeros_like(sees)  # as the kernel reads it: all of a full block, and the rule in a partial one
+    for counts, indices, within in [
+        (mask.kv_num_blocks, mask.kv_indices, by_rule),
+        (mask.full_kv_num_blocks, mask.full_kv_indices, torch.ones_like(sees)),
+    ]:
+        for row, count in enumerate(counts[0, 0]):
+            for column in indices[0, 0, row, :count]:
+                block = slice(128 * row, 128 * row + 128), slice(128 * column, 128 * column + 128)
+                effective[block] = within[block]
+    assert torch.equal(effective, sees)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("reach", REACHES)
+def test_flex_attention_equals_sdpa(reach):
+    with torch.compiler.set_stance("force_eager"):
+        for seed in range(3):
+            sees, pattern = random_tree(seed, reach)
+            ours = gpu.Flex.plan(pattern).attend(*heads(len(sees)), 0.3)
+            torch.testing.assert_close(ours, scaled_dot_product_attention(*heads(len(sees)), sees, scale=0.3))
+
+
+def test_the_compiled_flex_kernel_which_skips_blocks_equals_sdpa():
+    for seed in (1, 2):
+        sees, pattern = random_tree(seed, Reach(window=40))
+        ours = gpu.Flex.plan(pattern).attend(*heads(len(sees)), 0.3)
+        torch.testing.assert_close(ours, scaled_dot_product_attention(*heads(len(sees)), sees, scale=0.3))
+
+
+@pytest.mark.parametrize("reach", REACHES)
+@pytest.mark.parametrize("seed", range(3))
+def test_tiled_attention_equals_sdpa_forward_and_backward(seed, reach):
+    sees, pattern = random_tree(seed, reach)
+    results = []
+    for mask in (FastMask.of(pattern.dense[None, None], Tiled.plan(pattern)), sees):
+        inputs = [head.requires_grad_() for head in heads(len(sees))]
+        output = scaled_dot_product_attention(*inputs, mask)
+        results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def flash_as_documented(query, key, value, starts, key_starts, longest, longest_key, *, scale, window_size):
+    """What torch says that `varlen_attn` computes. The real one has no CPU kernel."""
+    assert starts.dtype == torch.int32 and torch.equal(starts, key_starts) and starts.diff().max() <= longest
+    outputs = []
+    for parts in zip(*(heads.split(starts.diff().tolist()) for heads in (query, key, value)), strict=True):
+        sees = torch.ones(len(parts[0]), len(parts[0]), dtype=torch.bool).tril(window_size[1])
+        sees = sees.triu(-window_size[0]) if window_size[0] >= 0 else sees
+        outputs.append(scaled_dot_product_attention(*(part.transpose(0, 1) for part in parts), sees, scale=scale))
+    return torch.cat(outputs, 1).transpose(0, 1)
+
+
+@pytest.fixture
+def gpu_kernels(monkeypatch):
+    monkeypatch.setattr(gpu.varlen, "varlen_attn", flash_as_documented)
+    monkeypatch.setattr(
+        kernels, "candidates", lambda _, layout, __: {"tree": [Tiled]}.get(layout, [gpu.VariableLength])
+    )
+
+
+@pytest.mark.parametrize("name", ["tied", "window"])
+def test_packs_that_share_little_go_to_the_variable_length_kernel(tmp_path, gpu_kernels, name):
+    folder, step = tiny.save_model(tmp_path, name), reference.awkward_step()
+    module, watch = fit(folder, reference.as_rows(step), module={"micro_batch_tokens": 80})
+    assert module.network.kernels == {"tree": Tiled, "flat": gpu.VariableLength}
+    assert {pack.layout for pack in module.packer.packs(step)} == {"tree", "flat"}
+    assert (
+        reference.relative_error(watch.gradients[0], reference.plain_gradients(reference.load(folder), step)[1]) < 1e-4
+    )
+
+
+@dataclass(frozen=True)
+class WrongBackward(Tiled):
+    def attend(self, query, key, value, scale):
+        return super().attend(query, key.detach() + 0.8 * (key - key.detach()), value, scale)
+
+
+@dataclass(frozen=True)
+class Unavailable(Tiled):
+    def attend(self, *_):
+        raise RuntimeError("no kernel image is available")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("kernel", "reason"), [(WrongBackward, "differs from dense"), (Unavailable, "no kernel image")]
+)
+def test_the_probe_passes_over_a_bad_kernel_and_says_why(tmp_path, monkeypatch, kernel, reason, precision):
+    monkeypatch.setattr(kernels, "candidates", lambda *_: [kernel])
+    llama = network(tmp_path, "llama", precision)
+    verdict = probe(llama)
+    assert verdict.packer.packing == "tree" and llama.kernels == {} and reason in verdict.attention[0]
+
+
+def test_the_probe_says_when_a_model_does_not_reach_the_kernel(tmp_path):
+    assert "is not used: the model does not attend" in probe(network(tmp_path, "llama", attention="eager")).attention[0]
+
+
+class Reads(TorchDispatchMode):
+    """Operations whose result the host must have, and would wait for on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags):
+            self.found.append(operation)
+        return operation(*args, **kwargs or {})
+
+
+def test_no_value_is_read_back_for_a_tree_pack(tmp_path):
+    llama, step = network(tmp_path, "window", "bf16").train(), reference.awkward_step()[:6]
+    packs, gradients = Packer(packing="tree", budget=48).packs(step), Gradients(llama)
+    assert [pack.layout for pack in packs] == ["tree", "tree"]
+    with Reads() as reads:
+        gradients.compute(packs, 1)
+    assert reads.found == []
+
+
+def test_a_gpu_gets_few_packs_of_a_size_that_its_memory_holds(tmp_path):
+    llama = network(tmp_path, "llama", "bf16")
+    with torch.device("meta"):  # the shape of a model of one billion parameters
+        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "head_dim": 512}
+        llama.model = tiny.model(**sizes)
+    assert [gpu_budget(llama, size * 2**30, False) for size in (16, 24, 40, 80)] == [512, 1024, 4096, 8192]
+    assert gpu_budget(llama, 24 * 2**30, True) == 8192
+    step = [reference.sequence(np.full(200, number), 5) for number in range(32)]
+    assert len(Packer(packing="tree", budget=8192, costs=GPU_COSTS).packs(step)) == 1
