@@ -16,8 +16,8 @@ import tests.conftest  # noqa: F401, I001 (keeps the libraries offline)
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from tests.architectures import save_inputs, train_and_reload
-from tests.processes import run_ranks
+from tests.architectures import resumes, save_inputs, train_and_reload
+from tests.processes import Outcome, run_ranks
 
 TOLERANCE = 1e-4
 PACKINGS = {"tree": "Tree", "flat": "Flat", "none": "Padded", "alone": "One sequence at a time"}
@@ -25,21 +25,26 @@ UNSHRUNK, WRONG, CRASHED = "Could not be shrunk", "WRONG", "CRASHED"
 NO_GENERATION: list[str] = []
 
 
+def run_type(model_type: str, folder: Path) -> tuple[dict, Outcome]:
+    if any((outcome := run_ranks(save_inputs, folder, model_type)).statuses):
+        return {"failure": UNSHRUNK}, outcome
+    settings: tuple = ("single",)
+    if "cannot generate" in str((outcome := run_ranks(train_and_reload, folder, *settings)).values[0]):
+        NO_GENERATION.append(model_type)
+        settings += (0,)
+        outcome = run_ranks(train_and_reload, folder, *settings)
+    found = outcome.values[0] or {"failure": CRASHED}
+    if "packing" in found and any((again := run_ranks(resumes, folder, *settings)).statuses):
+        return {"failure": CRASHED}, again
+    return found, outcome
+
+
 def try_type(model_type: str) -> tuple[str, float]:
     """The type's row of the table, and its error if it trained."""
     with tempfile.TemporaryDirectory() as scratch:
-        outcome = run_ranks(save_inputs, Path(scratch), model_type)
-        if outcome.statuses == [0]:
-            outcome = run_ranks(train_and_reload, Path(scratch))
-            if "cannot generate" in str(outcome.values[0]):
-                NO_GENERATION.append(model_type)
-                outcome = run_ranks(train_and_reload, Path(scratch), "single", 0)
-            found = outcome.values[0] or {"failure": CRASHED}
-        else:
-            found = {"failure": UNSHRUNK}
+        found, outcome = run_type(model_type, Path(scratch))
     if "failure" in found:
-        row, error, details = found["failure"], 0.0, outcome.err.strip()
-        details = details.rpartition("CannotShrink: ")[2]
+        row, error, details = found["failure"], 0.0, outcome.err.strip().rpartition("CannotShrink: ")[2]
     elif "refused" in found:
         row, error, details = f"Refused: {found['refused'].removeprefix('--model ')}", 0.0, ""
     else:

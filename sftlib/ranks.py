@@ -1,5 +1,8 @@
 """Agreement between a run's processes. It goes over gloo on the host, so it never waits for a GPU."""
 
+import os
+import time
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,6 +18,40 @@ T = TypeVar("T")
 
 # A dead process is noticed at once, by its closed socket. This bounds the wait for a slow one, such as a writer.
 PATIENCE = timedelta(minutes=StrategySettings.timeout_minutes)
+
+
+def join_under_torchrun(device: torch.device, patience: timedelta) -> None:
+    """Join the process group through keys of this attempt's own. Under any other launcher, this does nothing.
+
+    torchrun keeps its store across a restart, so a quick rank would read the address of a rank that has died.
+    """
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or dist.is_initialized():
+        return
+    store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+    store = dist.PrefixStore(agree_on_attempt(store, rank, size, patience), store)
+    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience, device_id=device_id)
+
+
+def agree_on_attempt(store: dist.Store, rank: int, size: int, patience: timedelta) -> str:
+    """A new name, which rank 0 sends to an address that each rank has just made up.
+
+    The number of restarts would not do, as each node keeps its own count.
+    """
+    name = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"sftlib/address/{rank}", name)
+        name = store.get(f"sftlib/letter/{name}").decode()
+        store.add(f"sftlib/received/{name}", 1)
+        return name
+    deadline = time.monotonic() + patience.total_seconds()
+    while store.add(f"sftlib/received/{name}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise SftlibError(f"not all {size} ranks started within {patience}; their own logs say why")
+        for other in range(1, size):
+            store.set(f"sftlib/letter/{store.get(f'sftlib/address/{other}').decode()}", name)
+        time.sleep(0.05)
+    return name
 
 
 @dataclass(frozen=True)

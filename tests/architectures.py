@@ -28,23 +28,31 @@ def save_inputs(folder, model_type):
     tiny.save_rows(folder / "val.jsonl", tiny.squad_rows(1))
 
 
-def train_and_reload(folder: Path, strategy="single", max_new_tokens=3):
-    """A step with validation and generation, a checkpoint, the export, and a resume. Errors are relative."""
+def train(folder: Path, strategy="single", max_new_tokens=3, callbacks=()):
+    """A step with validation and generation, a checkpoint and the export. Called again, it resumes."""
     settings = {"model": folder / "model", "data": folder / "train.jsonl", "val_data": folder / "val.jsonl"}
     settings = {name: str(path) for name, path in (settings | {"ckpt_folder": folder / "run"}).items()}
     settings |= {"strategy": strategy, "accelerator": "cpu", "threads": 1, "precision": "fp32", "auto_resume": True}
     settings |= {"micro_batch_tokens": 96, "grad_clip": 0, "lr": 1e-3, "max_new_tokens": max_new_tokens}
-    config, watch = default_config(), _Watch()
+    config = default_config()
     for name, value in settings.items():
         set_field(config, name, value)
-    config.callbacks = [watch]
-    try:
-        run.train(config)
-    except InputError as error:
-        return {"refused": str(error).replace(str(folder / "model"), "it")}
+    config.callbacks = list(callbacks)
     run.train(config)
+
+
+def resumes(folder: Path, *settings):
+    train(folder, *settings)
     assert runs.metrics(folder / "run", "restore_validated"), "the second start did not restore"
 
+
+def train_and_reload(folder: Path, *settings):
+    """The packing, and the relative errors of the gradient and of the export's loss."""
+    watch = _Watch()
+    try:
+        train(folder, *settings, callbacks=[watch])
+    except InputError as error:
+        return {"refused": str(error).replace(str(folder / "model"), "it")}
     step, stock = reference.awkward_step(), reference.load(folder / "model").train()
     loss, gradients = reference.plain_gradients(stock, step)
     final, report = AutoModelForCausalLM.from_pretrained(folder / "run/final", output_loading_info=True)

@@ -24,5 +24,5 @@ def mean_loss(network: Network, corpus: Corpus, packer: Packer, ranks: Ranks, on
             sequences = [sequence for index in by_group[start : start + chunk] for sequence in corpus.sequences(index)]
             targets += sum(int(sequence.loss_mask.sum()) for sequence in sequences)
             for pack in in_step(packer.packs(sequences, placement.data_rank, placement.data_ranks), placement, ranks):
-                total += summed_loss(network, pack)
+                total = total + summed_loss(network, pack)
     return float(placement.add_up(total)) / targets

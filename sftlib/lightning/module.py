@@ -17,6 +17,7 @@ from sftlib.console import say, warn
 from sftlib.data.corpus import Corpus
 from sftlib.data.packing import Packer
 from sftlib.data.plan import dropout_seed
+from sftlib.data.tree import filler
 from sftlib.errors import SftlibError
 from sftlib.evaluation.loss import mean_loss
 from sftlib.lightning import acceleration
@@ -139,6 +140,8 @@ class CausalLMModule(LightningModule):
         if self.schedule.warmup_steps > self.data.steps:
             warn(f"--warmup-steps {self.schedule.warmup_steps} outlasts the run's {self.data.steps} steps")
         self.train()  # `from_pretrained` leaves a model in eval mode, and so would Lightning
+        if self.settings.router_aux_loss:  # so that a model which has none is refused before any validation
+            self._gradients.compute([filler()], 1)
         if self.settings.compile:
             text = choices.sample_text(self.data.prepared.train)
             compiling.warm_up(self._gradients, self.packer, text, self.data.prepared.train.longest)
@@ -174,8 +177,10 @@ class CausalLMModule(LightningModule):
 
     def validation_step(self, corpus: Corpus) -> None:
         loss = mean_loss(self.network, corpus, self.packer, self.strategy.ranks)
-        self.record(val_loss=loss)
-        self.log("val_loss", loss, logger=False, batch_size=1, sync_dist=True)  # which `Trainer.validate` returns
+        if self.trainer.state.fn == "fit":
+            self.record(val_loss=loss)
+        else:
+            self.log("val_loss", loss, batch_size=1, sync_dist=True)  # which `Trainer.validate` returns
 
     def record(self, **metrics: Any) -> None:
         """A row for every logger, against the optimizer step, and numbers for callbacks that monitor one."""

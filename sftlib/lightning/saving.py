@@ -102,9 +102,9 @@ class SaveAndStop(Callback):
         assert self.latest is not None
         ranks, final = module.strategy.ranks, self.folder.path / layout.FINAL
         rows = [row for row in self._validation.rows if row["step"] == module.global_step]
-        if not math.isfinite(rows[-1]["val_loss"]) if rows else module.skipped_in_a_row > 1:
+        if module.skipped_in_a_row > 1 or (rows and not math.isfinite(rows[-1]["val_loss"])):
             raise SftlibError(
-                "the run ended with a model whose loss is not finite, so it was not exported; train with a lower --lr"
+                "the run ended with a loss or a gradient that is not finite, so there is no export; use a lower --lr"
             )
         if self.latest == self.folder.resume_from:  # nothing was trained, so a whole export of this step stands
             try:

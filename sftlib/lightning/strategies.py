@@ -25,7 +25,7 @@ from sftlib.errors import InputError
 from sftlib.lightning.checkpoint_io import HFCheckpointIO
 from sftlib.lightning.devices import Devices, choose_devices
 from sftlib.model.placement import Placement
-from sftlib.ranks import Ranks
+from sftlib.ranks import Ranks, join_under_torchrun
 from sftlib.settings.execution import StrategySettings
 from sftlib.settings.fields import builds
 
@@ -161,6 +161,7 @@ class _Parallel(SFTStrategy, ParallelStrategy):
             # Otherwise gloo listens on whatever the host's name resolves to, which fails on an offline laptop.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         Strategy.setup_environment(self)
+        join_under_torchrun(self.root_device, timedelta(minutes=self.settings.timeout_minutes))
         self._connect()
         super().setup_environment()
 

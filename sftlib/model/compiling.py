@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch._dynamo.utils import counters
 from torch.fx.experimental import _config as shapes_config
+from torch.utils.checkpoint import checkpoint
 
 from sftlib.console import say
 from sftlib.data import tree
@@ -34,15 +34,23 @@ def compile_blocks(network: Network) -> None:
     if network.adapter:
         network.model.enable_input_require_grads()  # or the first block, whose input is frozen, is compiled apart
     for block in blocks.values():
-        # With torch's own random numbers, dropout draws what it draws uncompiled.
-        compiled = torch.compile(block.forward, dynamic=True, options={"fallback_random": True})
-        block.forward = partial(_forward, network, block, compiled, block.forward)  # type: ignore[method-assign]
+        _compile(network, block)
 
 
-def _forward(
-    network: Network, block: nn.Module, compiled: Callable, plain: Callable, /, *args: Any, **kwargs: Any
-) -> Any:
-    return (compiled if network.is_compiled and block.training else plain)(*args, **kwargs)
+def _compile(network: Network, block: Any) -> None:
+    plain, recomputes = block.forward, getattr(block, "gradient_checkpointing", False)
+    # With torch's own random numbers, dropout draws what it draws uncompiled.
+    compiled = torch.compile(plain, dynamic=True, options={"fallback_random": True})
+    if recomputes:
+        block.gradient_checkpointing = False  # done below, as the compiler gives up on a block that does it itself
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        run = compiled if network.is_compiled and block.training else plain
+        if recomputes and block.training:
+            return checkpoint(partial(run, **kwargs), *args, use_reentrant=False)
+        return run(*args, **kwargs)
+
+    block.forward = forward
 
 
 def warm_up(gradients: Gradients, packer: Packer, text: np.ndarray, longest: int) -> None:
@@ -74,6 +82,8 @@ def warm_up(gradients: Gradients, packer: Packer, text: np.ndarray, longest: int
                     f"{getattr(compiled, name):.4g}; leave it out"
                 )
     gradients.drop()
+    if not counters["stats"]["unique_graphs"]:
+        raise InputError(f"--compile can trace no part of the blocks of {network.source.name}; leave it out")
     say(f"Compiled in {time.monotonic() - started:.0f} s. The loss and the gradient's norm match the plain blocks'.")
 
 

@@ -6,7 +6,6 @@ shards, checkpoints and the export are those of a plain run.
 
 import importlib.util
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +18,14 @@ from sftlib.model.sharding import text_blocks
 
 ALIGNMENT = 16  # FP8's matrix products take only sizes that are multiples of this
 FP8_CAPABILITY = (8, 9)
+
+
+class ReroutedLinear(nn.Linear):
+    twin: nn.Module
+    run: Callable[[nn.Module, Tensor], Tensor]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.run(self.twin, input.to(self.weight.dtype)) if self.training else super().forward(input)
 
 
 def has_fp8(device: torch.device) -> bool:
@@ -64,12 +71,9 @@ def reroute(
     for layer in aligned:
         twin = make_twin(layer)
         twin._parameters = layer._parameters  # the dict itself, in which FSDP and the bf16 copies take turns
-        layer.forward = partial(_forward, layer, twin, run)  # type: ignore[method-assign]
+        vars(layer).update(twin=twin, run=run)  # not as a child, whose state would be saved
+        layer.__class__ = ReroutedLinear  # a `forward` of its own would have each block compiled apart
     say(f"Training runs {len(aligned)} of the blocks' {len(linear)} linear layers in {name}; validation does not.")
-
-
-def _forward(layer: nn.Linear, twin: nn.Module, run: Callable[[nn.Module, Tensor], Tensor], inputs: Tensor) -> Tensor:
-    return run(twin, inputs.to(layer.weight.dtype)) if layer.training else nn.Linear.forward(layer, inputs)
 
 
 def like(layer: nn.Linear, device: Any) -> nn.Linear:

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests import reference, runs, tiny
-from tests.architectures import save_inputs, train_and_reload
+from tests.architectures import resumes, save_inputs, train_and_reload
 from tests.fitting import fit
 from tests.processes import run_ranks, sftlib
 
@@ -34,6 +34,7 @@ def test_a_family_trains_resumes_and_reloads(tmp_path, model_type, strategy, ran
     for found in run_ranks(train_and_reload, tmp_path, strategy, ranks=ranks).succeeded().values:
         assert found.get("packing") == FAMILIES[model_type], found
         assert found["gradient_error"] < 1e-4 and found["export_error"] < 1e-6
+    run_ranks(resumes, tmp_path, strategy, ranks=ranks).succeeded()
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -51,6 +51,18 @@ def test_compiled_and_plain_runs_resume_each_other(tmp_path):
     assert runs.tensors(compiled).keys() == runs.tensors(plain).keys()
 
 
+def graphs_with_fp8(folder):
+    torch.compile = partial(
+        lambda compile, function, **_: compile(function, dynamic=True, backend="eager"), torch.compile
+    )
+    fit(folder, tiny.squad_rows(), module={"compile": True, "fp8_autocast": True})
+    return counters["stats"]["unique_graphs"]
+
+
+def test_fp8_blocks_share_their_compiled_code(tmp_path):
+    assert run_ranks(graphs_with_fp8, tiny.save_model(tmp_path, num_hidden_layers=3)).succeeded().values == [2]
+
+
 def without_a_compiler(cache):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     torch._inductor.config.cpp.cxx = (None, "no-such-compiler")

@@ -82,7 +82,7 @@ def test_a_live_run_holds_its_folder_and_sigterm_to_its_launcher_saves(unbroken,
         finally:
             process.terminate()
         out, _ = process.communicate(timeout=120)
-    (step,) = runs.saved_steps(tmp_path)
+    step = max(runs.saved_steps(tmp_path))  # the best so far may be kept too
     assert f"Stopped by SIGTERM at step {step} " in out and step == len(runs.losses(tmp_path))
     assert "--devices=2" not in launch or process.returncode == 128 + signal.SIGTERM
     sftlib("verify", tmp_path).succeeded()

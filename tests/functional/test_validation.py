@@ -124,7 +124,7 @@ def test_the_best_step_is_a_trained_one_and_survives_a_resume(metric, best):
     validation = Validate(EvaluationSettings(), None, SimpleNamespace())
     validation.best_metric = metric
     assert validation.best_step is None and validation.summary() == []
-    validation.load_state_dict({"rows": rows})
+    validation.load_state_dict({"rows": rows, "count": 9, "data": "a fingerprint"})
     assert validation.best_step == best
     assert validation.summary()[0] == "Validation loss went from 0.1000 to 1.0000, F1 went from 99.0 to 50.0."
     assert f"step {best}" in validation.summary()[1]
