@@ -87,7 +87,7 @@ class LoadedModel:
         self.data = prompting.as_trained(data, saved, sources)
         self.encoder = prompting.encoder_as_trained(self.source, self.data, saved, system)
         self.placement, self.ranks = place(settings)
-        self.choices = choices.settle(settings, {}, self.placement.device, self.ranks)
+        self.choices = choices.settle(settings, {}, self.placement, self.ranks)
         self._generator: Generator | None = None
         self._probed_length = 0
 

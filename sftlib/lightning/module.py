@@ -217,7 +217,7 @@ class CausalLMModule(LightningModule):
     def _build(self, recorded: dict[str, Any]) -> None:
         """Settle the automatic choices, with those `recorded` by a checkpoint first, and load the model for them."""
         before, strategy = self.choices, self.strategy
-        self.choices = choices.settle(self.settings, recorded, strategy.root_device, strategy.ranks)
+        self.choices = choices.settle(self.settings, recorded, strategy.placement, strategy.ranks)
         self._packer = None
         if self.choices["precision"] != before.get("precision"):
             self.network = assembly.for_training(

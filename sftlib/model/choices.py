@@ -11,6 +11,7 @@ from sftlib.data.packing import Packer
 from sftlib.model import hardware
 from sftlib.model.budget import default_budget
 from sftlib.model.network import Network
+from sftlib.model.placement import Placement
 from sftlib.model.probe import PACKINGS, choose_packing
 from sftlib.ranks import Ranks
 from sftlib.settings.execution import ComputeSettings
@@ -22,8 +23,9 @@ _PACKINGS_IN_WORDS = {
 }
 
 
-def settle(settings: ComputeSettings, recorded: dict[str, Any], device: torch.device, ranks: Ranks) -> dict[str, Any]:
+def settle(settings: ComputeSettings, recorded: dict[str, Any], placement: Placement, ranks: Ranks) -> dict[str, Any]:
     """What the user gave, else what a checkpoint `recorded`, else what suits the machine. Sets up the process too."""
+    device = placement.device
     automatic = {
         "precision": "bf16" if all(ranks.gather(hardware.has_bf16(device))) else "fp32",
         "threads": min(ranks.gather(hardware.threads_per_rank(ranks))),
@@ -34,7 +36,7 @@ def settle(settings: ComputeSettings, recorded: dict[str, Any], device: torch.de
     chosen: dict[str, Any] = automatic | recorded | given
     torch.set_num_threads(chosen["threads"])
     if device.type == "cpu":
-        hardware.keep_freed_memory()
+        hardware.tune_allocator(placement.sharded)
     if settings.deterministic:
         hardware.use_deterministic_kernels()
     return chosen

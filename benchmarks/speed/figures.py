@@ -1,0 +1,92 @@
+"""From the runs' figures to tables and a chart."""
+
+import statistics
+import time
+from collections import defaultdict
+
+from workloads import TITLES
+
+
+def matrix_product_peak():
+    """Operations a second in bf16, at the best of a few sizes."""
+    import torch
+
+    device, best = "cuda" if torch.cuda.is_available() else "cpu", 0.0
+    for size in (4096, 8192) if device == "cuda" else (1024, 2048):
+        left, right = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
+        for _ in range(10):
+            started = time.perf_counter()
+            (left @ right.T)[0, 0].item()
+            best = max(best, 2 * size**3 / (time.perf_counter() - started))
+    return best
+
+
+def block_parameters(model):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    return empty.base_model.num_parameters(exclude_embeddings=True)
+
+
+def medians(runs):
+    """{workload: {contender: figures}}"""
+    grouped = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        grouped[run["workload"]][run["contender"]].append(run["figures"])
+    return {
+        workload: {
+            name: {key: statistics.median(run[key] for run in found) for key in found[0]} | {"runs": len(found)}
+            for name, found in contenders.items()
+        }
+        for workload, contenders in grouped.items()
+    }
+
+
+def fastest(contenders, *libraries):
+    names = [name for name in contenders if name.startswith(libraries)]
+    return max(names, key=lambda name: contenders[name]["speed"], default=None)
+
+
+def table(workload, contenders, peak, parameters):
+    """The share of the peak counts the blocks' products for each token run: 6 a weight, or 4 if it is frozen."""
+    peer = contenders.get(fastest(contenders, "Trainer", "TRL"), {"speed": float("nan")})
+    lines = [
+        f"| {TITLES[workload]} | Runs | Examples a second | Against the fastest peer | Peak memory | Share of peak "
+        "| To the end of step 1 | Outside the model and optimizer |",
+        "|---" * 8 + "|",
+    ]
+    for name, row in sorted(contenders.items(), key=lambda item: -item[1]["speed"]):
+        share = row["tokens_per_second"] * (4 if workload == "lora" else 6) * parameters / peak
+        outside = f"{row['outside']:.1%}" if "outside" in row else ""
+        lines.append(
+            f"| {name} | {row['runs']} | {row['speed']:.2f} | {row['speed'] / peer['speed']:.2f}x | "
+            f"{row['memory'] / 1e9:.2f} GB | {share:.0%} | {row['start']:.0f} s | {outside} |"
+        )
+    return "\n".join(lines)
+
+
+def chart(results, path):
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    results = {workload: results[workload] for workload in TITLES if workload in results}
+    figure = Figure(figsize=(8, 0.5 + 1.05 * len(results)), layout="constrained")
+    for axes, (workload, contenders) in zip(
+        figure.subplots(len(results), squeeze=False)[:, 0], results.items(), strict=True
+    ):
+        shown = {"sftlib": "sftlib", "sftlib, no sharing": "sftlib, flat"}
+        shown |= {f"{library}, best found": fastest(contenders, library) for library in ("Trainer", "TRL")}
+        speeds = {label: contenders[name]["speed"] for label, name in shown.items() if name in contenders}
+        colours = [
+            "#1f6feb" if label == "sftlib" else "#9ec1f7" if "sftlib" in label else "#9aa0a6" for label in speeds
+        ]
+        axes.bar_label(axes.barh(list(speeds), list(speeds.values()), color=colours), fmt="%.2f", padding=3, fontsize=8)
+        axes.set_title(TITLES[workload], loc="left", fontsize=9, fontweight="bold")
+        axes.set(xticks=[], ylim=(len(speeds) - 0.5, -0.5), xlim=(0, 1.08 * max(speeds.values())))
+        axes.tick_params(length=0, labelsize=8)
+        axes.spines[:].set_visible(False)
+    figure.supxlabel("Examples a second; each panel has its own scale", fontsize=8)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "sftlib"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None} if str(path).endswith(".svg") else None)
