@@ -1,6 +1,5 @@
 """What is trained on, and the settings that each library is tried with."""
 
-
 CHAT_TEMPLATE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM_WORDS = 400  # over 500 tokens
 TITLES = {"squad": "SQuAD", "lora": "SQuAD with LoRA", "chat": "Chat with a long system prompt", "gsm8k": "GSM8K"}

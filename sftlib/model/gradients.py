@@ -1,7 +1,7 @@
 """A step's gradient: added up over its packs and ranks, measured and clipped."""
 
 import math
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -75,7 +75,8 @@ class Gradients:
     def _backward(self, pack: Pack, scale: float) -> Tensor:
         """The pack's cross-entropy and its routers' loss, each summed over its targets."""
         model = self.network.model
-        with routers.balancing_losses(model) if self.router_weight else nullcontext([]) as reported:
+        with ExitStack() as stack:
+            reported = stack.enter_context(routers.balancing_losses(model)) if self.router_weight else []
             loss = summed_loss(self.network, pack)
             if self.router_weight and not isinstance(reported[0], Tensor):
                 raise routers.no_router_loss(model)

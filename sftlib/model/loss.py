@@ -56,7 +56,9 @@ def pack_masks(network: Network, pack: Pack, kernel: type[Kernel] | None) -> Any
     dense = masks.attention_masks(config, masks.visible(ends), positions, positions, network.compute_dtype)
     if kernel is None:
         return dense
-    starts = on_device(network, np.append(0, np.unique(pack.subtree_end))) if pack.layout == "flat" else None
+    starts = (
+        on_device(network, np.append(0, np.unique(np.asarray(pack.subtree_end)))) if pack.layout == "flat" else None
+    )
 
     def fast(mask: Tensor, reach: masks.Reach) -> Tensor:
         pattern = Pattern(dense=mask[0, 0], subtree_end=ends, positions=positions, reach=reach, starts=starts)

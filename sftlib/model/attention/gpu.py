@@ -1,7 +1,7 @@
 """The GPU's kernels: block-sparse attention for trees, and variable-length flash attention for flat packs."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -36,9 +36,9 @@ class Flex:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         # Left to choose, it would compile a second kernel for short packs, which it takes for decoding.
-        options = {"BACKEND": "TRITON"} if query.is_cuda else None
+        options: Any = {"BACKEND": "TRITON"} if query.is_cuda else None
         attend = flex_attention if torch.compiler.is_compiling() else _fused_flex_attention
-        return attend(query, key, value, block_mask=self.block_mask, scale=scale, kernel_options=options)  # type: ignore[call-overload]
+        return attend(query, key, value, block_mask=self.block_mask, scale=scale, kernel_options=options)
 
 
 @dataclass(frozen=True)
