@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from sftlib.console import say
 from sftlib.data import tree
@@ -181,22 +182,24 @@ class _Probe:
 
     def _match(self, packer: Packer) -> str | None:
         """A full pack, with the highest position, and a short branch as far from its trunk as any will be."""
-        length = self.highest if packer.packing != "none" else min(self.highest, max(SHORT, self.budget // 3))
+        length = self.highest if packer.packing != "none" else min(self.highest, max(SHORT, self.budget // 2))
         checked = [self._sequence(0, length), self._sequence(1, SHORT), self._sequence(2, SHORT - 3, trunk=0)]
-        if packer.packing == "none":  # a long row that is padded too, as sparse attention may choose by a row's width
-            checked[1] = self._sequence(1, max(SHORT, 3 * length // 4))
         spare = (self.budget - 2 * SHORT) // length - 1 if packer.packing != "none" else 0
         filling = [self._sequence(3 + number, length) for number in range(min(spare, 16))]
         sequences = [*filling, *checked]
         counts = [int(sequence.loss_mask.sum()) for sequence in sequences]
         packed = self._logits(packer.pack(sequences)).split(counts)[len(filling) :]
+        choices = []
         for logits, sequence in zip(packed, checked, strict=True):
-            errors = _error(logits, self._logits(tree.alone(sequence)))
+            with _TopK() as top_k:
+                errors = _error(logits, self._logits(tree.alone(sequence)))
+            choices.append(top_k.sizes)
             # In bf16, rounding alone can send a token to another expert.
             error = errors.max() if self.network.precision == "fp32" else errors.median()
             if not error <= TOLERANCE[self.network.precision]:
                 return f"packed logits differ from separate ones (error {error:.2g})"
-        return None
+        # A tie is too rare to count on meeting one here. A router chooses among the same experts at any length.
+        return "it takes a top-k over tokens, whose ties break by a row's width" if choices[0] != choices[1] else None
 
     def _sequence(self, number: int, length: int, trunk: int = TRUNK) -> TokenSequence:
         """The common trunk and then a stretch of text of its own, with up to 16 targets at the end."""
@@ -221,6 +224,19 @@ class _Probe:
         with self.network.model.get_input_embeddings().register_forward_hook(offset), torch.enable_grad():
             (gradient,) = torch.autograd.grad(self._logits(pack).square().sum(), offsets[0])
         return gradient.reshape(-1, gradient.shape[-1])[: pack.size].ne(0).any(-1).cpu()
+
+
+class _TopK(TorchFunctionMode):
+    """Collects the sizes that a top-k has had to choose from."""
+
+    def __init__(self) -> None:
+        self.sizes: set[int] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function in (torch.topk, Tensor.topk) and args:
+            self.sizes.update(size for size, kept in zip(args[0].shape, result[0].shape, strict=True) if kept < size)
+        return result
 
 
 def _error(logits: Tensor, reference: Tensor) -> Tensor:
