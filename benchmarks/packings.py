@@ -16,6 +16,7 @@ import transformers
 from tokenizers import Tokenizer, models
 
 import sftlib
+from sftlib.console import hide_import_noise
 
 VOCABULARY, WARM_STEPS = 49_152, 2
 SHAPE = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -57,6 +58,7 @@ def main():
     parser.add_argument("--layers", type=int, default=30)
     parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
+    hide_import_noise()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:

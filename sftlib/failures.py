@@ -33,7 +33,7 @@ def explaining_machine_failures(is_training: bool = True) -> Iterator[None]:
                 "--activation-checkpointing, --strategy fsdp2 on more devices, --optimizer adafactor, --lora-r 16"
             )
             raise RankError(
-                "out of memory. A lower --micro-batch-tokens needs less and changes no result; then try "
+                "out of memory. A lower --micro-batch-tokens needs less, for the same steps; then try "
                 f"{remedies if is_training else '--tensor-parallel on more devices'} or a lower --max-length"
             ) from error
         if _LOST_PEER.search(str(error)):

@@ -113,6 +113,7 @@ class CausalLMModule(LightningModule):
         return [] if has_check else [ValidateCheckpointRestoreCallback()]
 
     def setup(self, stage: str) -> None:
+        self._device = self.strategy.root_device  # which only `to` would set, and the model is never moved as a whole
         acceleration.require_possible(self.settings, self.strategy)
         self.data.prepare_for(self.source)  # outside any collective, since one rank may encode for a long time
         require_ranks_agree(self)

@@ -1,5 +1,6 @@
 """Turn the compute settings' `auto` into values that all ranks share."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -67,4 +68,7 @@ def probe(
         say(f"  not {packing if packing != 'none' else 'padded'}: {reason}")
     for line in verdict.attention:
         say(line)
+    config = network.model.config.get_text_config().to_dict()
+    for name in (name for name in config if re.fullmatch(r"att\w*drop\w*", name) and config[name] and network.kernels):
+        say(f"  Training uses the slower dense mask, as the model's {name} is {config[name]} and not 0.")
     return packer

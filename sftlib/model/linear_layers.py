@@ -42,14 +42,14 @@ def use_torchao_fp8(network: Network) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     emulate = not has_fp8(network.placement.device)
-    if emulate:
-        warn("this device has no FP8 instructions, so --fp8-autocast is emulated: it rounds alike, and is slower")
     config = Float8LinearConfig(emulate=emulate, pad_inner_dim=True)
 
     def twin(layer: nn.Linear) -> nn.Module:
         return convert_to_float8_training(like(layer, "meta"), config=config)
 
     reroute(network, "FP8 through torchao", twin, lambda twin, inputs: twin(inputs))
+    if emulate:
+        warn("this device has no FP8 instructions, so --fp8-autocast is emulated: it rounds alike, and is slower")
 
 
 def reroute(
@@ -65,8 +65,8 @@ def reroute(
     aligned = [layer for _, layer in linear if not (layer.in_features % ALIGNMENT or layer.out_features % ALIGNMENT)]
     if not aligned:
         raise InputError(
-            f"{name} takes nn.Linear layers whose sizes are multiples of {ALIGNMENT}, and the blocks of "
-            f"{network.source.name} have none; train it in bf16"
+            f"{name} takes only nn.Linear layers, not Conv1D, with sizes that are multiples of {ALIGNMENT}, and the "
+            f"blocks of {network.source.name} have none; leave out --fp8-autocast and --model-accelerator"
         )
     for layer in aligned:
         twin = make_twin(layer)

@@ -23,6 +23,7 @@ from sftlib.model.adapter_files import BaseNote, SavedAdapter
 from sftlib.model.digests import digests
 from sftlib.model.network import Network
 from sftlib.model.sharding import text_blocks
+from sftlib.model.text_model import other_modalities
 from sftlib.ranks import Ranks
 from sftlib.settings.lora import ALL_LINEAR, LoraSettings
 
@@ -108,7 +109,9 @@ def _new_config(model: Any, settings: LoraSettings) -> Any:
 
 def _targets(model: Any, asked: tuple[str, ...]) -> list[str]:
     """Layer names as peft matches them, by their last parts."""
-    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    every = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    unused = tuple(f"{name}." for name in other_modalities(model))
+    linear = [name for name in every if not f"{name}.".startswith(unused)]
     within = tuple(f"{block}." for block in text_blocks(model)) or ""
     head = model.get_output_embeddings()
     default = [
@@ -119,11 +122,12 @@ def _targets(model: Any, asked: tuple[str, ...]) -> list[str]:
         if target == ALL_LINEAR:
             others = {name.rpartition(".")[2] for name in dict(model.named_modules()).keys() - default}
             targets += [name if (last := name.rpartition(".")[2]) in others else last for name in default]
-        elif any(f".{name}".endswith(f".{target}") for name in linear):
-            targets.append(target)
+        elif named := [name for name in linear if f".{name}".endswith(f".{target}")]:
+            is_text_only = sum(f".{name}".endswith(f".{target}") for name in every) == len(named)
+            targets += [target] if is_text_only else named
         else:
             hint = did_you_mean(target, dict.fromkeys(name.rpartition(".")[2] for name in linear))
-            raise InputError(f"--lora-targets: the model has no linear layer named {target}; {hint}")
+            raise InputError(f"--lora-targets: the language model has no linear layer named {target}; {hint}")
     return list(dict.fromkeys(targets))
 
 
@@ -163,9 +167,9 @@ def _require_same_shape(settings: LoraSettings, saved: SavedAdapter, adapter: Ad
         ("--lora-r", settings.lora_r, config.r),
         ("--lora-alpha", settings.lora_alpha, config.lora_alpha),
         ("--lora-dropout", settings.lora_dropout, config.lora_dropout),
-        ("--lora-targets", sorted(settings.lora_targets), sorted(config.target_modules)),
+        ("--lora-targets", sorted(settings.lora_targets), sorted({name.rpartition(".")[2] for name in adapter.layers})),
     ]:
-        if given and given != own and given != [ALL_LINEAR]:
+        if given and given not in (own, [ALL_LINEAR], sorted(config.target_modules)):
             raise InputError(f"{flag} is {given}, but {saved.folder} has {own}; leave it out, or start a new adapter")
     if settings.qat4 and config.lora_dropout:
         raise InputError(f"--qat4 cannot apply the dropout of {saved.folder}; set its lora_dropout to 0")

@@ -37,12 +37,12 @@ def test_a_family_trains_resumes_and_reloads(tmp_path, model_type, strategy, ran
     run_ranks(resumes, tmp_path, strategy, ranks=ranks).succeeded()
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [[], ["--lora-r", 2], ["--lora-r", 2, "--lora-targets", "q_proj,v_proj"]])
 def test_only_the_text_model_of_a_multimodal_checkpoint_changes(tmp_path, lora):
     run_ranks(save_inputs, tmp_path, "gemma3").succeeded()
     (tmp_path / "model/preprocessor_config.json").write_text('{"size": 896}')
     flags = ["--model", tmp_path / "model", "--data", tmp_path / "train.jsonl", "--weight-decay", 0.5, "--lr", 1e-2]
-    sftlib("train", *flags, *["--lora-r", 2] * lora, "--ckpt-folder", tmp_path / "run").succeeded()
+    sftlib("train", *flags, *lora, "--ckpt-folder", tmp_path / "run").succeeded()
     sftlib("export", tmp_path / "run", "--output", tmp_path / "out").succeeded()
     before, after = runs.tensors(tmp_path / "model"), runs.tensors(tmp_path / "out")
     assert before.keys() == after.keys() and any("vision_tower" in name for name in before)

@@ -33,7 +33,7 @@ def gradient_error(folder, strategy, settings, layout=None):
     settings = {"micro_batch_tokens": 384} | settings
     module, watch = fit(folder, reference.as_rows(step), strategy, settings, layout=ON_GPU | (layout or {}))
     error = reference.relative_error(watch.gradients[0], reference.plain_gradients(reference.load(folder), step)[1])
-    assert module.trainer.optimizers[0].defaults["fused"]
+    assert module.trainer.optimizers[0].defaults["fused"] and module.device.type == "cuda"
     return error, {layout: kernel.name for layout, kernel in module.network.kernels.items()}
 
 

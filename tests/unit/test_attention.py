@@ -158,6 +158,11 @@ def test_the_probe_says_when_a_model_does_not_reach_the_kernel(tmp_path):
     assert "is not used: the model does not attend" in probe(network(tmp_path, "llama", attention="eager")).attention[0]
 
 
+def test_a_run_says_that_attention_dropout_keeps_it_from_the_kernel(tmp_path, capsys):
+    fit(tiny.save_model(tmp_path, "dropout"), tiny.squad_rows(1))
+    assert "dense mask, as the model's attention_dropout is 0.2" in capsys.readouterr().out
+
+
 class Reads(TorchDispatchMode):
     """Operations whose result the host must have, and would wait for on a GPU."""
 

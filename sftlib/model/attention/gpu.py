@@ -13,6 +13,8 @@ from sftlib.model.attention.fast_mask import Pattern
 from sftlib.model.attention.masks import DENSE_MASK_TOKENS
 
 _fused_flex_attention = torch.compile(flex_attention, dynamic=True)  # uncompiled, it builds the whole square
+# It has variants for training and for validation, and for packs of one block. Past this limit it would run uncompiled.
+torch._dynamo.config.recompile_limit = max(32, torch._dynamo.config.recompile_limit)
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Flex:
     @classmethod
     def plan(cls, pattern: Pattern) -> Self:
         size = len(pattern.positions)
-        # One length for every pack, so that the kernel is compiled once and never reads past an end.
+        # One length for every pack, so that the kernel does not depend on it and never reads past an end.
         ends, positions, earliest = (
             functional.pad(values.int(), (0, DENSE_MASK_TOKENS - size))
             for values in (pattern.subtree_end, pattern.positions, pattern.reach.earliest(pattern.positions))
@@ -37,6 +39,7 @@ class Flex:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         # Left to choose, it would compile a second kernel for short packs, which it takes for decoding.
         options: Any = {"BACKEND": "TRITON"} if query.is_cuda else None
+        query, key, value = (heads.contiguous() for heads in (query, key, value))  # the variant that the probe checks
         attend = flex_attention if torch.compiler.is_compiling() else _fused_flex_attention
         return attend(query, key, value, block_mask=self.block_mask, scale=scale, kernel_options=options)
 
