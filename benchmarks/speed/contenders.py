@@ -1,7 +1,7 @@
 """Train one contender in this process, and print its figures as JSON: contenders.py JOB_AS_JSON
 
 Every contender gets the same token ids and loss masks, 32 examples a step, fp32 master weights with bf16 compute,
-fused AdamW and clipping. Its first step is for warming up, and is not timed.
+fused AdamW and clipping. The first steps are for warming up, and are not timed.
 """
 
 import json
@@ -12,8 +12,14 @@ import time
 from pathlib import Path
 
 import psutil
+from workloads import WARM_STEPS
 
 BATCH, RATE, LORA_R = 32, 1e-4, 16
+UNTIMED = WARM_STEPS * BATCH
+
+
+def timed(ends):
+    return ends[-1] - ends[WARM_STEPS - 1]
 
 
 def sftlib_steps(job, rows, ends, **settings):
@@ -46,7 +52,7 @@ def sftlib_steps(job, rows, ends, **settings):
             job["model"], lr=RATE, precision="bf16", lora_r=LORA_R if job["lora"] else None, **settings
         )
         trainer.fit(module, datamodule=sftlib.SFTDataModule(rows, global_batch_size=BATCH, shuffle="none"))
-    return {"tokens": sum(computed[1:]), "outside": 1 - sum(inside[1:]) / (ends[-1] - ends[0])}
+    return {"tokens": sum(computed[WARM_STEPS:]), "outside": 1 - sum(inside[WARM_STEPS:]) / timed(ends)}
 
 
 def peer_steps(job, rows, ends, library, attention=None, batch=8, by_length=False, **settings):
@@ -62,7 +68,7 @@ def peer_steps(job, rows, ends, library, attention=None, batch=8, by_length=Fals
             ends.append(time.time())
 
     def count(_layer, inputs):
-        computed[len(ends) > 0] += inputs[0].numel()
+        computed[len(ends) >= WARM_STEPS] += inputs[0].numel()
 
     computed, tokenizer = [0, 0], transformers.AutoTokenizer.from_pretrained(job["model"])
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -74,7 +80,9 @@ def peer_steps(job, rows, ends, library, attention=None, batch=8, by_length=Fals
         model = peft.get_peft_model(model, lora)
     if by_length:  # the best that grouping by length can do, with the same rows in the timed steps
         rows = [
-            row for part in (rows[:BATCH], rows[BATCH:]) for row in sorted(part, key=lambda row: -len(row["input_ids"]))
+            row
+            for part in (rows[:UNTIMED], rows[UNTIMED:])
+            for row in sorted(part, key=lambda row: -len(row["input_ids"]))
         ]
     labelled = datasets.Dataset.from_list(
         [
@@ -109,9 +117,9 @@ def main():
 
     import torch
 
-    seconds, on_host = ends[-1] - ends[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    seconds, on_host = timed(ends), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     figures |= {
-        "speed": (len(rows) - BATCH) / seconds,
+        "speed": (len(rows) - UNTIMED) / seconds,
         "tokens_per_second": figures.pop("tokens") / seconds,
         "memory": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host,
         "start": ends[0] - psutil.Process().create_time(),

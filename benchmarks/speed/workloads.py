@@ -1,5 +1,6 @@
 """What is trained on, and the settings that each library is tried with."""
 
+WARM_STEPS = 2  # the first allocates the optimizer's state, and the second its activations beside that
 CHAT_TEMPLATE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM_WORDS = 400  # over 500 tokens
 TITLES = {"squad": "SQuAD", "lora": "SQuAD with LoRA", "chat": "Chat with a long system prompt", "gsm8k": "GSM8K"}
@@ -36,7 +37,7 @@ def _first_steps(options, source, **settings):
 
     data = SFTDataModule(source, **settings)
     data.prepare_for(CausalLMModule(options.model).source)
-    examples = [example for step in range(1 + options.steps) for example in data.plan.examples(step)]
+    examples = [example for step in range(WARM_STEPS + options.steps) for example in data.plan.examples(step)]
     sequences = [sequence for example in examples for sequence in data.prepared.train.sequences(example)]
     rows = [{"input_ids": ids.tolist(), "loss_mask": mask.astype(int).tolist()} for ids, mask in sequences]
     return rows, data.encoder.tokenizer
