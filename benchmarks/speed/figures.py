@@ -76,9 +76,8 @@ def chart(results, path):
     for axes, (workload, contenders) in zip(
         figure.subplots(len(results), squeeze=False)[:, 0], results.items(), strict=True
     ):
-        shown = {"sftlib": "sftlib", "sftlib, no sharing": "sftlib, flat"}
-        shown |= {f"{library}, best found": fastest(contenders, library) for library in ("Trainer", "TRL")}
-        speeds = {label: contenders[name]["speed"] for label, name in shown.items() if name in contenders}
+        shown = ["sftlib", "sftlib, flat", fastest(contenders, "Trainer"), fastest(contenders, "TRL")]
+        speeds = {name: contenders[name]["speed"] for name in shown if name in contenders}
         colours = [
             "#1f6feb" if label == "sftlib" else "#9ec1f7" if "sftlib" in label else "#9aa0a6" for label in speeds
         ]
@@ -87,6 +86,6 @@ def chart(results, path):
         axes.set(xticks=[], ylim=(len(speeds) - 0.5, -0.5), xlim=(0, 1.08 * max(speeds.values())))
         axes.tick_params(length=0, labelsize=8)
         axes.spines[:].set_visible(False)
-    figure.supxlabel("Examples a second; each panel has its own scale", fontsize=8)
+    figure.supxlabel("Examples a second" + "; each panel has its own scale" * (len(results) > 1), fontsize=8)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "sftlib"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None} if str(path).endswith(".svg") else None)

@@ -51,6 +51,8 @@ def for_training(
             )
         network = _adapted(source, settings, placement, precision, seed, ranks)
         _warn_if_it_cannot_stop(network, encoder)
+    if network.model.config.model_type != source.config.model_type:
+        say(f"transformers loads only the text model of {source.name}, so the tuned model will take only text.")
     if not settings.qat4 and (source.is_for_rounding or (source.adapter and source.adapter.note.qat4)):
         warn("these weights were trained for 4-bit rounding, and this run does not round them; add --qat4 to go on so")
     network.rounds = settings.qat4

@@ -31,7 +31,9 @@ FAMILIES = {
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_a_family_trains_resumes_and_reloads(tmp_path, model_type, strategy, ranks):
     run_ranks(save_inputs, tmp_path, model_type).succeeded()
-    for found in run_ranks(train_and_reload, tmp_path, strategy, ranks=ranks).succeeded().values:
+    outcome = run_ranks(train_and_reload, tmp_path, strategy, ranks=ranks).succeeded()
+    assert ("will take only text" in outcome.out) == (model_type in ("llama4", "mllama"))
+    for found in outcome.values:
         assert found.get("packing") == FAMILIES[model_type], found
         assert found["gradient_error"] < 1e-4 and found["export_error"] < 1e-6
     run_ranks(resumes, tmp_path, strategy, ranks=ranks).succeeded()
