@@ -95,6 +95,7 @@ def make_inputs(folder: Path, tokenizer_name: str, sizes: list[int], containers:
 
 def prepare_with_sftlib(model: str, data: str) -> dict[str, Any]:
     from sftlib.data.prepare import prepare
+    from sftlib.evaluation.training_format import training_format
     from sftlib.model.source import open_model
     from sftlib.settings.data import DataSettings
     from sftlib.settings.model import ModelSettings
@@ -102,7 +103,9 @@ def prepare_with_sftlib(model: str, data: str) -> dict[str, Any]:
     settings = DataSettings(data, max_length=MAX_LENGTH)
     encoder = open_model(ModelSettings(model)).encoder(settings)
     start = time.perf_counter()
-    corpus = prepare(settings, encoder, seed=0).train
+    prepared = prepare(settings, encoder, seed=0)
+    training_format(settings, encoder, prepared)
+    corpus = prepared.train
     return {"preparing_s": time.perf_counter() - start, "examples": len(corpus), "tokens": corpus.tokens}
 
 
