@@ -1,131 +1,28 @@
-"""Train one contender in this process, and print its figures as JSON: contenders.py JOB_AS_JSON
+"""The settings that each library is tried with. A peer's name gives its attention and its batch."""
 
-Every contender gets the same token ids and loss masks, 32 examples a step, fp32 master weights with bf16 compute,
-fused AdamW and clipping. The first steps are for warming up, and are not timed.
-"""
+CONTENDERS = {
+    "sftlib": {},
+    "sftlib, flat": {"packing": "flat"},
+    "sftlib, compiled": {"compile": True},
+    "sftlib, 1 thread": {"threads": 1},
+    "sftlib, DDP on 2 ranks": {"threads": 1, "strategy": "ddp"},
+    "sftlib, FSDP2 on 2 ranks": {"threads": 1, "strategy": "fsdp2"},
+}
+for _library in ("Trainer", "TRL"):
+    CONTENDERS[f"{_library}, defaults"] = {"library": _library}
+    for _attention in ("eager", "sdpa"):
+        for _batch in (1, 2, 4, 8, 32):
+            _name = f"{_library}, {_attention}, {_batch}"
+            _tuned = {"library": _library, "attention": _attention, "batch": _batch}
+            CONTENDERS[_name] = _tuned | {"by_length": True, "gradient_checkpointing": False}
+            CONTENDERS[f"{_name}, compiled"] = CONTENDERS[_name] | {"compile": True}
+            if _library == "TRL":
+                CONTENDERS[f"{_name}, packed"] = CONTENDERS[_name] | {"padding_free": True}
 
-import json
-import resource
-import sys
-import tempfile
-import time
-from pathlib import Path
-
-import psutil
-from workloads import WARM_STEPS
-
-BATCH, RATE, LORA_R = 32, 1e-4, 16
-UNTIMED = WARM_STEPS * BATCH
-
-
-def timed(ends):
-    return ends[-1] - ends[WARM_STEPS - 1]
-
-
-def sftlib_steps(job, rows, ends, **settings):
-    import lightning
-
-    import sftlib
-
-    class Clock(lightning.Callback):
-        def on_train_batch_start(self, *_):
-            self.entered = time.perf_counter()
-
-        def on_before_optimizer_step(self, trainer, module, optimizer):
-            if not ends:
-                optimizer.register_step_post_hook(self.left)
-
-        def left(self, *_):
-            inside.append(time.perf_counter() - self.entered)
-
-        def on_train_batch_end(self, trainer, module, *_):
-            computed.append(module.last_metrics["computed_tokens"])
-            ends.append(time.time())
-
-    inside, computed = [], []
-    strategy = sftlib.make_strategy(settings.pop("strategy", "single"))
-    quiet = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    with tempfile.TemporaryDirectory() as folder:
-        logger = lightning.pytorch.loggers.CSVLogger(folder)
-        trainer = lightning.Trainer(strategy=strategy, callbacks=[Clock()], logger=logger, max_epochs=-1, **quiet)
-        module = sftlib.CausalLMModule(
-            job["model"], lr=RATE, precision="bf16", lora_r=LORA_R if job["lora"] else None, **settings
-        )
-        trainer.fit(module, datamodule=sftlib.SFTDataModule(rows, global_batch_size=BATCH, shuffle="none"))
-    return {"tokens": sum(computed[WARM_STEPS:]), "outside": 1 - sum(inside[WARM_STEPS:]) / timed(ends)}
-
-
-def peer_steps(job, rows, ends, library, attention=None, batch=8, by_length=False, **settings):
-    import datasets
-    import peft
-    import torch
-    import transformers
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            ends.append(time.time())
-
-    def count(_layer, inputs):
-        computed[len(ends) >= WARM_STEPS] += inputs[0].numel()
-
-    computed, tokenizer = [0, 0], transformers.AutoTokenizer.from_pretrained(job["model"])
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    dtype = torch.bfloat16 if job["lora"] else torch.float32  # of a frozen base, as in sftlib
-    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype, attn_implementation=attention)
-    model.get_input_embeddings().register_forward_pre_hook(count)
-    if job["lora"]:
-        lora = peft.LoraConfig(task_type="CAUSAL_LM", r=LORA_R, lora_alpha=2 * LORA_R, target_modules="all-linear")
-        model = peft.get_peft_model(model, lora)
-    if by_length:  # the best that grouping by length can do, with the same rows in the timed steps
-        rows = [
-            row
-            for part in (rows[:UNTIMED], rows[UNTIMED:])
-            for row in sorted(part, key=lambda row: -len(row["input_ids"]))
-        ]
-    labelled = datasets.Dataset.from_list(
-        [
-            {
-                "input_ids": ids,
-                "labels": [token if is_target else -100 for token, is_target in zip(ids, mask, strict=True)],
-            }
-            for ids, mask in ((row["input_ids"], row["loss_mask"]) for row in rows)
-        ]
-    )
-    settings |= {"per_device_train_batch_size": batch, "gradient_accumulation_steps": BATCH // batch}
-    settings |= {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
-    settings |= {"learning_rate": RATE, "optim": "adamw_torch_fused", "bf16": True}
-    settings |= {"use_cpu": not torch.cuda.is_available(), "save_strategy": "no", "report_to": []}
-    with tempfile.TemporaryDirectory() as folder:
-        if library == "TRL":
-            import trl
-
-            config = trl.SFTConfig(folder, max_length=None, **settings)
-            trainer = trl.SFTTrainer(model, config, None, labelled, processing_class=tokenizer, callbacks=[Clock()])
-        else:
-            config, collator = transformers.TrainingArguments(folder, **settings), transformers.DataCollatorForSeq2Seq
-            trainer = transformers.Trainer(model, config, collator(tokenizer), labelled, callbacks=[Clock()])
-        trainer.train()
-    return {"tokens": computed[1]}
-
-
-def main():
-    job, ends = json.loads(sys.argv[1]), []
-    rows = [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
-    figures = (peer_steps if "library" in job["settings"] else sftlib_steps)(job, rows, ends, **job["settings"])
-
-    import torch
-
-    seconds, on_host = timed(ends), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    figures |= {
-        "speed": (len(rows) - UNTIMED) / seconds,
-        "tokens_per_second": figures.pop("tokens") / seconds,
-        "memory": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host,
-        "start": ends[0] - psutil.Process().create_time(),
-    }
-    print("\nFIGURES " + json.dumps(figures), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+OURS = ["sftlib", "sftlib, flat"]
+RANKS = ["sftlib, 1 thread", "sftlib, DDP on 2 ranks", "sftlib, FSDP2 on 2 ranks"]
+DEFAULTS = ["Trainer, defaults", "TRL, defaults"]
+SEARCHED = {
+    "cpu": ["Trainer, eager, 2", "Trainer, sdpa, 2", "Trainer, sdpa, 4", "TRL, sdpa, 2", "TRL, sdpa, 2, packed"],
+    "cuda": ["Trainer, sdpa, 8", "Trainer, sdpa, 32", "TRL, sdpa, 8", "TRL, sdpa, 32", "TRL, sdpa, 32, packed"],
+}

@@ -4,16 +4,15 @@ import statistics
 import time
 from collections import defaultdict
 
+import torch
 from workloads import TITLES
 
 
-def matrix_product_peak():
-    """Operations a second in bf16, at the best of a few sizes."""
-    import torch
-
-    device, best = "cuda" if torch.cuda.is_available() else "cpu", 0.0
+def matrix_product_peak(device, precision):
+    """Operations a second, at the best of a few sizes."""
+    dtype, best = torch.bfloat16 if precision == "bf16" else torch.float32, 0.0
     for size in (4096, 8192) if device == "cuda" else (1024, 2048):
-        left, right = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
+        left, right = torch.randn(2, size, size, device=device, dtype=dtype)
         for _ in range(10):
             started = time.perf_counter()
             (left @ right.T)[0, 0].item()
@@ -22,7 +21,6 @@ def matrix_product_peak():
 
 
 def block_parameters(model):
-    import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with torch.device("meta"):

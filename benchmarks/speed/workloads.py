@@ -1,51 +1,52 @@
-"""What is trained on, and the settings that each library is tried with."""
+"""What is trained on."""
 
-WARM_STEPS = 2  # the first allocates the optimizer's state, and the second its activations beside that
+import numpy as np
+
+BATCH = 32
 CHAT_TEMPLATE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM_WORDS = 400  # over 500 tokens
+STEPS_SEEN = 100  # that the typical ones are chosen from
 TITLES = {"squad": "SQuAD", "lora": "SQuAD with LoRA", "chat": "Chat with a long system prompt", "gsm8k": "GSM8K"}
-
-_GROUPED = {"by_length": True, "gradient_checkpointing": False}
-CONTENDERS = {
-    "sftlib": {},
-    "sftlib, flat": {"packing": "flat"},
-    "sftlib, compiled": {"compile": True},
-    "sftlib, 1 thread": {"threads": 1},
-    "sftlib, DDP on 2 ranks": {"threads": 1, "strategy": "ddp"},
-    "sftlib, FSDP2 on 2 ranks": {"threads": 1, "strategy": "fsdp2"},
-}
-for _library in ("Trainer", "TRL"):
-    CONTENDERS[f"{_library}, defaults"] = {"library": _library}
-    for _attention in ("eager", "sdpa"):
-        for _batch in (1, 2, 4, 8, 32):
-            _tuned = {"library": _library, "attention": _attention, "batch": _batch} | _GROUPED
-            CONTENDERS[f"{_library}, {_attention}, {_batch}"] = _tuned
-            CONTENDERS[f"{_library}, {_attention}, {_batch}, compiled"] = _tuned | {"torch_compile": True}
-            if _library == "TRL":
-                CONTENDERS[f"TRL, {_attention}, {_batch}, packed"] = _tuned | {"padding_free": True}
 
 
 def token_rows(workload, options):
-    """The examples of the first steps that sftlib takes through the whole data set, in their order."""
+    """The warm-up steps' examples, and then the timed steps'."""
     if workload == "chat":
-        return _first_steps(options, list(_chats(options)), chat_template=CHAT_TEMPLATE)[0]
-    return _first_steps(options, options.gsm8k if workload == "gsm8k" else options.squad)[0]
+        rows = _typical_steps(options, list(_chats(options)), chat_template=CHAT_TEMPLATE)[0]
+    else:
+        rows = _typical_steps(options, options.gsm8k if workload == "gsm8k" else options.squad)[0]
+    whole = set(np.linspace(0, BATCH - 1, options.warm_rows).astype(int))
+    for number in range(options.warm_steps * BATCH):
+        if number % BATCH not in whole:
+            rows[number] = {"input_ids": rows[number]["input_ids"][-2:], "loss_mask": [0, 1]}
+    return rows
 
 
-def _first_steps(options, source, **settings):
+def _typical_steps(options, source, **settings):
+    """Of sftlib's first steps, those nearest their mean in tokens and in tokens once shared. The nearest come last."""
     from sftlib import CausalLMModule, SFTDataModule
+    from sftlib.data.tree import tree_size
 
-    data = SFTDataModule(source, **settings)
+    data, wanted = SFTDataModule(source, global_batch_size=BATCH, **settings), options.warm_steps + options.steps
     data.prepare_for(CausalLMModule(options.model).source)
-    examples = [example for step in range(WARM_STEPS + options.steps) for example in data.plan.examples(step)]
-    sequences = [sequence for example in examples for sequence in data.prepared.train.sequences(example)]
-    rows = [{"input_ids": ids.tolist(), "loss_mask": mask.astype(int).tolist()} for ids, mask in sequences]
+    corpus = data.prepared.train
+    if len(corpus) < wanted * BATCH:
+        raise SystemExit(f"{len(corpus)} examples do not fill {wanted} steps; lower --steps")
+    steps = [
+        [sequence for example in data.plan.examples(step) for sequence in corpus.sequences(example)]
+        for step in range(min(max(STEPS_SEEN, wanted), len(corpus) // BATCH))
+    ]
+    sizes = np.array([(sum(len(ids) for ids, _ in step), tree_size(step)) for step in steps])
+    nearest = np.abs(sizes / sizes.mean(0) - 1).sum(1).argsort(kind="stable")[:wanted][::-1]
+    rows = [
+        {"input_ids": ids.tolist(), "loss_mask": mask.astype(int).tolist()} for n in nearest for ids, mask in steps[n]
+    ]
     return rows, data.encoder.tokenizer
 
 
 def _chats(options):
     """SQuAD's questions and answers as turns, under one system prompt that is made of its passages."""
-    rows, tokenizer = _first_steps(options, options.squad, prompt_style="plain")
+    rows, tokenizer = _typical_steps(options, options.squad, prompt_style="plain")
     texts = [tokenizer.decode(row["input_ids"], skip_special_tokens=True) for row in rows]
     passages = dict.fromkeys(text.rpartition(" Question: ")[0].removeprefix("Context: ") for text in texts)
     system = " ".join(" ".join(passages).split()[:SYSTEM_WORDS])
