@@ -17,7 +17,7 @@ Stretch = tuple[int, int]  # the start and end of neighbouring sequences, in tre
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
-    """What a pack costs besides its tokens, in tokens. The defaults are a CPU's."""
+    """What a pack costs besides its tokens, in tokens. The defaults are those of a CPU in bf16."""
 
     overhead: int = 128  # reading the weights, and adding up their gradients
     square_equals_tokens_at: int = 3000  # the size at which attention costs as much as the tokens themselves
@@ -35,13 +35,19 @@ class Packer:
 
     def packs(self, sequences: Sequence[TokenSequence], rank: int = 0, ranks: int = 1) -> list[Pack]:
         """This rank's packs, at least one. Together the ranks' packs hold each target of `sequences` once."""
-        share = self.shares(sequences, ranks)[rank]
+        return self.cut(self.shares(sequences, ranks)[rank])
+
+    def cut(self, share: Sequence[TokenSequence], count: int = 1) -> list[Pack]:
+        """At least `count` packs. To reach it the share is spread evenly, and fillers make up the rest."""
         packs = [tree.alone(sequence) for sequence in share if self._is_alone(sequence)]
         share = [sequence for sequence in share if not self._is_alone(sequence)]
         if self.packing == "none":
             share.sort(key=lambda sequence: -len(tree.inputs(sequence)))
-        packs += [self.pack(share[start:end]) for start, end in pairwise(self._cut_into_packs(share))]
-        return packs or [tree.filler()]
+        cuts, room = self._cut_into_packs(share), count - len(packs)
+        if len(cuts) - 1 < room and self.packing != "none":
+            cuts = split_evenly(*self._lengths_and_shared(share), room)
+        packs += [self.pack(share[start:end]) for start, end in pairwise(cuts) if start < end]
+        return packs + [tree.filler()] * (count - len(packs))
 
     def shares(self, sequences: Sequence[TokenSequence], ranks: int) -> list[list[TokenSequence]]:
         """Each rank's sequences, in tree order."""

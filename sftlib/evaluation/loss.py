@@ -23,6 +23,7 @@ def mean_loss(network: Network, corpus: Corpus, packer: Packer, ranks: Ranks, on
         for start in range(0, len(by_group), chunk):
             sequences = [sequence for index in by_group[start : start + chunk] for sequence in corpus.sequences(index)]
             targets += sum(int(sequence.loss_mask.sum()) for sequence in sequences)
-            for pack in in_step(packer.packs(sequences, placement.data_rank, placement.data_ranks), placement, ranks):
+            share = packer.shares(sequences, placement.data_ranks)[placement.data_rank]
+            for pack in in_step(packer, share, packer.cut(share), placement, ranks):
                 total = total + summed_loss(network, pack)
     return float(placement.add_up(total)) / targets

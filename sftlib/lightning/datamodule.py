@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 
 from sftlib.data.corpus import Corpus
 from sftlib.data.encoding import Encoder, PromptFormat
+from sftlib.data.example import TokenSequence
 from sftlib.data.packing import Packer
 from sftlib.data.plan import StepPlan
 from sftlib.data.prepare import PreparedData, prepare
@@ -34,7 +35,8 @@ class Step:
     """One Lightning batch: this rank's packs for one optimizer step. The counts are over all ranks."""
 
     number: int  # from 0
-    packs: list[Pack]
+    share: list[TokenSequence]
+    packs: list[Pack]  # of the share
     examples: int
     tokens: int
     target_tokens: int
@@ -110,14 +112,16 @@ class Steps:
             for number in range(trainer.global_step, len(self)):
                 started, step = time.perf_counter(), coming.result()
                 coming = begin(number + 1)
-                packs = in_step(step.packs, placement, trainer.strategy.ranks)
+                packs = in_step(packer, step.share, step.packs, placement, trainer.strategy.ranks)
                 yield replace(step, packs=packs, seconds=time.perf_counter() - started)
 
     def _step(self, number: int, examples: np.ndarray, packer: Packer, placement: Placement) -> Step:
         sequences = [sequence for example in examples for sequence in self.data.prepared.train.sequences(example)]
+        share = packer.shares(sequences, placement.data_ranks)[placement.data_rank]
         return Step(
             number=number,
-            packs=packer.packs(sequences, placement.data_rank, placement.data_ranks),
+            share=share,
+            packs=packer.cut(share),
             examples=len(examples),
             tokens=sum(len(sequence.input_ids) for sequence in sequences),
             target_tokens=sum(int(sequence.loss_mask.sum()) for sequence in sequences),

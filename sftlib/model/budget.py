@@ -10,6 +10,8 @@ from sftlib.settings.execution import CPU_PACK_TOKENS
 
 # Launching a pass's kernels takes about as long as thousands of tokens do, so a GPU gets as few packs as will fit.
 GPU_COSTS = Costs(overhead=4096, square_equals_tokens_at=30_000)
+SHARDED_CPU_COSTS = Costs(overhead=512)  # every pass gathers the weights twice and reduces their gradients
+FP32_CPU_COSTS = Costs(overhead=32)  # a token costs more than in bf16 and the weights do not, so packs can be smaller
 FEWEST_GPU_TOKENS = 512
 RESERVED = 2 * 2**30  # bytes: the CUDA context, a chunk of logits with its gradient, and the masks
 
@@ -27,7 +29,7 @@ def gpu_budget(network: Network, memory: int, recomputes_blocks: bool) -> int:
     # What trains has a master weight, a gradient, two moments, and unless it is sharded a copy to compute with.
     trained = 16 if network.placement.sharded else 18
     held = sum(local(p).numel() * (trained if p.requires_grad else p.element_size()) for p in network.parameters())
-    width = network.model.get_input_embeddings().weight.shape[1]
+    width = network.width
     layers, inner = getattr(config, "num_hidden_layers", 1), getattr(config, "intermediate_size", None)
     inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
     block = (10 * value + 16) * width + 4 * value * inner  # attention, two norms in fp32, and a gated MLP
@@ -36,5 +38,9 @@ def gpu_budget(network: Network, memory: int, recomputes_blocks: bool) -> int:
     return 2 ** (min(max(tokens, FEWEST_GPU_TOKENS), DENSE_MASK_TOKENS).bit_length() - 1)
 
 
-def costs(device: torch.device) -> Costs:
-    return GPU_COSTS if device.type == "cuda" else Costs()
+def costs(network: Network) -> Costs:
+    if network.placement.device.type == "cuda":
+        return GPU_COSTS
+    if network.placement.sharded:
+        return SHARDED_CPU_COSTS
+    return FP32_CPU_COSTS if network.precision == "fp32" else Costs()

@@ -37,15 +37,23 @@ def settle(settings: ComputeSettings, recorded: dict[str, Any], placement: Place
     chosen: dict[str, Any] = automatic | recorded | given
     torch.set_num_threads(chosen["threads"])
     if device.type == "cpu":
-        hardware.tune_allocator(placement.sharded)
+        hardware.tune_allocator(returns_memory=placement.sharded)
     if settings.deterministic:
         hardware.use_deterministic_kernels()
     return chosen
 
 
 def budget(network: Network, settings: ComputeSettings, chosen: dict[str, Any], ranks: Ranks) -> int:
-    """The one choice that needs the loaded model."""
-    return chosen["micro_batch_tokens"] or min(ranks.gather(default_budget(network, settings.activation_checkpointing)))
+    """The one choice that needs the loaded model.
+
+    A pack with more tokens than the model is wide has activations that outweigh the weights. Faulting those in for
+    every pass would take as long as the pass, so then the heap is kept under FSDP too.
+    """
+    recomputes = settings.activation_checkpointing
+    tokens = chosen["micro_batch_tokens"] or min(ranks.gather(default_budget(network, recomputes)))
+    if network.placement.device.type == "cpu" and tokens > network.width and not recomputes:
+        hardware.tune_allocator(returns_memory=False)
+    return tokens
 
 
 def sample_text(corpus: Corpus) -> np.ndarray:

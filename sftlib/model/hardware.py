@@ -56,11 +56,11 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
 
 
-def tune_allocator(sharded: bool) -> None:
+def tune_allocator(returns_memory: bool) -> None:
     """Stop glibc from handing large blocks back to the kernel, only to fault them in again for the next pack.
 
-    Under FSDP it is told the opposite. There the gathered blocks leave holes in the heap that add up to the whole
-    model, and take back what sharding saves.
+    With `returns_memory` it is told the opposite. FSDP's gathered blocks leave holes in the heap that add up to the
+    whole model, and take back what sharding saves.
 
     oneDNN also keeps a kernel for each of the last 1,024 shapes. Packs seldom repeat a shape, and those small blocks
     would split up the heap so that it grew by 300 MB a step. This many still serve all the layers of one pack.
@@ -69,8 +69,8 @@ def tune_allocator(sharded: bool) -> None:
         os.environ.setdefault(cache, "48")
     if platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
-        mallopt(trim_threshold, 2**26 if sharded else 2**31 - 1)
-        mallopt(mmap_threshold, 2**20 if sharded else 2**31 - 1)
+        mallopt(trim_threshold, 2**26 if returns_memory else 2**31 - 1)
+        mallopt(mmap_threshold, 2**20 if returns_memory else 2**31 - 1)
 
 
 def use_deterministic_kernels() -> None:

@@ -7,13 +7,13 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from sftlib.errors import InputError
 from sftlib.model import rounding
 from sftlib.model.attention.fast_mask import Kernel
 from sftlib.model.placement import Placement
 from sftlib.model.source import ModelSource
+from sftlib.model.working_weights import working_weights
 from sftlib.settings.execution import Precision
 
 T = TypeVar("T")
@@ -42,6 +42,10 @@ class Network(nn.Module):
     def compute_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
+    @property
+    def width(self) -> int:
+        return self.model.get_input_embeddings().weight.shape[1]
+
     def forward(self, work: Callable[["Network"], T]) -> T:
         with torch.autocast(self.placement.device.type, torch.bfloat16, enabled=self.precision == "bf16"):
             return work(self)
@@ -49,28 +53,9 @@ class Network(nn.Module):
     @contextmanager
     def frozen_weights(self) -> Iterator[None]:
         """A stretch in which no weight changes, so that each is rounded and cast once, and not for every pack."""
-        with rounding.rounded(self.model) if self.rounds else nullcontext(), self._bf16_copies():
+        rounded = rounding.rounded(self.model) if self.rounds else nullcontext()
+        with rounded, working_weights(self.model, self.compute_dtype):
             yield
-
-    @contextmanager
-    def _bf16_copies(self) -> Iterator[None]:
-        """Gradients flow through the copies into the fp32 masters. FSDP casts sharded weights as it gathers them."""
-        keep_wide = self.model._keep_in_fp32_modules_strict or ()
-        masters = [
-            (module, name, parameter)
-            for path, module in self.model.named_modules()
-            for name, parameter in module.named_parameters(recurse=False)
-            if self.precision == "bf16" and parameter.dtype == torch.float32 and not isinstance(parameter, DTensor)
-            if not any(part in f"{path}.{name}" for part in keep_wide)
-        ]
-        copies = {master: master.bfloat16() for master in {master for _, _, master in masters}}
-        try:
-            for module, name, master in masters:
-                module._parameters[name] = copies[master]
-            yield
-        finally:
-            for module, name, master in masters:
-                module._parameters[name] = master
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -39,9 +39,9 @@ class Schedule:
 
     @classmethod
     def of(cls, settings: OptimizerSettings, network: Network, steps: int) -> "Schedule":
-        width = network.model.get_input_embeddings().weight.shape[1]
+        default = default_rate(network.width, settings.optimizer, bool(network.adapter))
         return cls(
-            lr=default_rate(width, settings.optimizer, bool(network.adapter)) if settings.lr is None else settings.lr,
+            lr=default if settings.lr is None else settings.lr,
             lr_schedule=settings.lr_schedule,
             warmup_steps=math.ceil(WARMUP_SHARE * steps) if settings.warmup_steps is None else settings.warmup_steps,
             steps=steps,

@@ -80,7 +80,7 @@ def choose_packing(
 
     for packing in candidates:
         size = budget if packing == "none" else probe.budget
-        packer = Packer(packing=packing, budget=size, alone_above=threshold, costs=costs(device))
+        packer = Packer(packing=packing, budget=size, alone_above=threshold, costs=costs(network))
         network.kernels.clear()
         lines.clear()
         if adopts_kernel(packer):

@@ -13,7 +13,9 @@ from transformers import PreTrainedModel
 from transformers.distributed import DistributedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from sftlib.data import tree
+from sftlib.data.example import TokenSequence
+from sftlib.data.packing import Packer
+from sftlib.data.tree import Pack
 from sftlib.model.network import Network
 from sftlib.model.placement import Placement
 from sftlib.model.text_model import other_modalities
@@ -84,10 +86,15 @@ def _shard(module: nn.Module, network: Network) -> Any:
     )
 
 
-def in_step(packs: list[tree.Pack], placement: Placement, ranks: Ranks) -> list[tree.Pack]:
-    """FSDP's collectives run in every pass, so under it fillers give all ranks the same number of packs."""
+def in_step(
+    packer: Packer, share: list[TokenSequence], packs: list[Pack], placement: Placement, ranks: Ranks
+) -> list[Pack]:
+    """FSDP's collectives run in every pass, so a rank with fewer `packs` than another cuts its `share` into as many.
+
+    With fillers in their place, the ranks would wait for its large packs and then it would wait for theirs.
+    """
     (count,) = ranks.highest([len(packs)]) if placement.sharded else [len(packs)]
-    return packs + [tree.filler()] * (count - len(packs))
+    return packs if count == len(packs) else packer.cut(share, count)
 
 
 @contextmanager
