@@ -1,7 +1,6 @@
 """Full fine-tuning. Run it with python or torchrun; --help lists the flags."""
 
-from sftlib.cli.train import main
-from sftlib.config import default_config
+from sftlib import default_config, run_recipe
 
 if __name__ == "__main__":
-    raise SystemExit(main(default_config()))
+    raise SystemExit(run_recipe(default_config()))

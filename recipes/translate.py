@@ -3,8 +3,7 @@
 It holds out 3% of the pairs, and every 50 steps shows and scores the model's outputs for a sample of them.
 """
 
-from sftlib.cli.train import main
-from sftlib.config import default_config
+from sftlib import default_config, run_recipe
 
 config = default_config()
 config.data.val_fraction = 0.03
@@ -14,4 +13,4 @@ config.evaluation.eval_every = 50
 config.evaluation.best_metric = "chrf"
 
 if __name__ == "__main__":
-    raise SystemExit(main(config))
+    raise SystemExit(run_recipe(config))

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from sftlib.cli.train import run_recipe as run_recipe
     from sftlib.config import default_config as default_config
+    from sftlib.data.example import BadRow as BadRow
     from sftlib.data.example import Example as Example
     from sftlib.errors import InputError as InputError
     from sftlib.errors import SftlibError as SftlibError
@@ -26,7 +28,9 @@ _HOMES = {
     "ValidateCheckpointRestoreCallback": "lightning.restore_check",
     "load_model": "inference",
     "default_config": "config",
+    "run_recipe": "cli.train",
     "Example": "data.example",
+    "BadRow": "data.example",
     "InputError": "errors",
     "SftlibError": "errors",
 }

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+from datetime import timedelta
 
 # C0 and C1 controls except tab and newline, the marks that reorder text, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -12,6 +13,14 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 def printable(text: str) -> str:
     """`text` with its control characters spelt out, so that data cannot drive the terminal."""
     return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
 
 
 def is_first_rank() -> bool:
@@ -32,6 +41,11 @@ def say(message: str) -> None:
         print(printable(message), flush=True)
 
 
-def warn(message: str) -> None:
+def tell(message: str) -> None:
+    """On standard error, for commands whose standard output is their result."""
     if is_first_rank():
-        print(printable(f"warning: {message}"), file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    tell(f"warning: {message}")

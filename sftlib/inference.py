@@ -1,7 +1,6 @@
 """Load any model, export, checkpoint or run, to prompt and to score it as it was trained."""
 
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -26,11 +25,12 @@ from sftlib.evaluation.scores import Answer
 from sftlib.evaluation.streaming import Streamer
 from sftlib.model import choices
 from sftlib.model.assembly import for_inference
+from sftlib.model.hardware import count_gpus
 from sftlib.model.layout_view import describe_layout
 from sftlib.model.network import Network
 from sftlib.model.placement import Placement, require_divisible
 from sftlib.model.probe import PACKINGS, choose_packing
-from sftlib.ranks import PATIENCE, Ranks
+from sftlib.ranks import PATIENCE, Ranks, keep_to_loopback
 from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import builds, part_of
 from sftlib.settings.generation import GenerationSettings
@@ -52,20 +52,16 @@ def load_model(settings: InferenceSettings) -> "LoadedModel":
 
 def place(settings: InferenceSettings) -> tuple[Placement, Ranks]:
     """This process's device. Under torchrun it joins the others, in groups that each hold the model."""
-    gpus, local_rank = torch.cuda.device_count() * (settings.accelerator != "cpu"), int(os.getenv("LOCAL_RANK", "0"))
-    if settings.accelerator == "gpu" and not gpus:
-        raise InputError("--accelerator gpu needs a CUDA GPU, and torch finds none; use --accelerator cpu")
     world, on_node = int(os.getenv("WORLD_SIZE", "1")), int(os.getenv("LOCAL_WORLD_SIZE", "1"))
-    if 0 < gpus < on_node:
-        raise InputError(f"{on_node} processes on a node need {on_node} GPUs, and there are {gpus}; start fewer")
+    gpus, local_rank = count_gpus(settings.accelerator, on_node), int(os.getenv("LOCAL_RANK", "0"))
     device = torch.device("cuda", local_rank) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
     require_divisible(world if dist.is_torchelastic_launched() else 1, settings.tensor_parallel)
     if world == 1 or not dist.is_torchelastic_launched():
         return Placement(device), Ranks()
-    if world == on_node and sys.platform in ("linux", "darwin"):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    if world == on_node:
+        keep_to_loopback()
     if not dist.is_initialized():
         dist.init_process_group("nccl" if gpus else "gloo", timeout=PATIENCE)
     return Placement.over_all_ranks(device, sharded=False, tensor_ranks=settings.tensor_parallel), Ranks.connect()

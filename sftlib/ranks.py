@@ -1,6 +1,7 @@
 """Agreement between a run's processes. It goes over gloo on the host, so it never waits for a GPU."""
 
 import os
+import sys
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -18,6 +19,12 @@ T = TypeVar("T")
 
 # A dead process is noticed at once, by its closed socket. This bounds the wait for a slow one, such as a writer.
 PATIENCE = timedelta(minutes=StrategySettings.timeout_minutes)
+
+
+def keep_to_loopback() -> None:
+    """For ranks on one machine. gloo would listen on what the host's name resolves to, which fails when offline."""
+    if sys.platform in ("linux", "darwin"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
 
 
 def join_under_torchrun(device: torch.device, patience: timedelta) -> None:

@@ -15,13 +15,13 @@ from sftlib import config as run_config
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.manifest import Manifest
 from sftlib.checkpoint.run_folder import RunFolder
-from sftlib.console import say
+from sftlib.console import clock, say
 from sftlib.failures import explaining_machine_failures
 from sftlib.lightning.benchmark import Benchmark
 from sftlib.lightning.datamodule import SFTDataModule
 from sftlib.lightning.metrics_file import MetricsFile
 from sftlib.lightning.module import CausalLMModule
-from sftlib.lightning.progress import Progress, clock
+from sftlib.lightning.progress import Progress
 from sftlib.lightning.reporting import Report
 from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback
 from sftlib.lightning.run_record import require_same_on_all
@@ -30,7 +30,7 @@ from sftlib.lightning.stopping import StopOnSignal
 from sftlib.lightning.strategies import make_strategy
 from sftlib.lightning.tracking import TrackWithWandb
 from sftlib.lightning.validation import Validate
-from sftlib.settings.fields import as_keywords
+from sftlib.settings.fields import as_flag, as_keywords
 from sftlib.settings.run import Run
 
 
@@ -82,7 +82,7 @@ class _Training:
         def in_each_rank() -> None:
             self.strategy.setup_environment()
             agreed = as_keywords(self.run.output, self.run.evaluation)
-            require_same_on_all({f"--{name.replace('_', '-')}": agreed[name] for name in agreed}, self.strategy.ranks)
+            require_same_on_all({as_flag(name): agreed[name] for name in agreed}, self.strategy.ranks)
             work(trainer)
             self.strategy.ranks.gather(None)  # a launcher ends all ranks when one exits, so rank 0 must have spoken
             if dist.is_initialized():
@@ -128,9 +128,8 @@ class _Training:
 
     def _loggers(self) -> list[Any]:
         checkpoint = self.folder.resume_from
-        earlier = checkpoint.resolve().parent.parent if checkpoint else None
         step = (Manifest.read(checkpoint).step or 0) if checkpoint else 0
-        return [MetricsFile(self.folder.path, earlier, step), *self.run.loggers]
+        return [MetricsFile(self.folder.path, self.folder.resumed_run, step), *self.run.loggers]
 
     def _summary(self, step: int) -> list[str]:
         lines = []

@@ -1,5 +1,7 @@
 """Imported once by the process that ranks are forked from."""
 
+import gc
+
 import matplotlib.backends.backend_svg
 import matplotlib.figure  # noqa: F401
 import pandas  # noqa: F401
@@ -11,3 +13,5 @@ import sftlib.inference
 import sftlib.model.lora
 import sftlib.run  # noqa: F401
 import tests.tiny  # noqa: F401
+
+gc.freeze()  # or a collection in a rank would walk, and so copy, all that the imports have made

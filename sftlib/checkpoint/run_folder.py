@@ -31,6 +31,11 @@ class RunFolder:
         self._lock: filelock.BaseFileLock | None = None
         self._made: list[Path] = []  # folders that did not exist, innermost first
 
+    @property
+    def resumed_run(self) -> Path | None:
+        """The folder whose metrics and answers lead up to `resume_from`. It is another one for a run that branches."""
+        return self.resume_from and self.resume_from.resolve().parent.parent
+
     def claim(self, ranks: Ranks) -> None:
         self.path = ranks.first(self._acquire)
         ranks.each(lambda: self._require_shared(ranks.rank))

@@ -2,15 +2,14 @@
 
 import argparse
 import contextlib
-import io
 import json
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from sftlib.cli.flags import add_flags, settings_from
-from sftlib.console import printable, warn
+from sftlib.cli.output import standard_output
+from sftlib.console import tell, warn
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 from sftlib.settings.model import ModelSettings
@@ -55,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
         encoder = prompting.encoder_as_trained(source, data, saved)
         prepared = prepare(data, encoder, steps.seed, offline=model.offline)
     if args.json:
-        print(printable("\n".join(prepared.summary())), file=sys.stderr)
+        tell("\n".join(prepared.summary()))
     else:
         _write([render(prepared, encoder, steps, show=args.show, full=args.full)])
     for warning in prepared.warnings:
@@ -73,11 +72,5 @@ def _json_lines(corpus: "Corpus") -> Iterator[str]:
 
 
 def _write(texts: Iterable[str]) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the data may hold what the terminal's encoding lacks
-    try:
-        sys.stdout.writelines(texts)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader has seen enough. Python flushes again as it exits, so give that somewhere to go.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    with standard_output() as out:
+        out.writelines(texts)

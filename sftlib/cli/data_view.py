@@ -9,11 +9,10 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from sftlib.console import printable
+from sftlib.console import counted, printable
 from sftlib.data.corpus import Corpus
 from sftlib.data.encoding import Encoder
 from sftlib.data.example import TokenSequence
-from sftlib.data.intake import counted
 from sftlib.data.plan import StepPlan
 from sftlib.data.prepare import PreparedData
 from sftlib.data.tree import tree_size

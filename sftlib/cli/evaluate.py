@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sftlib.cli.flags import add_flags, given, settings_from
-from sftlib.cli.model_flags import MODEL_FLAGS, Write, add_model_and_data_flags, results_only
-from sftlib.console import is_first_rank, say
+from sftlib.cli.model_flags import MODEL_FLAGS, add_model_and_data_flags
+from sftlib.cli.output import Write, results_only
+from sftlib.console import counted, is_first_rank, say
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 from sftlib.settings.evaluation import EvaluationSettings
+from sftlib.settings.fields import as_flag
 from sftlib.settings.inference import InferenceSettings
 from sftlib.settings.steps import StepSettings
 
@@ -47,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--show must be at least 0, not {args.show}")
     for name, path in _outputs(args).items():
         if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise InputError(f"{_flag(name)} {path} cannot be written; name a file in a folder that you may write to")
+            raise InputError(f"{as_flag(name)} {path} cannot be written; name a file in a folder that you may write to")
     with results_only() as write:
         (_score_file if "predictions" in args else _score_model)(args, data, seed, write)
 
@@ -57,7 +59,7 @@ def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: 
     from sftlib.evaluation.predictions import read_predictions
 
     for name in sorted(_NEED_A_MODEL & vars(args).keys()):
-        raise InputError(f"{_flag(name)} has no effect with --predictions, which runs no model; drop one of them")
+        raise InputError(f"{as_flag(name)} has no effect with --predictions, which runs no model; drop one of them")
     answers = read_predictions(args.predictions, examples(data, seed, offline="offline" in args))
     missing = sum(answer.output is None for answer in answers)
     _report(args, {"examples": len(answers), "missing": missing}, answers, write)
@@ -68,7 +70,6 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
         raise InputError("there is nothing to evaluate; give --model, or --predictions to score a file")
     settings, limit = settings_from(args, InferenceSettings), settings_from(args, EvaluationSettings).max_new_tokens
 
-    from sftlib.data.intake import counted
     from sftlib.evaluation.answers import enough_new_tokens, shortfalls
     from sftlib.evaluation.predictions import require_distinct
 
@@ -76,7 +77,7 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
     questions = [] if limit == 0 else corpus.questions()
     for name in () if questions else _outputs(args):
         cause = "--max-new-tokens is 0" if limit == 0 else "the data has no prompts to answer"
-        raise InputError(f"{_flag(name)} needs generated answers, but {cause}; drop it")
+        raise InputError(f"{as_flag(name)} needs generated answers, but {cause}; drop it")
     if "save_predictions" in args:
         require_distinct([question.id for question in questions], "--save-predictions")
     for kind in dict.fromkeys(question.kind for question in questions):
@@ -126,7 +127,6 @@ def _model_and_corpus(
 
 def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Answer]", write: Write) -> None:
     from sftlib.checkpoint import atomic
-    from sftlib.data.intake import counted
     from sftlib.evaluation import predictions, scores, table
 
     result = result | scores.totals(answers)
@@ -143,7 +143,3 @@ def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Ans
 
 def _outputs(args: argparse.Namespace) -> dict[str, Path]:
     return {name: getattr(args, name) for name in ("save_predictions", "save_answers") if name in args}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sftlib.cli.flags import add_flags, settings_from
-from sftlib.cli.model_flags import Write, add_model_and_data_flags, results_only
-from sftlib.console import say, warn
+from sftlib.cli.model_flags import add_model_and_data_flags
+from sftlib.cli.output import Write, results_only
+from sftlib.console import counted, say, warn
 from sftlib.data.example import Example
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
@@ -121,7 +122,6 @@ def _next_line() -> str | None:
 def _answer_data(
     model: "LoadedModel", data: DataSettings, sampling: GenerationSettings, as_json: bool, write: Write
 ) -> None:
-    from sftlib.data.intake import counted
     from sftlib.data.prepare import examples
     from sftlib.data.sides import evaluation_sources
     from sftlib.evaluation.prompting import up_to_last_reply

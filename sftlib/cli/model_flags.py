@@ -1,15 +1,8 @@
-"""What `sftlib evaluate` and `sftlib generate` share: their model and data flags, and a clean standard output."""
+"""The model and data flags that `sftlib evaluate` and `sftlib generate` share."""
 
 import argparse
-import contextlib
-import io
-import os
-import sys
-from collections.abc import Callable, Iterator
 
 from sftlib.cli.flags import add_flags
-from sftlib.console import is_first_rank, printable
-from sftlib.failures import explaining_machine_failures
 from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import hints
 from sftlib.settings.inference import InferenceSettings
@@ -22,8 +15,6 @@ MODEL_FLAGS = {
 _DATA_FLAGS = hints(DataSettings).keys() - {
     *("data", "split", "val_data", "val_split", "val_fraction", "max_train", "max_val", "balance_by")
 }
-
-Write = Callable[[str], None]
 
 
 def add_model_and_data_flags(parser: argparse.ArgumentParser, data_help: str) -> None:
@@ -46,23 +37,3 @@ def add_model_and_data_flags(parser: argparse.ArgumentParser, data_help: str) ->
         help="system prompt, in place of the saved one and the rows' own; '' is none",
     )
     add_flags(data, DataSettings, _DATA_FLAGS)
-
-
-@contextlib.contextmanager
-def results_only() -> Iterator[Write]:
-    """The one way to standard output, for the first rank. Whatever else is printed goes to standard error."""
-    out = sys.stdout
-    if isinstance(out, io.TextIOWrapper):
-        out.reconfigure(errors="backslashreplace")  # a reply may hold what the terminal's encoding lacks
-
-    def write(text: str) -> None:
-        if is_first_rank():
-            out.write(printable(text))
-            out.flush()
-
-    try:
-        with contextlib.redirect_stdout(sys.stderr), explaining_machine_failures(is_training=False):
-            yield write
-    except BrokenPipeError:
-        # The reader has seen enough. Python flushes again as it exits, so give that somewhere to go.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())

@@ -34,8 +34,8 @@ FROM_OTHER_TRAINERS = {
 }
 
 
-def main(config: "fdl.Config[Any]", arguments: list[str] | None = None) -> int:
-    """Run a recipe: `config`, edited by the command line."""
+def run_recipe(config: "fdl.Config[Any]", arguments: list[str] | None = None) -> int:
+    """Train as `config` says, once the command line has edited it. The result is the exit status."""
     parser = Parser(description=COMMANDS["train"])
     add_arguments(parser)
     return reporting(lambda: run(parser.parse(sys.argv[1:] if arguments is None else arguments), config))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sftlib.console import counted
 from sftlib.data.example import BadRow, Example
 from sftlib.data.formats import choose_format, flag_columns, lookup
 from sftlib.data.keys import trained_replies
@@ -94,7 +95,3 @@ class Intake:
 def _has_untrained_end(example: Example) -> bool:
     trained = trained_replies(example) if example.messages else []
     return bool(trained) and trained[-1] < len(example.messages) - 1
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

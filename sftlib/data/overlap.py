@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from sftlib.console import counted
 from sftlib.data.corpus import Pool
-from sftlib.data.intake import counted
 from sftlib.data.selection import telling_keys
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sftlib.console import warn
+from sftlib.console import tell, warn
 from sftlib.data import summary
 from sftlib.data.column_flags import settings_by_source
 from sftlib.data.corpus import Corpus, Pool
@@ -94,7 +94,7 @@ def prepare_evaluation(settings: DataSettings, encoder: Encoder, seed: int, *, o
     asks = any(kind not in ("text", "tokens") for source in pool.sources for kind in source.reading.kinds)
     warnings = summary.bad_row_warnings(pool) + check_overlong(pool, chosen, training=False, may_lose_all=asks)
     for line in summary.source_lines("Data", pool):
-        summary.tell(line)
+        tell(line)
     for warning in warnings:
         warn(warning)
     return Corpus(pool, chosen)
@@ -125,7 +125,7 @@ def _read(settings: DataSettings, offline: bool) -> Iterator[Example]:
         if bad.count == rows - before:
             raise InputError(f"{source.name} has no usable example; {bad.warnings('it')[0]}")
         for note in source.notes:
-            summary.tell(note)
+            tell(note)
         for warning in bad.warnings(source.name):
             warn(warning)
 

@@ -1,13 +1,10 @@
 """The lines that tell a user what was read and what was chosen."""
 
-import sys
-
 import numpy as np
 from numpy.typing import NDArray
 
-from sftlib.console import is_first_rank, printable
+from sftlib.console import counted
 from sftlib.data.corpus import Corpus, Pool
-from sftlib.data.intake import counted
 
 SAMPLE_NOTE = (
     "The bundled sample is a small model-written set in SQuAD's layout. "
@@ -56,9 +53,3 @@ def balance_line(field: str, pool: Pool, chosen: NDArray[np.int64]) -> str:
     if len(names) > NAMED_VALUES:
         shares.append(f"and {counted(len(names) - NAMED_VALUES, 'more value')}")
     return f"  balanced by {field}: {', '.join(shares)}"
-
-
-def tell(line: str) -> None:
-    """On standard error, for commands whose standard output is their result."""
-    if is_first_rank():
-        print(printable(line), file=sys.stderr, flush=True)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sftlib.console import counted
 from sftlib.data.corpus import Corpus
 from sftlib.data.example import Question
-from sftlib.data.intake import counted
 from sftlib.data.selection import take_groups
 from sftlib.evaluation.generation import Generator
 from sftlib.evaluation.scores import Answer, as_prediction

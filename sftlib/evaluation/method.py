@@ -15,7 +15,7 @@ from sftlib.evaluation.forest import Forest, Prompt
 from sftlib.failures import first_line
 from sftlib.model.loss import logits_at, on_device
 from sftlib.model.network import Network
-from sftlib.model.probe import SAME_ARITHMETIC, TOLERANCE
+from sftlib.model.probe import SAME_ARITHMETIC, TOLERANCE, logit_errors
 from sftlib.ranks import Ranks
 
 Method = Literal["tree", "padded", "alone"]
@@ -69,19 +69,13 @@ def _padded(network: Network, prompts: list[np.ndarray]) -> str | None:
     grown = [[*prompt, token] for prompt, token in zip(prompts, first.sequences[:, -2].tolist(), strict=True)]
     mismatch = _mismatch(network, logits, [*prompts, *grown])
     # Exact in any precision, where bf16's rounding could hide a small leak from the comparison above.
-    leaks = _errors(torch.cat(second.logits), logits).max() > SAME_ARITHMETIC
+    leaks = logit_errors(torch.cat(second.logits), logits).max() > SAME_ARITHMETIC
     return "padding changes the model's output" if leaks else mismatch
 
 
 def _mismatch(network: Network, logits: Tensor, sequences: list[Prompt]) -> str | None:
     inputs = [{"input_ids": on_device(network, np.array([ids])), "use_cache": False} for ids in sequences]
     alone = [logits_at(network, [len(ids) - 1], given) for ids, given in zip(sequences, inputs, strict=True)]
-    errors = _errors(logits, torch.cat(alone))
+    errors = logit_errors(logits, torch.cat(alone))
     error = errors.max() if network.precision == "fp32" else errors.median()  # rounding may pick another expert
     return None if error <= TOLERANCE[network.precision] else f"logits differ from separate ones (error {error:.2g})"
-
-
-def _errors(logits: Tensor, reference: Tensor) -> Tensor:
-    """Row by row, relative to the reference's spread, over the tokens that the model does not rule out."""
-    logits, reference = (part.float().where(reference > -1e30, 0) for part in (logits, reference))
-    return (logits - reference).norm(dim=-1) / (reference - reference.mean(-1, keepdim=True)).norm(dim=-1).clamp(1e-12)

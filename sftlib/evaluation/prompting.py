@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
+from sftlib.console import tell
 from sftlib.data.encoding import Encoder
 from sftlib.data.encoding.preamble import NO_PREAMBLE
 from sftlib.data.encoding.prompt_format import FILE_NAME, PromptFormat
@@ -15,11 +16,11 @@ from sftlib.data.encoding.turns import as_messages, trained_turns
 from sftlib.data.example import BadRow, Example
 from sftlib.data.formats.pairs import Template
 from sftlib.data.sources import Source
-from sftlib.data.summary import tell
 from sftlib.errors import InputError
 from sftlib.evaluation.columns import FLAGS, with_saved_columns
 from sftlib.model.source import ModelSource, explaining_failures
 from sftlib.settings.data import DEFAULT_MAX_LENGTH, DataSettings
+from sftlib.settings.fields import as_flag
 
 
 def saved_format(source: ModelSource) -> PromptFormat | None:
@@ -56,7 +57,7 @@ def as_trained(data: DataSettings, saved: PromptFormat | None, sources: Sequence
     elif data.prompt_template is None:
         data = replace(data, prompt_template=saved.prompt_template)
     reused = [
-        f"--{name.replace('_', '-')} {value!r}"
+        f"{as_flag(name)} {value!r}"
         for name in (*FLAGS, "max_length")
         if (value := getattr(data, name)) not in (None, getattr(given, name))
     ]

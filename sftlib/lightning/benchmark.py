@@ -10,13 +10,12 @@ import numpy as np
 from lightning.pytorch import Callback, Trainer
 
 from sftlib.checkpoint.state import checkpoint_size
-from sftlib.console import say
+from sftlib.console import clock, say
 from sftlib.data.corpus import Corpus
 from sftlib.data.tree import tree_size
 from sftlib.evaluation.answers import ask
 from sftlib.evaluation.generation import Generator
 from sftlib.evaluation.loss import mean_loss
-from sftlib.lightning.progress import clock
 from sftlib.lightning.validation import Validate
 
 WARM_STEPS, TIMED_STEPS = 3, 5  # the first steps also allocate memory and choose kernels

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from sftlib.errors import InputError
-from sftlib.model.hardware import usable_cpus
+from sftlib.model.hardware import count_gpus, usable_cpus
 from sftlib.model.placement import require_divisible
 from sftlib.settings.execution import StrategySettings
 
@@ -25,9 +25,6 @@ class Devices:
 
 
 def choose_devices(settings: StrategySettings) -> Devices:
-    gpus = torch.cuda.device_count() if settings.accelerator != "cpu" else 0
-    if settings.accelerator == "gpu" and not gpus:
-        raise InputError("--accelerator gpu needs a CUDA GPU, and torch finds none; use --accelerator cpu")
     count, nodes = settings.devices, settings.num_nodes
     if launched := _launched():
         launcher, *started = launched
@@ -35,13 +32,12 @@ def choose_devices(settings: StrategySettings) -> Devices:
             if asked not in (None, actual):
                 raise InputError(f"{flag} {asked} disagrees with {launcher}, which started {actual}; leave it out")
         count, nodes = started
-    elif count and not gpus and count > len(usable_cpus()):
+    gpus = count_gpus(settings.accelerator, count or 1)
+    if count and not launched and not gpus and count > len(usable_cpus()):
         cpus = len(usable_cpus())
         raise InputError(f"--devices {count} is more than this machine's {cpus} CPU core(s); use {cpus} or fewer")
     is_fixed = count is not None
     count = count or (max(1, gpus) if settings.strategy != "single" else 1)
-    if gpus and count > gpus:
-        raise InputError(f"{count} processes on a node need {count} GPUs, and there are {gpus}; use {gpus} or fewer")
     on_node = [torch.device("cuda", index) if gpus else torch.device("cpu") for index in range(count)]
     devices = Devices(on_node, nodes or 1, launched[0] if launched else None, is_fixed)
     if settings.strategy == "single" and devices.processes > 1:

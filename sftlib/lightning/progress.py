@@ -3,13 +3,12 @@
 import sys
 import time
 from collections import deque
-from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from rich import progress
 
-from sftlib.console import is_first_rank, say, warn
+from sftlib.console import clock, is_first_rank, say, warn
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -56,10 +55,6 @@ class Progress(Callback):
 
     def on_exception(self, *_: Any) -> None:
         self.on_train_end()
-
-
-def clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
 
 
 def _summary(module: Any) -> list[str]:

@@ -50,7 +50,7 @@ class Report(Callback):
             module.data.encoder,
             module.data.prompt_format,
             folder=str(self.folder.path / layout.FINAL),
-            is_adapter=hasattr(module.model, "peft_config"),
+            is_adapter=module.network.adapter is not None,
             trust_remote_code=module.settings.trust_remote_code,
         )
         return {"README.md": model_card(describe_run(module, self.config), read_metrics(self.folder.path), usage)}

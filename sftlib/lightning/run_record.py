@@ -8,7 +8,7 @@ from sftlib.data import plan
 from sftlib.data.corpus import Corpus
 from sftlib.errors import InputError
 from sftlib.ranks import Ranks
-from sftlib.settings.fields import as_keywords, as_plain
+from sftlib.settings.fields import as_flag, as_keywords, as_plain
 
 if TYPE_CHECKING:
     from sftlib.lightning.module import CausalLMModule
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def record_of(module: "CausalLMModule") -> RunRecord:
     data, settings, strategy = module.data, module.settings, module.strategy
     adapter, step = module.network.adapter, module.trainer.global_step
-    schedule = {key.replace("_", "-"): value for key, value in asdict(module.schedule).items()}
+    schedule = asdict(module.schedule)
     return RunRecord(
         identity={
             "the tokenizer's fingerprint": fingerprint(data.encoder.tokenizer.get_vocab()),
@@ -33,8 +33,8 @@ def record_of(module: "CausalLMModule") -> RunRecord:
             **_adapter_identity(adapter),
         },
         model_config=flat_config(module.model.config),
-        tuning={"the number of steps": schedule.pop("steps"), "min_lr": schedule.pop("min-lr")}
-        | {f"--{key}": value for key, value in schedule.items()}
+        tuning={"the number of steps": schedule.pop("steps"), "min_lr": schedule.pop("min_lr")}
+        | {as_flag(name): value for name, value in schedule.items()}
         | {"--weight-decay": settings.weight_decay, "--grad-clip": settings.grad_clip}
         | {"--lora-dropout": adapter.config.lora_dropout if adapter else 0.0}
         | {"the validation data": _described(data.prepared.val)}
@@ -46,7 +46,7 @@ def record_of(module: "CausalLMModule") -> RunRecord:
             "the number of ranks": strategy.ranks.size,
             "the device": module.device.type,
         },
-        choices={f"--{name.replace('_', '-')}": value for name, value in module.choices.items()},
+        choices={as_flag(name): value for name, value in module.choices.items()},
         position={
             "lr": module.trainer.optimizers[0].param_groups[0]["lr"] if module.trainer.optimizers else None,
             "examples": fingerprint(data.plan.examples(step).tolist()),
@@ -59,7 +59,7 @@ def require_ranks_agree(module: "CausalLMModule") -> None:
     """Nodes may have the model and the data in different places, but not with different contents or settings."""
     data, places = module.data, ("model", "base_model", "init_adapter", "data", "val_data", "chat_template", "threads")
     settings = as_plain(as_keywords(module.settings, data.settings, module.strategy.settings))
-    own = {f"--{name.replace('_', '-')}": value for name, value in settings.items() if name not in places}
+    own = {as_flag(name): value for name, value in settings.items() if name not in places}
     own["the training data's fingerprint"] = data.prepared.train.fingerprint[:16]
     own["the validation data's fingerprint"] = data.prepared.val and data.prepared.val.fingerprint[:16]
     own["the model config's fingerprint"] = fingerprint(flat_config(module.source.config))

@@ -1,7 +1,6 @@
 """Strategies for one device, DDP and FSDP2. All of them save and load through `HFCheckpointIO`."""
 
 import os
-import sys
 from abc import abstractmethod
 from collections.abc import Mapping
 from datetime import timedelta
@@ -25,7 +24,7 @@ from sftlib.errors import InputError
 from sftlib.lightning.checkpoint_io import HFCheckpointIO
 from sftlib.lightning.devices import Devices, choose_devices
 from sftlib.model.placement import Placement
-from sftlib.ranks import Ranks, join_under_torchrun
+from sftlib.ranks import Ranks, join_under_torchrun, keep_to_loopback
 from sftlib.settings.execution import StrategySettings
 from sftlib.settings.fields import builds
 
@@ -157,9 +156,8 @@ class _Parallel(SFTStrategy, ParallelStrategy):
         super().set_world_ranks()  # type: ignore[misc]
 
     def setup_environment(self) -> None:
-        if self.num_nodes == 1 and sys.platform in ("linux", "darwin"):
-            # Otherwise gloo listens on whatever the host's name resolves to, which fails on an offline laptop.
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        if self.num_nodes == 1:
+            keep_to_loopback()
         Strategy.setup_environment(self)
         join_under_torchrun(self.root_device, timedelta(minutes=self.settings.timeout_minutes))
         self._connect()

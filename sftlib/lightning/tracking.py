@@ -59,9 +59,8 @@ class TrackWithWandb(Callback):
 
     def _start(self, module: Any) -> str:
         # The id is in checkpoints, which may be moved, and in a file, for a run that dies before its first.
-        checkpoint, step = self.folder.resume_from, module.global_step
-        earlier = checkpoint.resolve().parent.parent if checkpoint else self.folder.path
-        kept = _Kept.read(self.folder.path) or _Kept.read(earlier)
+        earlier, step = self.folder.resumed_run, module.global_step
+        kept = _Kept.read(self.folder.path) or _Kept.read(earlier or self.folder.path)
         run_id = os.environ.get("WANDB_RUN_ID") or (kept and kept.id) or self.run_id or secrets.token_hex(4)
         description = describe_run(module, self.config)
         run = _open(
@@ -81,8 +80,8 @@ class TrackWithWandb(Callback):
         stored = kept.stored_step if kept and kept.id == run_id else -1
         if run.resumed:
             stored = max(stored, run.summary.get(AXIS, 0) - 1)  # the server's last step may lack its validation
-        _Kept(run_id, min(stored, step) if checkpoint else -1).write(self.folder.path)
-        for row in read_metrics(earlier) if checkpoint else []:
+        _Kept(run_id, min(stored, step) if earlier else -1).write(self.folder.path)
+        for row in read_metrics(earlier) if earlier else []:
             if stored < row["step"] <= step:
                 self._logger.log_metrics(row, row["step"])
         return run_id

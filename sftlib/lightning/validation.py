@@ -7,9 +7,8 @@ from lightning.pytorch import Callback, Trainer
 
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.run_folder import RunFolder
-from sftlib.console import say, warn
+from sftlib.console import counted, say, warn
 from sftlib.data.example import Question
-from sftlib.data.intake import counted
 from sftlib.errors import InputError
 from sftlib.evaluation import answers as asking
 from sftlib.evaluation import table
@@ -66,8 +65,7 @@ class Validate(Callback):
             warn(f"--eval-every {every} has no effect without validation data; give --val-data or --val-fraction")
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        data, ranks, checkpoint = pl_module.data, pl_module.strategy.ranks, self.folder.resume_from
-        earlier = checkpoint.resolve().parent.parent if checkpoint else None
+        data, ranks, earlier = pl_module.data, pl_module.strategy.ranks, self.folder.resumed_run
         ranks.first(lambda: table.rewind_answers(self.folder.path, trainer.global_step, earlier))
         fingerprint = data.prepared.val.fingerprint if data.prepared.val else None
         if fingerprint != self._data:  # scores on other data cannot be compared with those to come

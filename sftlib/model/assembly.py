@@ -18,6 +18,7 @@ from sftlib.model.stop_rows import untrained_stop_tokens
 from sftlib.model.text_model import other_modalities
 from sftlib.ranks import Ranks
 from sftlib.settings.execution import Precision
+from sftlib.settings.fields import as_flag
 from sftlib.settings.lora import ALL_LINEAR, LoraSettings
 
 
@@ -35,7 +36,7 @@ def for_training(
     if not (settings.lora_r or source.adapter):
         for name in ("lora_alpha", "lora_dropout", "lora_targets", "load_in_4bit"):
             if getattr(settings, name):
-                raise InputError(f"--{name.replace('_', '-')} applies only to LoRA; add --lora-r 16")
+                raise InputError(f"{as_flag(name)} applies only to LoRA; add --lora-r 16")
         if getattr(source.config, "quantization_config", None):
             raise InputError(f"{source.name} is quantized, so its weights cannot train; choose an unquantized model")
         network = load_network(source, placement, precision, vocabulary=vocabulary)

@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from sftlib import cgroups
+from sftlib.errors import InputError
 from sftlib.ranks import Ranks
 
 
@@ -19,6 +20,18 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
     return device.type == "cpu" and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def count_gpus(accelerator: str, processes: int = 1) -> int:
+    """The GPUs that `--accelerator` allows. If there are any, each of the node's `processes` must get one."""
+    gpus = torch.cuda.device_count() if accelerator != "cpu" else 0
+    if accelerator == "gpu" and not gpus:
+        raise InputError("--accelerator gpu needs a CUDA GPU, and torch finds none; use --accelerator cpu")
+    if 0 < gpus < processes:
+        raise InputError(
+            f"{processes} processes on a node need {processes} GPUs, and there are {gpus}; use {gpus} or fewer"
+        )
+    return gpus
 
 
 def usable_cpus() -> list[int]:

@@ -127,7 +127,7 @@ class _Probe:
         # A recurrent layer's backward pass may leave rounding where it should leave zeros, so look at the output too.
         changed = pack.input_ids.copy()
         changed[0, len(ids) // 2 :] = (changed[0, len(ids) // 2 :] + 1) % (self.tokens.max() + 1)
-        moved = _error(self._logits(replace(pack, input_ids=changed)), self._logits(pack)).max()
+        moved = logit_errors(self._logits(replace(pack, input_ids=changed)), self._logits(pack)).max()
         return "its predictions depend on later tokens" if moved > SAME_ARITHMETIC else None
 
     def loss(self) -> str | None:
@@ -137,7 +137,7 @@ class _Probe:
         own = self.network(lambda network: network.model(**inputs).logits.flatten(0, 1)[places].float())
         own_loss = functional.cross_entropy(own, torch.as_tensor(pack.target_ids, device=own.device), reduction="sum")
         loss_error = abs(summed_loss(self.network, pack, chunk=4) / own_loss - 1)
-        error = max(float(_error(self._logits(pack), own).max()), float(loss_error))
+        error = max(float(logit_errors(self._logits(pack), own).max()), float(loss_error))
         return None if error <= SAME_LOSS[self.network.precision] else f"they differ from the model's own ({error:.2g})"
 
     def check(self, packer: Packer) -> str | None:
@@ -177,7 +177,7 @@ class _Probe:
         ours = replace(ours, target_places=ours.target_places[:-1])
         theirs = replace(ours, layout="padded", positions=None, subtree_end=None, lengths=np.array([ours.size - 1]))
         dense = pack_masks(self.network, ours, None)
-        error = _error(self._logits(ours, attention_mask=dense), self._logits(theirs)).max()
+        error = logit_errors(self._logits(ours, attention_mask=dense), self._logits(theirs)).max()
         return None if error <= SAME_ARITHMETIC else f"the model's own attention mask differs (error {error:.2g})"
 
     def _match(self, packer: Packer) -> str | None:
@@ -192,7 +192,7 @@ class _Probe:
         choices = []
         for logits, sequence in zip(packed, checked, strict=True):
             with _TopK() as top_k:
-                errors = _error(logits, self._logits(tree.alone(sequence)))
+                errors = logit_errors(logits, self._logits(tree.alone(sequence)))
             choices.append(top_k.sizes)
             # In bf16, rounding alone can send a token to another expert.
             error = errors.max() if self.network.precision == "fp32" else errors.median()
@@ -239,8 +239,8 @@ class _TopK(TorchFunctionMode):
         return result
 
 
-def _error(logits: Tensor, reference: Tensor) -> Tensor:
+def logit_errors(logits: Tensor, reference: Tensor) -> Tensor:
     """For each target, the distance between the logits, relative to how far the reference's are spread."""
     finite = reference.isfinite() & (reference > -1e30)  # some models rule tokens out with a huge negative logit
-    difference, reference = (logits - reference).where(finite, 0), reference.where(finite, 0)
+    difference, reference = (logits.float() - reference).where(finite, 0), reference.float().where(finite, 0)
     return difference.norm(dim=-1) / (reference - reference.mean(-1, keepdim=True)).norm(dim=-1).clamp(min=1e-12)

@@ -37,8 +37,12 @@ def option(
     return dataclasses.field(default=default, metadata=bounds | spelling)
 
 
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def flag_name(field: dataclasses.Field) -> str:
-    return "--" + field.name.replace("_", "-") if field.metadata["flag"] else field.name
+    return as_flag(field.name) if field.metadata["flag"] else field.name
 
 
 def alternatives(hint: Any) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sftlib.errors import InputError
-from sftlib.settings.fields import Settings, option
+from sftlib.settings.fields import Settings, as_flag, option
 
 _FILTERS = ("top_k", "top_p", "min_p")
 
@@ -24,7 +24,7 @@ class GenerationSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in _FILTERS:
-            flag, value = "--" + name.replace("_", "-"), getattr(self, name)
+            flag, value = as_flag(name), getattr(self, name)
             if value is not None and name != "top_k" and value > 1:
                 raise InputError(f"{flag} is a probability, so it must be at most 1, not {value}")
             if value is not None and self.temperature == 0:

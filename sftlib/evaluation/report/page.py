@@ -3,14 +3,13 @@
 import json
 import os
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from sftlib.checkpoint import atomic
-from sftlib.console import printable
+from sftlib.console import clock, printable
 from sftlib.evaluation.report.charts import charts, colour
 from sftlib.evaluation.report.history import SCORES, History
 
@@ -40,7 +39,7 @@ def render(runs: list[History]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"shortened": _shortened, "setting": _setting, "clock": _clock}
+    environment.filters |= {"shortened": _shortened, "setting": _setting, "clock": clock}
     columns = _answer_columns(runs)
     questions = {key: answer for column in columns for key, answer in column.answers.items()}
     settings = [run.description.in_use() for run in runs]
@@ -89,7 +88,3 @@ def _setting(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return ", ".join(value)
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,41 @@
+"""Standard output for commands whose result it is, so that it can be piped."""
+
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import TextIO
+
+from sftlib.console import is_first_rank, printable
+from sftlib.failures import explaining_machine_failures
+
+Write = Callable[[str], None]
+
+
+@contextlib.contextmanager
+def standard_output() -> Iterator[TextIO]:
+    """The one way to it. Whatever else is printed meanwhile, as by a library, goes to standard error."""
+    out = sys.stdout
+    if isinstance(out, io.TextIOWrapper):
+        out.reconfigure(errors="backslashreplace")  # data and replies may hold what the terminal's encoding lacks
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield out
+        out.flush()
+    except BrokenPipeError:
+        # The reader has seen enough. Python flushes again as it exits, so give that somewhere to go.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
+
+
+@contextlib.contextmanager
+def results_only() -> Iterator[Write]:
+    """For a command that runs a model, on any number of ranks. The first rank's text is written as it comes."""
+    with standard_output() as out, explaining_machine_failures(is_training=False):
+
+        def write(text: str) -> None:
+            if is_first_rank():
+                out.write(printable(text))
+                out.flush()
+
+        yield write
