@@ -75,6 +75,25 @@ def test_no_other_cuts_leave_the_busiest_rank_less_to_do(step, ranks):
     assert busiest(split_evenly(lengths, tree.shared_lengths(ordered), ranks)) == best
 
 
+@seeded
+@given(steps, st.sampled_from(["tree", "flat", "none"]), st.integers(1, 40), st.integers(0, 12), st.integers(1, 4))
+def test_a_share_can_be_cut_into_any_larger_number_of_packs(step, packing, budget, alone_above, more):
+    packer = Packer(packing=packing, budget=budget, alone_above=alone_above)
+    (share,) = packer.shares(sequences_of(step), 1)
+    count = len(packer.cut(share)) + more
+    packs = packer.cut(share, count)
+    assert len(packs) == count
+    assert all(pack.layout == "plain" or pack.size <= budget for pack in packs)
+    assert sum(map(recovered_from, packs), Counter()) == predictions_in(share)
+
+
+def test_more_packs_than_a_share_needs_are_even_and_not_fillers():
+    step = [sequence([passage] * 30 + [9, question, 7], 2) for passage in range(4) for question in range(2)]
+    packer = Packer(packing="tree", budget=1000)
+    assert [pack.size for pack in packer.cut(step)] == [132]
+    assert [pack.size for pack in packer.cut(step, 2)] == [66, 66]
+
+
 def test_packs_are_cut_between_passages():
     step = [sequence([passage] * 300 + [9, question, 7, 7], 2) for passage in range(4) for question in range(5)]
     packs = Packer(packing="tree", budget=700).packs(step)
