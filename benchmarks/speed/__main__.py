@@ -7,6 +7,7 @@ taken up again. Without --contenders, it tries the peers' settings once each, an
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,9 +16,11 @@ from pathlib import Path
 import figures
 import torch
 from contenders import CONTENDERS, DEFAULTS, OURS, RANKS, SEARCHED
+from results import Results
 from workloads import BATCH, TITLES, token_rows
 
 from sftlib.console import hide_import_noise
+from sftlib.errors import SftlibError
 from sftlib.model.hardware import has_bf16
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -25,72 +28,84 @@ PRECISION = "bf16" if has_bf16(torch.device(DEVICE)) else "fp32"  # as `--precis
 
 
 def run(job):
+    """The figures, or None if memory ran out."""
+    has_ranks = "strategy" in job["settings"]
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = [sys.executable, *launcher * ("strategy" in job["settings"]), Path(__file__).with_name("one_run.py")]
-    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
-    done = subprocess.run([*command, json.dumps(job)], capture_output=True, text=True, env=os.environ | quiet)
+    command = [sys.executable, *launcher * has_ranks, Path(__file__).with_name("one_run.py"), json.dumps(job)]
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
+    if not has_ranks:  # the Trainer would spread larger steps over all the GPUs that it sees
+        environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if done.returncode == -signal.SIGKILL or (done.returncode and "OutOfMemoryError" in done.stderr):
+        return None
     if done.returncode:
         raise SystemExit(f"{job['settings']} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.partition("FIGURES ")[2].splitlines()[0])
 
 
-def measure(workload, options, runs, folder):
+def measure(workload, options, results, folder):
+    setup = {name: getattr(options, name) for name in ("model", "steps", "warm_steps", "warm_rows")}
+    setup |= {"data": options.gsm8k if workload == "gsm8k" else options.squad, "precision": PRECISION}
+    results.require_setup(workload, setup | {"device": torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE})
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in token_rows(workload, options)))
-    job = {"model": options.model, "rows": str(folder / "rows.jsonl"), "lora": workload == "lora"}
-    job |= {"precision": PRECISION, "warm_steps": options.warm_steps}
-
-    def so_far():
-        return figures.medians(runs).get(workload, {})
+    job = setup | {"rows": str(folder / "rows.jsonl"), "lora": workload == "lora"}
 
     def take_turns(names, rounds):
-        for turn in range(rounds):
-            for name in (name for name in names if so_far().get(name, {"runs": 0})["runs"] <= turn):
-                runs.append(
-                    {"workload": workload, "contender": name, "figures": run(job | {"settings": CONTENDERS[name]})}
-                )
-                print(runs[-1], file=sys.stderr, flush=True)
-                options.results.write_text(json.dumps(runs, indent=1))
+        for turn in range(1, rounds + 1):
+            for name in (name for name in names if results.is_due(workload, name, turn)):
+                results.add(workload, name, found := run(job | {"settings": CONTENDERS[name]}))
+                outcome = f"{found['speed']:.2f} examples a second" if found else "killed or out of memory; left out"
+                print(f"{TITLES[workload]}, {name}, run {turn}: {outcome}", file=sys.stderr, flush=True)
 
-    names = options.contenders
-    if not names:
-        take_turns(SEARCHED[DEVICE], 1)
-        take_turns([name for name in CONTENDERS if name == f"{figures.fastest(so_far(), 'Trainer')}, compiled"], 1)
-        best = [figures.fastest(so_far(), library) for library in ("Trainer", "TRL")]
-        names = [*OURS, *best, *DEFAULTS]
-        names += RANKS if workload == "squad" and (DEVICE == "cpu" or torch.cuda.device_count() > 1) else []
-    take_turns(names, options.rounds)
+    def best(*libraries):
+        return [name for library in libraries if (name := figures.fastest(results.medians()[workload], library))]
+
+    if options.contenders:
+        return take_turns(options.contenders, options.rounds)
+    take_turns(SEARCHED[DEVICE], 1)
+    take_turns([f"{name}, compiled" for name in best("Trainer", "TRL") if f"{name}, compiled" in CONTENDERS], 1)
+    ranks = RANKS if workload == "squad" and (DEVICE == "cpu" or torch.cuda.device_count() > 1) else []
+    take_turns([*OURS, *best("Trainer", "TRL"), *DEFAULTS, *ranks], options.rounds)
+    # A setting that led after one run may fall behind another, which must then be timed as often.
+    while due := [name for name in best("Trainer", "TRL") if results.is_due(workload, name, options.rounds)]:
+        take_turns(due, options.rounds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--squad", default="rajpurkar/squad")
-    parser.add_argument("--gsm8k", default="openai/gsm8k:main")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--squad", default="rajpurkar/squad", help="a file or a hub id")
+    parser.add_argument("--gsm8k", default="openai/gsm8k:main", help="a file or a hub id")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a folder or a hub id")
     parser.add_argument("--workloads", nargs="*", choices=TITLES, default=list(TITLES))
     parser.add_argument(
-        "--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help="default: search for the peers' best"
+        "--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help="names from contenders.py; default: search"
     )
     parser.add_argument("--steps", type=int, default=2 if DEVICE == "cpu" else 24, help="that are timed")
     parser.add_argument("--warm-steps", type=int, default=2 if DEVICE == "cpu" else 6, help="that come before them")
     parser.add_argument("--warm-rows", type=int, default=BATCH, help="of a warm-up step that are not cut to 2 tokens")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each contender")
     parser.add_argument("--results", type=Path, default=Path("runs/speed.json"))
     parser.add_argument("--chart", type=Path, default=Path("runs/speed.svg"))
     parser.add_argument("--no-tables", action="store_true", help="only add runs")
     options = parser.parse_args()
     hide_import_noise()
-    options.results.parent.mkdir(parents=True, exist_ok=True)
-    runs = json.loads(options.results.read_text()) if options.results.exists() else []
+    results = Results(options.results)
+    results.peak = max(results.peak, figures.matrix_product_peak(DEVICE, PRECISION))
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
-            measure(workload, options, runs, Path(folder))
+            measure(workload, options, results, Path(folder))
     if not options.no_tables:
-        peak, parameters = figures.matrix_product_peak(DEVICE, PRECISION), figures.block_parameters(options.model)
-        print(f"The matrix-product peak is {peak / 1e9:,.0f} GFLOP/s in {PRECISION}.")
-        for workload, contenders in figures.medians(runs).items():
-            print("\n" + figures.table(workload, contenders, peak, parameters))
-        figures.chart(figures.medians(runs), options.chart)
+        print(f"The matrix-product peak is {results.peak / 1e9:,.0f} GFLOP/s in {PRECISION}.")
+        for workload, contenders in results.medians().items():
+            parameters = figures.block_parameters(results.setups[workload]["model"])
+            print("\n" + figures.table(workload, contenders, results.peak, parameters))
+        options.chart.parent.mkdir(parents=True, exist_ok=True)
+        figures.chart(results.medians(), options.chart)
+        print(f"\nThe runs are in {options.results}, and the chart is {options.chart}.")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except SftlibError as error:
+        raise SystemExit(f"error: {error}") from None

@@ -1,8 +1,6 @@
 """From the runs' figures to tables and a chart."""
 
-import statistics
 import time
-from collections import defaultdict
 
 import torch
 from workloads import TITLES
@@ -26,20 +24,6 @@ def block_parameters(model):
     with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
     return empty.base_model.num_parameters(exclude_embeddings=True)
-
-
-def medians(runs):
-    """{workload: {contender: figures}}"""
-    grouped = defaultdict(lambda: defaultdict(list))
-    for run in runs:
-        grouped[run["workload"]][run["contender"]].append(run["figures"])
-    return {
-        workload: {
-            name: {key: statistics.median(run[key] for run in found) for key in found[0]} | {"runs": len(found)}
-            for name, found in contenders.items()
-        }
-        for workload, contenders in grouped.items()
-    }
 
 
 def fastest(contenders, *libraries):

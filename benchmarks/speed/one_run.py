@@ -79,8 +79,9 @@ def peer_steps(job, rows, ends, library, attention=None, batch=8, by_length=Fals
     dtype = torch.bfloat16 if job["lora"] and is_bf16 else torch.float32  # of a frozen base, as in sftlib
     model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype, attn_implementation=attention)
     model.get_input_embeddings().register_forward_pre_hook(count)
-    for block in model.model.layers if compile else ():  # `torch_compile=True` would compile each layer anew
-        block.compile(dynamic=True)
+    for block in model.modules():  # `torch_compile=True` would compile each layer anew
+        if compile and isinstance(block, transformers.GradientCheckpointingLayer):
+            block.compile(dynamic=True)
     if job["lora"]:
         lora = peft.LoraConfig(task_type="CAUSAL_LM", r=LORA_R, lora_alpha=2 * LORA_R, target_modules="all-linear")
         model = peft.get_peft_model(model, lora)
