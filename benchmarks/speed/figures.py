@@ -33,7 +33,7 @@ def fastest(contenders, *libraries):
 
 def table(workload, contenders, peak, parameters):
     """The share of the peak counts the blocks' products for each token run: 6 a weight, or 4 if it is frozen."""
-    peer = contenders.get(fastest(contenders, "Trainer", "TRL"), {"speed": float("nan")})
+    peer = contenders.get(fastest(contenders, "Trainer", "TRL"))
     lines = [
         f"| {TITLES[workload]} | Runs | Examples a second | Against the fastest peer | Peak memory | Share of peak "
         "| To the end of step 1 | Outside the model and optimizer |",
@@ -42,8 +42,9 @@ def table(workload, contenders, peak, parameters):
     for name, row in sorted(contenders.items(), key=lambda item: -item[1]["speed"]):
         share = row["tokens_per_second"] * (4 if workload == "lora" else 6) * parameters / peak
         outside = f"{row['outside']:.1%}" if "outside" in row else ""
+        ratio = f"{row['speed'] / peer['speed']:.1f}x" if peer else ""
         lines.append(
-            f"| {name} | {row['runs']} | {row['speed']:.2f} | {row['speed'] / peer['speed']:.2f}x | "
+            f"| {name} | {row['runs']} | {row['speed']:.2f} | {ratio} | "
             f"{row['memory'] / 1e9:.2f} GB | {share:.0%} | {row['start']:.0f} s | {outside} |"
         )
     return "\n".join(lines)

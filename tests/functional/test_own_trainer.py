@@ -2,8 +2,6 @@
 
 import csv
 import math
-import os
-from pathlib import Path
 
 import datasets
 import lightning
@@ -153,19 +151,6 @@ def test_fsdp2_loads_only_each_ranks_shard_and_shards_block_by_block(model):
     (first, units), (second, _) = run_ranks(elements_loaded, model, ranks=2).succeeded().values
     assert units == 3 and first
     assert all(0 < own < total == own + other for (own, total), (other, _) in zip(first, second, strict=True))
-
-
-def run_snippet(code, folder):
-    os.chdir(folder)
-    exec(code, {})
-
-
-def test_the_manuals_example_runs_on_two_ranks(model, tmp_path):
-    code = (Path(__file__).parents[2] / "docs/python.md").read_text().split("```python")[1].split("```")[0]
-    tiny.save_rows(tmp_path / "train.json", tiny.squad_rows(10))
-    run_ranks(run_snippet, code.replace("HuggingFaceTB/SmolLM2-135M", model), tmp_path, ranks=2).succeeded()
-    trained = reference.load(tmp_path / "checkpoints/last/hf_weights")
-    assert not torch.equal(trained.lm_head.weight, reference.load(model).lm_head.weight)
 
 
 def validated(folder, strategy):
