@@ -25,6 +25,7 @@ AXIS = "trainer/global_step"  # WandbLogger's name for the step it is given; W&B
 # Unless W&B's variables say otherwise. It would wait 90 seconds for a run to start, and for ever for its last upload.
 DEFAULTS = {"init_timeout": 30, "finish_timeout": 120, "finish_timeout_raises": True, "quiet": True}
 TABLE_SECONDS = 30
+TEARDOWN_SECONDS = 15
 
 
 class TrackWithWandb(Callback):
@@ -189,7 +190,10 @@ def _open_online(arguments: dict[str, Any]) -> Any:
         warn("W&B has no login, so the run is logged offline; run `wandb login`, or set WANDB_API_KEY")
     except Exception as error:  # the client's errors have no common base
         warn(f"W&B cannot be used online ({_reason(error)}), so the run is logged offline")
-        wandb.teardown()  # a start that timed out still holds the run's id
+        # A start that timed out still holds the run's id. A service that is stuck in a request would never end.
+        teardown = threading.Thread(target=wandb.teardown, daemon=True)
+        teardown.start()
+        teardown.join(TEARDOWN_SECONDS)
     return None
 
 

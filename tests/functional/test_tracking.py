@@ -169,6 +169,24 @@ def test_without_a_usable_server_the_run_is_logged_offline(trouble, flags, refus
     assert_no_secret(tmp_path, outcome.out, outcome.err)
 
 
+def stall_the_first_service():
+    from wandb.sdk.lib.service.service_process import ServiceProcess
+
+    from sftlib.lightning import tracking
+
+    tracking.TEARDOWN_SECONDS = 2
+    ServiceProcess.join = lambda _: threading.Event().wait()
+
+
+def test_a_service_that_never_ends_does_not_hold_up_the_offline_run(flags, refusing_server, tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setenv("WANDB_API_KEY", KEY[::-1])
+    monkeypatch.setenv("WANDB_BASE_URL", refusing_server[0])
+    outcome = sftlib(*flags, "--wandb-project", "tuning", before=stall_the_first_service).succeeded()
+    assert "so the run is logged offline" in outcome.err
+    assert points(*wandb_files.logs(tmp_path / "run"), "loss") == own_points(tmp_path / "run", "loss")
+
+
 def break_the_client():
     import wandb
 
