@@ -68,8 +68,9 @@ def _summary(module: Any) -> list[str]:
     origin = "" if module.settings.lr is not None else " (the default for this model)"
     return [
         f"Model: {module.source.name}, {parameters:,} parameters{trained}",
-        f"Steps: {schedule.steps:,} of {module.data.settings.global_batch_size} examples; {module.settings.optimizer} "
-        f"at {schedule.lr:g}{origin}, {schedule.lr_schedule} after {schedule.warmup_steps} of warm-up",
+        f"Steps: {schedule.steps:,}, at {module.data.settings.global_batch_size} examples a step; "
+        f"{module.settings.optimizer} at {schedule.lr:g}{origin}, "
+        f"{schedule.lr_schedule} after {schedule.warmup_steps} of warm-up",
         f"Compute: {strategy.name} on {strategy.world_size} {module.device.type} rank(s), "
         f"{choices['threads']} thread(s) each, {choices['precision']}",
     ]

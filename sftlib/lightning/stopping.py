@@ -3,10 +3,12 @@
 import os
 import signal
 import threading
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from sftlib.console import is_first_rank
 from sftlib.ranks import Ranks
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -33,6 +35,10 @@ class StopOnSignal(Callback):
         return self.agreed
 
     def _receive(self, number: int, _frame: Any) -> None:
+        if not self._received and is_first_rank():
+            again = " Press Ctrl-C again to quit without saving." if number == signal.SIGINT else ""
+            with suppress(OSError):  # Ctrl-C also ends the reader of a pipe
+                os.write(2, f"Stopping when this step is done.{again}\n".encode())  # `print` is not re-entrant
         self._received = self._received or number
         if number == signal.SIGINT:
             signal.signal(number, _end_at_once)

@@ -61,8 +61,14 @@ class Validate(Callback):
         """Before the weights are loaded, so that a metric which the data cannot give is refused at once."""
         pl_module.data.prepare_for(pl_module.source)
         self.choose_questions(pl_module.data)
-        if (every := self.settings.eval_every) and not pl_module.data.prepared.val:
-            warn(f"--eval-every {every} has no effect without validation data; give --val-data or --val-fraction")
+        given = {
+            "--eval-every": self.settings.eval_every,
+            "--max-new-tokens": self.settings.max_new_tokens,
+            "--max-val": pl_module.data.settings.max_val,
+        }
+        idle = [f"{flag} {value}" for flag, value in given.items() if value]
+        if idle and not pl_module.data.prepared.val:
+            warn(f"there is no validation data for {' and '.join(idle)}; give --val-data or --val-fraction")
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         data, ranks, earlier = pl_module.data, pl_module.strategy.ranks, self.folder.resumed_run

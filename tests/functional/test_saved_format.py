@@ -159,8 +159,8 @@ def test_data_is_asked_for_where_the_runs_own_cannot_be_had(run, command, tmp_pa
 
 def test_a_run_without_validation_data_says_so(run, command, tmp_path):
     flags = ("--model", run.parent / "model", "--data", tiny.save_rows(tmp_path / "a.jsonl", [{"messages": CHAT}]))
-    said = sftlib("train", *flags, *FAST, "--eval-every", 2, "--ckpt-folder", tmp_path / "run").succeeded()
-    assert "--eval-every 2 has no effect without validation data" in said.err
+    said = sftlib("train", *flags, *FAST, "--eval-every", 2, "--max-val", 3, "--ckpt-folder", tmp_path / "run")
+    assert "no validation data for --eval-every 2 and --max-val 3" in said.succeeded().err
     assert "had no validation data; give --data" in command("evaluate", tmp_path / "run", status=2).err
 
 

@@ -53,6 +53,7 @@ def test_a_signal_to_any_rank_saves_that_step_and_ends_all(unbroken, tmp_path, n
     flags, expected = [*unbroken[0], "--ckpt-folder", tmp_path, "--auto-resume"], unbroken[1]
     outcome = sftlib("train", *flags, ranks=2, before=partial(signal_in_step, 2, number, ranks))
     assert outcome.statuses == [128 + number] * 2 and f"Stopped by {number.name} at step 2" in outcome.out
+    assert outcome.err.count("Stopping when this step is done") == (0 in ranks)
     assert runs.saved_steps(tmp_path) == [2] and not (tmp_path / "final").exists()
     sftlib("train", *flags, ranks=2).succeeded()
     runs.assert_identical(tmp_path / "final", expected / "final")
