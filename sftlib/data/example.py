@@ -8,6 +8,14 @@ from numpy.typing import NDArray
 
 Kind = Literal["squad", "pairs", "chat", "text", "tokens"]
 
+FIELDS_OF = {
+    "squad": ("passage", "prompt", "response", "system", "references", "answer_start"),
+    "pairs": ("prompt", "response", "system"),
+    "chat": ("messages", "tools"),
+    "text": ("response",),
+    "tokens": ("sequences",),
+}
+
 NO_ANSWER = "unanswerable"  # the target of a SQuAD v2.0 question that has no answer
 
 
@@ -26,11 +34,11 @@ class TokenSequence(NamedTuple):
 class Example:
     """One row of data. `kind` says which fields are set.
 
-    squad   `passage`, `prompt` (the question), `response`, `references`, and `answer_start` where the row has one
+    squad   `passage`, `prompt` (the question), `response`, and where the row has them `references` and `answer_start`
     pairs   `prompt`, `response`, and `system` where the row has one
     chat    `messages` and `tools`
     text    `response`
-    tokens  `sequences`
+    tokens  `sequences`, which a format of your own gives as `{"input_ids", "loss_mask"}`
 
     A message is `{"role", "content"}` with role system, developer, user, assistant or tool, and text content. An
     assistant's may add `reasoning_content`, `weight` (0 for no loss) and `tool_calls`, each
@@ -48,7 +56,7 @@ class Example:
     answer_start: int | None = None  # in characters of `passage`, as the row gives it; may be wrong
     messages: tuple[dict[str, Any], ...] = ()
     tools: tuple[dict[str, Any], ...] = ()
-    sequences: tuple[TokenSequence, ...] = ()
+    sequences: tuple[Any, ...] = ()  # each a TokenSequence, once it is read
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -245,6 +245,36 @@ def test_a_function_is_a_format():
         adapt({"stem": "q"}, format=dict)
 
 
+def returning(**fields):
+    return adapt({"a": 1}, format=lambda row: Example(**fields))
+
+
+def test_a_functions_example_is_read_as_the_same_row_of_a_file_is():
+    turns = [{"role": "human", "content": "q"}, REPLY | {"tool_calls": [CALL]}]
+    assert returning(kind="chat", messages=tuple(turns), tools=(TOOL,)) == adapt({"messages": turns, "tools": [TOOL]})
+    assert returning(kind="squad", passage="c a", prompt="q", response="a").references == ("a",)
+    assert returning(kind="squad", passage="c", prompt="q", response=NO_ANSWER).references == ()
+    (sequence,) = returning(kind="tokens", sequences=({"input_ids": [5, 6], "loss_mask": [0, 1]},)).sequences
+    assert (sequence.input_ids.tolist(), sequence.loss_mask.tolist()) == ([5, 6], [False, True])
+
+
+@pytest.mark.parametrize(
+    ("fields", "error", "fault"),
+    [
+        ({"kind": "pairs", "passage": "c", "prompt": "q", "response": "a"}, InputError, "sets passage"),
+        ({"kind": "text", "prompt": "q", "response": "a"}, InputError, "sets prompt"),
+        ({"kind": "chat", "system": "s", "messages": (USER, REPLY)}, InputError, "sets system"),
+        ({"kind": "chat", "messages": (USER | {"role": "usr"}, REPLY)}, BadRow, r"messages\.0\.role is 'usr'"),
+        ({"kind": "pairs", "response": "a"}, BadRow, "the prompt is empty"),
+        ({"kind": "pairs", "prompt": "q", "response": 7}, BadRow, "the response is 7, not text"),
+        ({"kind": "tokens", "sequences": ([1, 2, 3],)}, BadRow, r"sequences\.0"),
+    ],
+)
+def test_nothing_in_a_functions_example_is_lost_or_taken_on_trust(fields, error, fault):
+    with pytest.raises(error, match=fault):
+        returning(**fields)
+
+
 KEYS = st.sampled_from("role from content value text type name function arguments tool_calls weight input_ids".split())  # noqa: SIM905
 LEAVES = st.sampled_from([None, True, 0, -1, 2**70, 0.5, float("inf"), "", "a", "[", "{}", "assistant", "tool", "text"])
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner), max_leaves=8)

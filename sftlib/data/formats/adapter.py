@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, get_args
 
-from sftlib.data.example import BadRow, Example, Kind
+from sftlib.data.example import BadRow, Example
 from sftlib.data.formats import chat
+from sftlib.data.formats.custom import custom
 from sftlib.data.formats.detection import column_names, detect
-from sftlib.data.formats.fields import Fields, as_text, has_field, is_blank, shown
+from sftlib.data.formats.fields import Fields, has_field, is_blank, shown
 from sftlib.data.formats.layouts import Layout
 from sftlib.data.readers.names import plain_name
 from sftlib.data.readers.row import Row
@@ -36,7 +36,7 @@ def choose_format(first_rows: list[Row], settings: DataSettings, source_name: st
             if getattr(settings, flag) is not None:
                 raise InputError(f"{flag} does not apply where format is a function; remove one of them")
         name = getattr(settings.format, "__name__", type(settings.format).__name__)
-        return Adapter(f"custom ({name})", partial(_custom, settings.format, name))
+        return Adapter(f"custom ({name})", partial(custom, settings.format, name))
     rows = [row.fields for row in first_rows if row.problem is None]
     if not first_rows:
         raise InputError(f"{source_name} has no rows; check the file, and the split if you gave one")
@@ -71,22 +71,3 @@ def _unused_in_turns(column: str, rows: list[Fields]) -> list[str]:
         if key != "name" or chat.ROLES.get(str(turn.get("role"))) != "tool"
     )
     return list(dict.fromkeys(unused))
-
-
-def _custom(function: Callable[[Fields], Any], name: str, fields: Fields) -> Example:
-    try:
-        example = function(fields)
-    except KeyError as error:
-        raise BadRow(f"the field {error.args[0] if error.args else ''}, which {name} reads, is missing") from error
-    if not isinstance(example, Example) or example.kind not in get_args(Kind):
-        raise InputError(
-            f"the format {name} returned {str(example)[:80]}; it must return an Example whose kind is one of "
-            f"{', '.join(get_args(Kind))}, or raise BadRow"
-        )
-    for part in ("passage", "prompt", "response"):
-        if not isinstance(value := getattr(example, part), str):
-            raise BadRow(f"the {part} that {name} returned is {str(value)[:40]}, not text")
-        as_text(value, part)
-    if example.kind in ("squad", "pairs", "text") and is_blank(example.response):
-        raise BadRow(f"the response that {name} returned is empty")
-    return example
