@@ -41,16 +41,19 @@ def run(arguments: argparse.Namespace) -> None:
     from sftlib.checkpoint.export import Conversion, export
     from sftlib.checkpoint.locate import exportable, find_model
     from sftlib.checkpoint.verify import load_plain
+    from sftlib.evaluation.export_card import export_extras
 
     source, settings = exportable(arguments.source), settings_from(arguments, ModelSettings)
     dtype = getattr(torch, DTYPES.get(arguments.dtype, arguments.dtype)) if arguments.dtype else None
     check = partial(load_plain, trust_remote_code=settings.trust_remote_code)
+    card = partial(export_extras, source, output=arguments.output, trust_remote_code=settings.trust_remote_code)
     weights = layout.weights_of(source) if layout.is_checkpoint(source) else source
     if is_adapter(weights):
         from sftlib.checkpoint.merge import merged
 
         with merged(find_model(replace(settings, model=str(weights))), output) as (folder, conversion):
-            export(folder, output, conversion.to(dtype), check)
+            export(folder, output, conversion.to(dtype), check, extras=card(folder))
     else:
-        export(source, output, Conversion.of(source).to(dtype), check)
-    say(f"Exported {source} to {arguments.output}, and checked it by loading it.")
+        export(source, output, Conversion.of(source).to(dtype), check, extras=card(weights))
+    merged_in = ", merged into its base," if is_adapter(weights) else ""
+    say(f"Exported {source}{merged_in} to {arguments.output}, and checked it by loading it.")

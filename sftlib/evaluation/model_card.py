@@ -113,7 +113,7 @@ class Usage:
 def model_card(run: Description, rows: list[dict[str, Any]], usage: Usage) -> str:
     """`rows` are the run's metrics."""
     base, in_use = run.settings["model"], run.in_use()
-    shown = re.compile(_SETTINGS + ("|lora_.*" if usage.is_adapter else ""))
+    shown = re.compile(_SETTINGS + ("|lora_.*" if usage.is_adapter or in_use.get("lora_r") else ""))
     settings = {name: value for name, value in in_use.items() if shown.fullmatch(name) and value not in (None, [])}
     origin = f"[{base}](https://huggingface.co/{base})" if _is_hub_id(base) else f"the local model {_code(base)}"
     made = "A LoRA adapter for" if usage.is_adapter else "A fine-tune of"

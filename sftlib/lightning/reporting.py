@@ -7,6 +7,7 @@ from lightning.pytorch import Callback, Trainer
 
 from sftlib import __version__
 from sftlib.checkpoint import atomic, layout
+from sftlib.checkpoint.manifest import MODEL_CARD
 from sftlib.checkpoint.metrics import read_metrics
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.console import warn
@@ -53,7 +54,7 @@ class Report(Callback):
             is_adapter=module.network.adapter is not None,
             trust_remote_code=module.settings.trust_remote_code,
         )
-        return {"README.md": model_card(describe_run(module, self.config), read_metrics(self.folder.path), usage)}
+        return {MODEL_CARD: model_card(describe_run(module, self.config), read_metrics(self.folder.path), usage)}
 
 
 def describe_run(module: Any, config: dict[str, Any]) -> Description:

@@ -54,6 +54,17 @@ def test_the_snippet_of_a_finished_run_gives_the_answer_that_it_was_trained_on(s
     assert "F1" not in card and "model-written" not in card
 
 
+def test_a_merged_checkpoint_gets_a_card_of_its_own_step_that_needs_no_peft(tmp_path):
+    run, flags = tmp_path / "run", runs.tiny_run(tmp_path, "llama")
+    flags += ["--lora-r", 4, "--max-steps", 2, "--eval-every", 1, "--save-every", 1, "--max-new-tokens", 0]
+    sftlib("train", *flags, "--keep-last", "all", "--ckpt-folder", run).succeeded()
+    said = sftlib("export", runs.checkpoint(run, 1), "--output", tmp_path / "merged").succeeded()
+    card, losses = (tmp_path / "merged/README.md").read_text(), runs.metrics(run, "val_loss")
+    assert "merged into its base" in said.out and "peft" not in card
+    assert f"| 1 | {losses[1]['val_loss']:.4f} |" in card and "steps: 1 of 2" in card and "lora_r: 4" in card
+    assert run_snippet(card)["model"].name_or_path == str(tmp_path / "merged")
+
+
 @pytest.mark.parametrize("kind", ["squad", "pairs", "text"])
 def test_the_snippet_keeps_the_start_token_and_not_the_end_token_that_a_tokenizer_adds(kind, tmp_path):
     tokenizer = tiny.tokenizer()
