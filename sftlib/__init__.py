@@ -34,10 +34,11 @@ _HOMES = {
     "InputError": "errors",
     "SftlibError": "errors",
 }
-__all__ = list(_HOMES)
 
+if not TYPE_CHECKING:  # which knows the names from the imports above, and so catches a misspelt one
+    __all__ = list(_HOMES)
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'sftlib' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"sftlib.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'sftlib' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"sftlib.{_HOMES[name]}"), name)

@@ -138,6 +138,8 @@ class CausalLMModule(LightningModule):
         if self.settings.show_layout:
             say(describe_layout(self.network, self.strategy.ranks))
         _ = self.packer
+        for logger in self.loggers:
+            logger.log_hyperparams(as_plain(as_keywords(self.settings, self.data.settings, self.strategy.settings)))
         if self.schedule.warmup_steps > self.data.steps:
             warn(f"--warmup-steps {self.schedule.warmup_steps} outlasts the run's {self.data.steps} steps")
         self.train()  # `from_pretrained` leaves a model in eval mode, and so would Lightning

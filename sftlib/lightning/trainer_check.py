@@ -4,6 +4,7 @@ from typing import Any
 from weakref import WeakSet
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging, WeightAveraging
 
 from sftlib.console import warn
 from sftlib.errors import InputError
@@ -19,6 +20,7 @@ _adopted: WeakSet[Trainer] = WeakSet()
 def adopt_trainer(trainer: Trainer) -> None:
     """Check the Trainer, and limit it to one epoch, as the DataModule's one epoch is the whole run."""
     _check(trainer)
+    _check_callbacks(trainer)
     trainer.fit_loop.max_epochs = 1
     _adopted.add(trainer)
 
@@ -56,3 +58,17 @@ def _check(trainer: Trainer) -> None:
             f"Trainer(max_steps={trainer.max_steps}) only stops the run early; "
             "its length and its schedule come from SFTDataModule(epochs=..., max_steps=...)"
         )
+
+
+def _check_callbacks(trainer: Trainer) -> None:
+    checks_once = trainer.val_check_interval == 1 and isinstance(trainer.val_check_interval, float)
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
+            raise InputError(
+                f"{type(callback).__name__} keeps a copy of the model that sftlib would not save; leave it out"
+            )
+        if isinstance(callback, EarlyStopping) and checks_once:
+            warn(
+                "EarlyStopping cannot act before the end, as one Lightning epoch is the whole run; "
+                "validate during it with Trainer(val_check_interval=...), in steps"
+            )

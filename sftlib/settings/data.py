@@ -2,22 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from sftlib.settings.fields import Settings, option
 
 DEFAULT_MAX_LENGTH = 2048
 
+# A caller gives one source or several: a name, a `datasets.Dataset`, a `DatasetDict` or a list of dicts.
+if TYPE_CHECKING:
+    Sources = Any
+else:
+    Sources = tuple[Any, ...]
+
 
 @dataclass(frozen=True)
 class DataSettings(Settings):
-    # From Python, a source may also be a `datasets.Dataset`, a `DatasetDict` or a list of dicts.
-    data: tuple[Any, ...] = option(
+    data: Sources = option(
         (), "file, folder, glob or hub id to train on; may be repeated (default: the bundled sample)", metavar="SOURCE"
     )
     _: KW_ONLY
     split: str = option("train", "split to train on, with an optional slice such as train[:10]")
-    val_data: tuple[Any, ...] = option((), "data to validate on; may be repeated", metavar="SOURCE")
+    val_data: Sources = option((), "data to validate on; may be repeated", metavar="SOURCE")
     val_split: str | None = option(None, "split to validate on, with an optional slice", metavar="SPLIT")
     val_fraction: float | None = option(None, "share of the groups to hold out for validation", above=0, below=1)
     max_train: int = option(0, "train on at most this many examples, taken in whole groups; 0 is all", at_least=0)

@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from sftlib.errors import InputError
 from sftlib.settings.fields import Settings, option
 
 
@@ -18,3 +19,11 @@ class ModelSettings(Settings):
     attn_implementation: str | None = option(
         None, "attention back end, such as sdpa or eager (default: the model's own)", metavar="NAME"
     )
+
+    def __post_init__(self) -> None:
+        if hasattr(self.model, "save_pretrained"):
+            raise InputError(
+                f"sftlib loads the model itself, and was given a {type(self.model).__name__}; "
+                "call save_pretrained on it and on its tokenizer, and give that folder"
+            )
+        super().__post_init__()

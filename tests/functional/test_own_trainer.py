@@ -7,7 +7,8 @@ import datasets
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
+import yaml
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 
 import sftlib
@@ -80,6 +81,8 @@ def test_stock_callbacks_and_loggers_work_and_training_is_in_train_mode(model, t
     with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
         validations = [(int(row["step"]), float(row["val_loss"])) for row in csv.DictReader(file) if row["val_loss"]]
     assert [step for step, _ in validations] == [0, 2, 4, 6]
+    settings = yaml.safe_load((tmp_path / "lightning_logs/version_0/hparams.yaml").read_text())
+    assert (settings["lr"], settings["global_batch_size"]) == (1e-2, 4)
     best = reference.load(f"{keeper.best_model_path}/hf_weights")
     assert reference.plain_loss(best, STEP[:3]).item() == pytest.approx(min(v for _, v in validations[1:]), rel=1e-5)
     assert len(list((tmp_path / "kept").iterdir())) == 2
@@ -129,6 +132,18 @@ def test_a_stock_strategy_and_a_misspelt_keyword_are_refused(model):
         trainer.fit(sftlib.CausalLMModule(model), datamodule=sftlib.SFTDataModule(ROWS))
     with pytest.raises(sftlib.InputError, match="no setting weight_dekay; did you mean weight_decay"):
         sftlib.CausalLMModule(model, weight_dekay=0.1)
+    with pytest.raises(sftlib.InputError, match="given a GPT2LMHeadModel; call save_pretrained"):
+        sftlib.CausalLMModule(reference.load(model))
+
+
+def test_stock_callbacks_that_could_not_act_are_named(model, capsys):
+    with pytest.raises(sftlib.InputError, match="WeightAveraging keeps a copy"):
+        fit(model, ROWS, callbacks=[WeightAveraging()])
+    for interval, warns in ((None, True), (1, False)):
+        fit(
+            model, ROWS, data={"val_data": ROWS[:3]}, callbacks=[EarlyStopping("val_loss")], val_check_interval=interval
+        )
+        assert ("EarlyStopping cannot act" in capsys.readouterr().err) == warns
 
 
 def elements_loaded(model):
