@@ -40,8 +40,8 @@ def find_field(path: str) -> tuple[str, str]:
         return found
     if found := bare.get(name.rpartition(".")[2]):
         raise InputError(f"the config has no field {path}; did you mean {'.'.join(found)}?")
-    hint = did_you_mean(name, places if "." in name else bare)
-    raise InputError(f"the config has no field {path}; {hint if hint.endswith('?') else '--dry-run lists them all'}")
+    hint = did_you_mean(name, places if "." in name else bare, "--dry-run lists them all")
+    raise InputError(f"the config has no field {path}; {hint}")
 
 
 def build(config: fdl.Config[Run], *, with_extras: bool = True) -> Run:

@@ -20,8 +20,10 @@ class InputError(SftlibError, ValueError):
     exit_status = 2
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+def did_you_mean(name: str, known: Iterable[str], otherwise: str | None = None) -> str:
+    """The end of a message about an unknown name: the nearest known one, or `otherwise`, by default all of them."""
     known = list(known)
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
-    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+    if close:
+        return f"did you mean {close[0]}?"
+    return f"choose from {', '.join(known)}" if otherwise is None else otherwise

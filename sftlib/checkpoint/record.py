@@ -26,7 +26,8 @@ class RunRecord:
     def require_same_run(self, saved: "RunRecord", checkpoint: str, step: int, steps: int) -> None:
         changes = _changes(saved.identity, self.identity)
         changes += [f"the model's {change}" for change in _changes(saved.model_config, self.model_config)[:3]]
-        if changes:
+        if changes:  # a model may move, but where anything else differs, another name is the likely cause
+            changes[:0] = _changes(saved.tuning, {"--model": self.tuning["--model"]})
             raise InputError(
                 f"cannot resume from {checkpoint}, as that would change the steps or the model: {'; '.join(changes)}. "
                 f"Restore the old values, or start a new run from its weights with --model {checkpoint}"
@@ -59,4 +60,9 @@ def fingerprint(value: Any) -> str:
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """A key that only one side has comes from another version of a library, or of sftlib."""
-    return [f"{key} was {old[key]} and is now {new[key]}" for key in old if key in new and old[key] != new[key]]
+    changed = (key for key in old if key in new and old[key] != new[key])
+    return [f"{key} was {_shown(old[key])} and is now {_shown(new[key])}" for key in changed]
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else str(value)

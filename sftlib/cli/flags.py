@@ -29,8 +29,9 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = self.parse_known_args([word for argument in arguments for word in self._respell(argument)])
         if unknown:
             name = unknown[0].partition("=")[0]
-            hint = did_you_mean(name, self._option_string_actions)
-            self.error(f"unknown argument {name}" + (f"; {hint}" if hint.endswith("?") else ""))
+            stray = "" if name.startswith("-") else "put a value after its flag, in quotes if it has a space"
+            hint = did_you_mean(name, self._option_string_actions, stray)
+            self.error(f"unknown argument {name}" + (f"; {hint}" if hint else ""))
         return parsed
 
     def _respell(self, argument: str) -> list[str]:

@@ -115,8 +115,7 @@ def _find(name: str, offline: bool, notes: list[str]) -> Part | dict[str, Part]:
 
 def _missing(name: str, path: Path) -> InputError:
     beside = sorted(other.name for other in path.parent.glob("*") if folders.is_data_name(other.name))
-    hint = did_you_mean(path.name, beside) if beside else ""
-    return InputError(f"{name} does not exist; {hint if hint.endswith('?') else 'check the path'}")
+    return InputError(f"{name} does not exist; {did_you_mean(path.name, beside, 'check the path')}")
 
 
 def _file_splits(name: str, files: list[Path], root: Path, notes: list[str]) -> Part | dict[str, Part]:

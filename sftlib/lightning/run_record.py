@@ -33,7 +33,11 @@ def record_of(module: "CausalLMModule") -> RunRecord:
             **_adapter_identity(adapter),
         },
         model_config=flat_config(module.model.config),
-        tuning={"the number of steps": schedule.pop("steps"), "min_lr": schedule.pop("min_lr")}
+        tuning={
+            "--model": as_plain(settings.model),
+            "the number of steps": schedule.pop("steps"),
+            "min_lr": schedule.pop("min_lr"),
+        }
         | {as_flag(name): value for name, value in schedule.items()}
         | {"--weight-decay": settings.weight_decay, "--grad-clip": settings.grad_clip}
         | {"--lora-dropout": adapter.config.lora_dropout if adapter else 0.0}

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
@@ -77,7 +79,8 @@ def open_model(settings: ModelSettings) -> ModelSource:
     if path.exists() and not (path / "config.json").is_file():
         raise InputError(f"--model {path} has no config.json; give the folder of a Hugging Face model")
     if not path.exists() and (settings.model.startswith((".", "/", "~")) or settings.model.count("/") > 1):
-        raise InputError(f"--model {settings.model}: there is no such folder; check the path, or give a hub id")
+        fix = _fix(settings.model, "check the path, or give a hub id")
+        raise InputError(f"--model {settings.model}: there is no such folder; {fix}")
     with explaining_failures(settings):
         config = AutoConfig.from_pretrained(settings.model, **hub_options(settings))
     _require_causal(settings.model, config)
@@ -130,13 +133,22 @@ def _explain(error: BaseException, settings: ModelSettings) -> str:
     if caused_by(hub_errors.RevisionNotFoundError):
         return f"it has no revision {settings.revision}; give a branch, a tag or a commit with --revision"
     if caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) or statuses & {401, 403, 404}:
-        return (
-            "there is no such folder, and the hub does not serve it; "
-            "check the spelling, or run `hf auth login` if it is private or gated"
-        )
+        fix = _fix(settings.model, "check the spelling, or run `hf auth login` if it is private or gated")
+        return f"there is no such folder, and the hub does not serve it; {fix}"
     if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
         why = "--offline forbids the hub" if settings.offline else "the hub cannot be reached"
-        return f"it is not a folder or in the cache, and {why}; download it first with `hf download {settings.model}`"
+        fix = _fix(settings.model, f"download it first with `hf download {settings.model}`")
+        return f"it is not a folder or in the cache, and {why}; {fix}"
     if "trust_remote_code" in str(error):
         return "it comes with its own modelling code; read that, then allow it with --trust-remote-code"
     return " ".join(str(error).strip().partition("\n\n")[0].split())
+
+
+def _fix(missing: str, advice: str) -> str:
+    """`advice`, after the folder or the cached model that may have been meant."""
+    path = Path(missing)
+    beside = {folder.name: str(folder) for folder in path.parent.glob("*/")}
+    cached = [folder.name.split("--")[1:] for folder in Path(constants.HF_HUB_CACHE).glob("models--*/")]
+    known = {parts[-1]: "/".join(parts) for parts in cached} | beside
+    close = [known[name] for name in get_close_matches(path.name, known, 1, 0.7) if known[name] != missing]
+    return f"did you mean {close[0]}? If not, {advice}" if close else advice

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from sftlib.errors import InputError
 from sftlib.settings.fields import Settings, option
 
 WARMUP_SHARE = 0.03
@@ -24,3 +25,8 @@ class OptimizerSettings(Settings):
     min_lr: float = option(0.0, "rate that the schedule falls to", at_least=0, flag=False)
     betas: tuple[float, float] = option((0.9, 0.999), "AdamW's decay rates", at_least=0, below=1, flag=False)
     eps: float = option(1e-8, "AdamW's epsilon", above=0, flag=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lr is not None and self.lr > 1:
+            raise InputError(f"--lr {self.lr:g} would wreck the model; give a rate such as 2e-4, with its minus sign")

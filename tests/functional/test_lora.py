@@ -247,7 +247,7 @@ def test_another_base_or_shape_is_refused(lora_run, tmp_path):
         (["--init-adapter", tmp_path / "foreign"], "is for another base model"),
         (["--init-adapter", run, "--lora-r", 8], "--lora-r is 8"),
         (["--resume", run, "--lora-r", 8], "--lora-r was 4 and is now 8"),
-        (["--resume", run], "--lora-r was 4 and is now None"),
+        (["--resume", run], "--lora-r was 4 and is now not set"),
         (["--lora-r", 4, "--lora-targets", "q_proj,vproj"], "no linear layer named vproj; did you mean v_proj?"),
         (["--lora-r", 4, "--qat4", "--lora-dropout", 0.1], "--lora-dropout"),
         (["--lora-alpha", 8], "applies only to LoRA"),

@@ -113,7 +113,7 @@ def test_a_change_to_the_steps_is_refused_and_changes_nothing(again, tmp_path, c
 
 def test_another_model_or_tokenizer_is_refused(again, tmp_path):
     other = tiny.save_model(tmp_path / "other", "dropout", rms_norm_eps=0.5)
-    again("--auto-resume", "--model", other).refused("rms_norm_eps was 1e-06 and is now 0.5")
+    again("--auto-resume", "--model", other).refused(f"and is now {other}; ", "rms_norm_eps was 1e-06 and is now 0.5")
     tokenizer = Path(tiny.save_model(tmp_path / "other", "dropout")) / "tokenizer.json"
     tokenizer.write_text(tokenizer.read_text().replace("<unused>", "<other>"))
     again("--auto-resume", "--model", other).refused("the tokenizer's fingerprint was")

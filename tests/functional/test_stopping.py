@@ -158,6 +158,6 @@ def test_three_such_steps_in_a_row_stop_the_run_and_keep_the_last_good_checkpoin
 
 
 def test_a_run_that_ends_diverged_is_no_success(unbroken, tmp_path):
-    flags = [*unbroken[0], "--max-steps", 3, "--lr", 1e30, "--ckpt-folder", tmp_path]
+    flags = [*unbroken[0], "--max-steps", 3, "--weight-decay", 1e32, "--ckpt-folder", tmp_path]
     sftlib("train", *flags).refused("not finite", "lower --lr", status=1)
     assert not (tmp_path / "final").exists()

@@ -131,6 +131,9 @@ def test_help_and_a_dry_run_import_no_torch():
         (["--data", "missing.json"], "missing.json"),
         (["--model", "./nowhere"], "no such folder"),
         (["--model", "nobody/nothing", "--offline"], "not a folder or in the cache"),
+        (["--model", "in/modle", "--offline"], "did you mean in/model?"),
+        (["--data", "my", "file.csv"], "in quotes if it has a space"),
+        (["--lr", "2e4"], "with its minus sign"),
         (["--lr", "fast"], "--lr must be a number, not 'fast'"),
         (["--global-batch-size", "0"], "must be at least 1"),
         (["--strategy", "fsdp"], "auto, single, ddp or fsdp2"),
@@ -216,6 +219,6 @@ def test_the_best_checkpoint_is_kept_beside_the_latest_and_named(flags, tmp_path
         "--auto-resume",
     ]
     sftlib("train", *flags, "--lr-schedule", "constant", "--stop-at-step", 21).succeeded()
-    out = sftlib("train", *flags, "--lr", 3).succeeded().out  # which wrecks the model
+    out = sftlib("train", *flags, "--lr", 1).succeeded().out  # which wrecks the model
     best = min(runs.metrics(run, "val_loss"), key=lambda row: row["val_loss"])["step"]
     assert runs.saved_steps(run) == [best, 24] and f"kept in {runs.checkpoint(run, best)}" in out

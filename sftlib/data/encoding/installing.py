@@ -19,10 +19,12 @@ from sftlib.data.example import BadRow
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 
-NO_TEMPLATE = (
-    "the model's tokenizer has no chat template. Give --chat-template a Jinja file or a model to take one from, "
-    "such as this model's instruction-tuned version"
-)
+
+def no_template(tokenizer: Any) -> str:
+    return (
+        f"{tokenizer.name_or_path or 'the model'} has no chat template. Give --model an instruction-tuned model, or "
+        "--chat-template a Jinja file or a model to take one from"
+    )
 
 
 def install_template(tokenizer: Any, settings: DataSettings, date: datetime.date, offline: bool) -> Replies | None:
@@ -39,7 +41,7 @@ def install_template(tokenizer: Any, settings: DataSettings, date: datetime.date
     if not tokenizer.chat_template:
         if settings.prompt_style == "chat" or variables:
             flag = "--chat-template-kwargs" if variables else "--prompt-style chat"
-            raise InputError(f"{flag} was given, but {NO_TEMPLATE}")
+            raise InputError(f"{flag} was given, but {no_template(tokenizer)}")
         return None
 
     template = Template(tokenizer, variables, date)

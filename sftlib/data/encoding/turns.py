@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from sftlib.data.encoding.installing import NO_TEMPLATE
+from sftlib.data.encoding.installing import no_template
 from sftlib.data.encoding.plain import plain_prompt, plain_target, squad_prompt
 from sftlib.data.encoding.replies import Replies, Turn
 from sftlib.data.encoding.sequences import TurnIds
@@ -128,7 +128,7 @@ class Turns:
             return plain_prompt(example)
         if self.tokens.tokenizer.chat_template:
             raise InputError("conversations need the chat template, which --prompt-style plain turns off; drop it")
-        raise InputError(f"the data is conversations, but {NO_TEMPLATE}")
+        raise InputError(f"the data is conversations, but {no_template(self.tokens.tokenizer)}")
 
 
 def _check_unicode(text: str) -> None:

@@ -34,7 +34,9 @@ class History:
     def read(cls, folder: Path) -> Self:
         if not any((folder / name).is_file() for name in (layout.METRICS, layout.DESCRIPTION)):
             problem = f"has no {layout.METRICS}" if folder.exists() else "does not exist"
-            raise InputError(f"{folder} {problem}; give a run's folder, the --ckpt-folder that it was trained with")
+            inner = sorted(folder.glob(f"*/{layout.METRICS}"))
+            which = f"such as {inner[0].parent}" if inner else "the --ckpt-folder that it was trained with"
+            raise InputError(f"{folder} {problem}; give a run's folder, {which}")
         rows = read_metrics(folder)
         for row in rows:
             if _is_number(row.get("tokens")) and _is_number(row.get("seconds")) and row["seconds"]:
