@@ -219,6 +219,6 @@ def test_the_best_checkpoint_is_kept_beside_the_latest_and_named(flags, tmp_path
         "--auto-resume",
     ]
     sftlib("train", *flags, "--lr-schedule", "constant", "--stop-at-step", 21).succeeded()
-    out = sftlib("train", *flags, "--lr", 1).succeeded().out  # which wrecks the model
+    out = sftlib("train", *flags, "--lr", 1, "--lr-schedule", "constant").succeeded().out  # which wrecks the model
     best = min(runs.metrics(run, "val_loss"), key=lambda row: row["val_loss"])["step"]
     assert runs.saved_steps(run) == [best, 24] and f"kept in {runs.checkpoint(run, best)}" in out
