@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-WORKERS ?= 2
+# Three even on two cores, as tests of several ranks spend much of their time waiting.
+WORKERS ?= 3
 
 .PHONY: demo test test-gpu bench lint check
 

@@ -1,7 +1,10 @@
 """`sftlib train` and the recipes: edit a run's config from a file and from flags, then train."""
 
 import argparse
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -72,9 +75,23 @@ def run(arguments: argparse.Namespace, config: "fdl.Config[Any] | None" = None) 
         return 0
     if checked.model.offline:
         go_offline()
-    from sftlib.run import benchmark, train
+    with _importing():
+        from sftlib.run import benchmark, train
 
     return benchmark(config) if arguments.benchmark else train(config)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Spare the collector from walking what imports make, during them and at exit, which takes seconds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 def _edits(arguments: argparse.Namespace) -> list[tuple[str, Any]]:

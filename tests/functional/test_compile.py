@@ -13,6 +13,8 @@ from tests.processes import run_ranks, sftlib
 
 
 def fifty_steps(folder, compile, strategy="single", **settings):
+    if strategy != "single":  # scalar code builds several times faster, and one process tries the vector code
+        torch._inductor.config.cpp.vec_isa_ok = False
     settings |= {"compile": compile, "lr": 3e-3, "micro_batch_tokens": 200}
     _, watch = fit(folder, tiny.squad_rows(40, 4), strategy, settings, {"global_batch_size": 7, "max_steps": 50})
     sizes = {row["computed_tokens"] for row in watch.rows}
