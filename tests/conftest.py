@@ -1,6 +1,10 @@
 import os
 import tempfile
 
+import pytest
+
+from tests.processes import DRAW_CHARTS
+
 # Set before any library is imported: tests touch no network, and one thread keeps forked ranks safe.
 os.environ.update(
     HF_HUB_OFFLINE="1",
@@ -13,3 +17,10 @@ os.environ.update(
 )
 _cache = tempfile.TemporaryDirectory(prefix="sftlib-tests-")
 os.environ.update(SFTLIB_CACHE=f"{_cache.name}/sftlib", HF_DATASETS_CACHE=f"{_cache.name}/datasets")
+
+
+@pytest.fixture(scope="module")
+def real_charts():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(DRAW_CHARTS, "1")
+        yield

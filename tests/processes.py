@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+DRAW_CHARTS = "SFTLIB_TESTS_DRAW"  # the report's charts take a third of a tiny run, so forked ranks draw only with this
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.warm"])
@@ -109,6 +110,10 @@ def _rank(function, arguments, rank, ranks, port, folder, environment):
     from lightning.pytorch.utilities import rank_zero_only
 
     rank_zero_only.rank = rank  # read from the environment at import, which was before the fork
+    if DRAW_CHARTS not in os.environ:
+        from sftlib.evaluation.report import charts
+
+        charts._draw = lambda *_: "<svg></svg>"
     status = 0
     try:
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*arguments)))

@@ -12,9 +12,14 @@ from tests.fitting import fit
 from tests.processes import run_ranks, sftlib
 
 
+def trace_only(backend):
+    compile = torch.compile
+    torch.compile = lambda function, dynamic, options: compile(function, dynamic=dynamic, backend=backend)
+
+
 def fifty_steps(folder, compile, strategy="single", **settings):
-    if strategy != "single":  # scalar code builds several times faster, and one process tries the vector code
-        torch._inductor.config.cpp.vec_isa_ok = False
+    if strategy != "single":  # sharding bears on the tracing; the case of one process builds the C++, in minutes
+        trace_only("aot_eager")
     settings |= {"compile": compile, "lr": 3e-3, "micro_batch_tokens": 200}
     _, watch = fit(folder, tiny.squad_rows(40, 4), strategy, settings, {"global_batch_size": 7, "max_steps": 50})
     sizes = {row["computed_tokens"] for row in watch.rows}
@@ -54,9 +59,7 @@ def test_compiled_and_plain_runs_resume_each_other(tmp_path):
 
 
 def graphs_with_fp8(folder):
-    torch.compile = partial(
-        lambda compile, function, **_: compile(function, dynamic=True, backend="eager"), torch.compile
-    )
+    trace_only("eager")
     fit(folder, tiny.squad_rows(), module={"compile": True, "fp8_autocast": True})
     return counters["stats"]["unique_graphs"]
 

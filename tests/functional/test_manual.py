@@ -16,6 +16,8 @@ from sftlib.data import sides
 from tests import reference, tiny
 from tests.processes import run_ranks, sftlib
 
+pytestmark = pytest.mark.usefixtures("real_charts")
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BASE = "HuggingFaceTB/SmolLM2-135M"

@@ -15,6 +15,8 @@ from sftlib.evaluation.report.description import Description
 from tests import runs
 from tests.processes import sftlib
 
+pytestmark = pytest.mark.usefixtures("real_charts")
+
 MARKUP = "<img src=x onerror=alert(1)> $\\frac{ {{ 7*7 }} &amp;"
 
 
