@@ -1,8 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Three even on two cores, as tests of several ranks spend much of their time waiting.
-WORKERS ?= 3
+WORKERS ?= 2
 
 .PHONY: demo test test-gpu bench lint check
 
