@@ -31,10 +31,17 @@ def compile_blocks(network: Network) -> None:
         raise InputError(f"--compile finds no repeated blocks in {type(network.model).__name__}; leave it out")
     # Or a pack that happens to be as long as a layer is wide would tie the two together, and the next one recompile.
     shapes_config.use_duck_shape = False
+    # The compiler would take floats for variables, find that some cannot be, and trace each block a second time.
+    torch._dynamo.config.specialize_float = len(set(map(_floats, blocks.values()))) == 1
     if network.adapter:
         network.model.enable_input_require_grads()  # or the first block, whose input is frozen, is compiled apart
     for block in blocks.values():
         _compile(network, block)
+
+
+def _floats(block: torch.nn.Module) -> tuple[float, ...]:
+    """Such as a norm's epsilon. If they differ by layer and were constants, each layer would be compiled apart."""
+    return tuple(value for part in block.modules() for value in vars(part).values() if isinstance(value, float))
 
 
 def _compile(network: Network, block: Any) -> None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from sftlib.model import compiling
 from tests import reference, runs, tiny
 from tests.fitting import fit
 from tests.processes import run_ranks, sftlib
@@ -66,6 +67,22 @@ def graphs_with_fp8(folder):
 
 def test_fp8_blocks_share_their_compiled_code(tmp_path):
     assert run_ranks(graphs_with_fp8, tiny.save_model(tmp_path, num_hidden_layers=3)).succeeded().values == [2]
+
+
+def graphs_with_an_epsilon_for_each_layer(folder):
+    def vary(network):
+        for number, block in enumerate(network.model.model.layers):
+            block.input_layernorm.variance_epsilon *= number + 1
+        compile_blocks(network)
+
+    compile_blocks, compiling.compile_blocks = compiling.compile_blocks, vary
+    trace_only("eager")
+    fit(folder, tiny.squad_rows(), module={"compile": True})
+    return counters["stats"]["unique_graphs"]
+
+
+def test_blocks_that_differ_in_a_float_share_their_compiled_code(tmp_path):
+    assert run_ranks(graphs_with_an_epsilon_for_each_layer, tiny.save_model(tmp_path)).succeeded().values == [2]
 
 
 def without_a_compiler(cache):
