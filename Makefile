@@ -9,6 +9,7 @@ demo: $(VENV)/.installed  ## fine-tune the default model on the bundled sample, 
 	$(BIN)/python recipes/sft.py
 
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q sftlib tests  # once, and not in each of the tests' processes
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal
 
 test-gpu: $(VENV)/.installed-dev

@@ -9,7 +9,8 @@ import pandas  # noqa: F401
 import peft.tuners.lora.bnb  # noqa: F401
 import pyarrow.compute  # noqa: F401
 import pytest  # noqa: F401
-import torch._dynamo  # noqa: F401
+import torch._dynamo
+import torch.utils.serialization  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
@@ -19,9 +20,11 @@ import sftlib.inference
 import sftlib.model.lora
 import sftlib.run  # noqa: F401
 import tests.tiny  # noqa: F401
+from sftlib.evaluation.report import page
 
 # Each of these fills a cache that takes a tiny run a sixth of its time.
 get_checkpoint_conversion_mapping("llama")
+page.template()
 matplotlib.figure.Figure().add_subplot().figure.savefig(io.StringIO(), format="svg")
 
 gc.freeze()  # or a collection in a rank would walk, and so copy, all that the imports have made

@@ -14,6 +14,7 @@ import torch
 from sftlib.lightning.module import CausalLMModule
 from sftlib.model import gradients
 from tests import runs
+from tests.kills import kill_and_resume
 from tests.processes import TORCHRUN, sftlib
 
 ROOT = Path(__file__).parents[2]
@@ -109,10 +110,8 @@ def test_torchrun_restarts_after_a_killed_rank_and_ends_bit_identical(unbroken, 
 
 
 def test_a_run_that_is_killed_again_and_again_ends_bit_identical():
-    done = subprocess.run(
-        [sys.executable, ROOT / "ci/kill_and_resume.py", "--kills", "5"], capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "5 kills" in done.stdout, done.stdout + done.stderr
+    _, steps = kill_and_resume(kills=5)
+    assert steps > 3  # it got on between the kills
 
 
 def test_the_time_limit_stops_and_the_timer_saves(unbroken, tmp_path):

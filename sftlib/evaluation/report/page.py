@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ def write_report(folders: list[Path], output: Path) -> None:
     atomic.write_text(output, page)
 
 
-def render(runs: list[History]) -> str:
+@cache
+def template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -40,11 +42,15 @@ def render(runs: list[History]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"shortened": _shortened, "setting": _setting, "clock": clock}
+    return environment.get_template("page.html.jinja")
+
+
+def render(runs: list[History]) -> str:
     columns = _answer_columns(runs)
     questions = {key: answer for column in columns for key, answer in column.answers.items()}
     settings = [run.description.in_use() for run in runs]
     names = dict.fromkeys(name for values in settings for name in values)
-    page = environment.get_template("page.html.jinja").render(
+    page = template().render(
         runs=runs,
         labels=_labels([run.folder for run in runs]),
         colour=colour,

@@ -1,0 +1,67 @@
+"""Kill a training run at seeded random moments, resume it each time, and compare it with an unbroken run.
+
+Half of the kills are aimed at a checkpoint that is being written, and the rest fall anywhere among the steps.
+"""
+
+import os
+import random
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+from tests import runs
+from tests.processes import Launch, command, sftlib
+
+
+def is_saving(run: Path) -> bool:
+    return any((run / "checkpoints").glob(".*.partial"))
+
+
+def restores(run: Path) -> float:
+    """Changes when a new process has started to write its metrics, which it does into a new file."""
+    try:
+        return (run / "metrics.jsonl").stat().st_ino
+    except FileNotFoundError:
+        return 0
+
+
+def kill_once(flags: list, run: Path, ranks: int, in_save: bool, rng: random.Random) -> bool:
+    """Returns whether the kill cut a save short."""
+    before, newest = restores(run), max(runs.saved_steps(run), default=0)
+    with Launch(command, ([str(flag) for flag in ["train", *flags]], None), ranks) as launch:
+
+        def wait_until(condition) -> None:
+            while not condition():
+                if not all(process.is_alive() for process in launch.processes):
+                    raise AssertionError(f"the run ended by itself:\n{launch.wait(10).err}")
+                time.sleep(0.001)
+
+        wait_until(lambda: restores(run) != before)
+        if in_save:
+            wait_until(lambda: max(runs.saved_steps(run), default=0) > newest and is_saving(run))
+        time.sleep(rng.uniform(0, 0.015 if in_save else 0.2))
+        for process in rng.sample(launch.processes, ranks):
+            os.kill(process.pid, signal.SIGKILL)
+        launch.wait(60)
+    return is_saving(run)
+
+
+def kill_and_resume(kills: int, ranks: int = 2, strategy: str = "fsdp2", seed: int = 0) -> tuple[int, int]:
+    """Returns how many kills cut a save short, and how many steps were compared."""
+    rng = random.Random(seed)
+    with tempfile.TemporaryDirectory() as scratch:
+        killed, unbroken = Path(scratch, "killed"), Path(scratch, "unbroken")
+        flags = [*runs.tiny_run(Path(scratch)), "--strategy", strategy, "--eval-every", 5]
+        flags += ["--max-steps", 10_000]  # never reached, so that no kill comes too late
+        resuming = [*flags, "--ckpt-folder", killed, "--auto-resume", "--save-every", 1]
+        in_saves = sum(kill_once(resuming, killed, ranks, kill % 2 == 0, rng) for kill in range(kills))
+
+        last = max(runs.saved_steps(killed), default=0) + 3
+        for folder in (resuming, [*flags, "--ckpt-folder", unbroken]):
+            outcome = sftlib("train", *folder, "--stop-at-step", last, ranks=ranks).succeeded()
+            assert "falling back" not in outcome.err, "a kill left a damaged checkpoint"
+        runs.assert_identical(runs.checkpoint(killed, last), runs.checkpoint(unbroken, last))
+        for kind in ("loss", "val_loss"):
+            assert runs.metrics(killed, kind) == runs.metrics(unbroken, kind), f"the rows with {kind} differ"
+    return in_saves, last
