@@ -43,12 +43,31 @@ def run(job):
     return json.loads(done.stdout.partition("FIGURES ")[2].splitlines()[0])
 
 
-def measure(workload, options, results, folder):
+def setup_of(workload, options):
     setup = {name: getattr(options, name) for name in ("model", "steps", "warm_steps", "warm_rows")}
     setup |= {"data": options.gsm8k if workload == "gsm8k" else options.squad, "precision": PRECISION}
-    results.require_setup(workload, setup | {"device": torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE})
+    return setup | {"device": torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE}
+
+
+def write_job(workload, options, folder):
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in token_rows(workload, options)))
-    job = setup | {"rows": str(folder / "rows.jsonl"), "lora": workload == "lora"}
+    job = {"rows": str(folder / "rows.jsonl"), "lora": workload == "lora", "profile": options.profile}
+    return setup_of(workload, options) | job
+
+
+def profile(workload, options, folder):
+    job = write_job(workload, options, folder)
+    for name in options.contenders or ["sftlib"]:
+        found = run(job | {"settings": CONTENDERS[name]})
+        if not found:
+            raise SystemExit(f"error: {name} was killed or ran out of memory")
+        print(f"\n{TITLES[workload]}, {name}: {found['speed']:.2f} examples a second under the profiler")
+        print("\n".join(f"{share:6.1%}  {operator}" for operator, share in found["profile"].items()), flush=True)
+
+
+def measure(workload, options, results, folder):
+    results.require_setup(workload, setup_of(workload, options))
+    job = write_job(workload, options, folder)
 
     def take_turns(names, rounds):
         for turn in range(1, rounds + 1):
@@ -87,8 +106,16 @@ def main():
     parser.add_argument("--results", type=Path, default=Path("runs/speed.json"))
     parser.add_argument("--chart", type=Path, default=Path("runs/speed.svg"))
     parser.add_argument("--no-tables", action="store_true", help="only add runs")
+    parser.add_argument("--profile", action="store_true", help="print where sftlib's steps spend their time instead")
     options = parser.parse_args()
     hide_import_noise()
+    if options.profile:
+        if any("library" in CONTENDERS[name] for name in options.contenders or []):
+            parser.error("--profile is for sftlib's contenders; leave the peers out of --contenders")
+        for workload in options.workloads:
+            with tempfile.TemporaryDirectory() as folder:
+                profile(workload, options, Path(folder))
+        return
     results = Results(options.results)
     results.peak = max(results.peak, figures.matrix_product_peak(DEVICE, PRECISION))
     for workload in options.workloads:

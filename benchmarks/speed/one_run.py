@@ -43,8 +43,12 @@ def sftlib_steps(job, rows, ends, **settings):
         def on_train_batch_end(self, trainer, module, *_):
             computed.append(module.last_metrics["computed_tokens"])
             ends.append(time.time())
+            if job["profile"] and len(ends) == warm:
+                profiler.start()
+            if job["profile"] and len(ends) == warm + job["steps"]:
+                profiler.stop()
 
-    inside, computed = [], []
+    inside, computed, profiler = [], [], torch.profiler.profile()
     strategy = sftlib.make_strategy(settings.pop("strategy", "single"))
     warm = job["warm_steps"]
     quiet = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -55,7 +59,16 @@ def sftlib_steps(job, rows, ends, **settings):
             job["model"], lr=RATE, precision=job["precision"], lora_r=LORA_R if job["lora"] else None, **settings
         )
         trainer.fit(module, datamodule=sftlib.SFTDataModule(rows, global_batch_size=BATCH, shuffle="none"))
-    return {"tokens": sum(computed[warm:]), "outside": 1 - sum(inside[warm:]) / timed(job, ends)}
+    figures = {"tokens": sum(computed[warm:]), "outside": 1 - sum(inside[warm:]) / timed(job, ends)}
+    if job["profile"]:
+        figures["profile"] = operator_shares(profiler, timed(job, ends))
+    return figures
+
+
+def operator_shares(profiler, seconds):
+    """Of the time, without that of the operators they call. Threads overlap, so the sum can be over 1."""
+    own = {event.key: event.self_device_time_total or event.self_cpu_time_total for event in profiler.key_averages()}
+    return {name: own[name] / 1e6 / seconds for name in sorted(own, key=own.get, reverse=True)[:20]}
 
 
 def peer_steps(job, rows, ends, library, attention=None, batch=8, by_length=False, compile=False, **settings):
