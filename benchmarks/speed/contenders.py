@@ -24,8 +24,8 @@ RANKS = ["sftlib, 1 thread", "sftlib, DDP on 2 ranks", "sftlib, FSDP2 on 2 ranks
 DEFAULTS = ["Trainer, defaults", "TRL, defaults"]
 SEARCHED = {
     "cpu": [
-        *("Trainer, eager, 2", "Trainer, sdpa, 2", "Trainer, sdpa, 4", "Trainer, sdpa, 8"),
-        *("TRL, sdpa, 2", "TRL, sdpa, 4", "TRL, sdpa, 2, packed"),
+        *(f"Trainer, {attention}, {batch}" for attention in ("eager", "sdpa") for batch in (2, 4)),
+        *("Trainer, eager, 8", "TRL, eager, 2", "TRL, eager, 4", "TRL, sdpa, 2", "TRL, sdpa, 2, packed"),
     ],
     "cuda": ["Trainer, sdpa, 8", "Trainer, sdpa, 32", "TRL, sdpa, 8", "TRL, sdpa, 32", "TRL, sdpa, 32, packed"],
 }
