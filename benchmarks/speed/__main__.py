@@ -1,7 +1,7 @@
 """Examples a second of sftlib, TRL's SFTTrainer and transformers' Trainer. Each run is a process, and they take turns.
 
 Runs are added to --results as they end, and those that are there already are not repeated, so it can be stopped and
-taken up again. Without --contenders, it tries the peers' settings once each, and then times each library's best.
+taken up again. Without --contenders, it tries the Trainer's settings briefly, and then times the best one compiled.
 """
 
 import argparse
@@ -11,36 +11,53 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import figures
 import torch
-from contenders import CONTENDERS, DEFAULTS, OURS, RANKS, SEARCHED, SEARCHED_ON_PAPERS
+from contenders import CONTENDERS, ON_PAPERS, RANKS, SEARCHED
 from peak import matrix_product_peak
 from results import Results
-from workloads import BATCH, TITLES, batch_of, source_of, token_rows
+from workloads import BATCH, TITLES, WORKLOADS, batch_of, source_of, token_rows
 
 from sftlib.console import hide_import_noise
 from sftlib.distributed.hardware import best_precision
+from sftlib.engine.compiling import is_repaid
 from sftlib.errors import SftlibError
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PRECISION = best_precision(torch.device(DEVICE))  # as `--precision auto` chooses
 
 
-def run(job):
-    """The figures, or None if memory ran out."""
-    has_ranks = "strategy" in job["settings"]
+@contextmanager
+def busy_process():
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def run(job, name):
+    """The contender's figures, or None if memory ran out."""
+    settings = dict(CONTENDERS[name])
+    has_ranks, is_busy = "strategy" in settings, settings.pop("busy", False)
+    if "library" not in settings:  # the timed run is short, so it is told what a whole one would choose
+        tokens = job["run_tokens"] / (2 if has_ranks else 1)
+        settings.setdefault("compile", is_repaid(figures.on_meta(job["model"]), tokens, DEVICE, job["lora"]))
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = [sys.executable, *launcher * has_ranks, Path(__file__).with_name("one_run.py"), json.dumps(job)]
+    script = [Path(__file__).with_name("one_run.py"), json.dumps(job | {"settings": settings})]
     environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
     if not has_ranks:  # the Trainer would spread larger steps over all the GPUs that it sees
         environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    with busy_process() if is_busy else nullcontext():
+        command = [sys.executable, *launcher * has_ranks, *script]
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode == -signal.SIGKILL or (done.returncode and "OutOfMemoryError" in done.stderr):
         return None
     if done.returncode:
-        raise SystemExit(f"{job['settings']} failed:\n{done.stderr[-3000:]}")
+        raise SystemExit(f"{name} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.partition("FIGURES ")[2].splitlines()[0])
 
 
@@ -50,61 +67,72 @@ def setup_of(workload, options):
     return setup | {"device": torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE}
 
 
-def write_job(workload, options, folder):
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in token_rows(workload, options)))
-    job = {"rows": str(folder / "rows.jsonl"), "lora": workload == "lora", "profile": options.profile}
-    return setup_of(workload, options) | job | {"batch": batch_of(workload)}
+@contextmanager
+def job_for(workload, options):
+    rows, run_tokens = token_rows(workload, options)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "rows.jsonl")
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        job = {"rows": str(path), "lora": workload == "lora", "profile": options.profile, "run_tokens": run_tokens}
+        yield setup_of(workload, options) | job | {"batch": batch_of(workload)}
 
 
-def profile(workload, options, folder):
-    job = write_job(workload, options, folder)
-    for name in options.contenders or ["sftlib"]:
-        found = run(job | {"settings": CONTENDERS[name]})
-        if not found:
-            raise SystemExit(f"error: {name} was killed or ran out of memory")
-        print(f"\n{TITLES[workload]}, {name}: {found['speed']:.2f} examples a second under the profiler")
-        print("\n".join(f"{share:6.1%}  {operator}" for operator, share in found["profile"].items()), flush=True)
+def profile(workload, options):
+    with job_for(workload, options) as job:
+        for name in options.contenders or ["sftlib"]:
+            found = run(job, name)
+            if not found:
+                raise SystemExit(f"error: {name} was killed or ran out of memory")
+            print(f"\n{TITLES[workload]}, {name}: {found['speed']:.2f} examples a second under the profiler")
+            print("\n".join(f"{share:6.1%}  {operator}" for operator, share in found["profile"].items()), flush=True)
 
 
-def measure(workload, options, results, folder):
+def take_turns(workload, names, options, results):
     results.require_setup(workload, setup_of(workload, options))
-    job = write_job(workload, options, folder)
-
-    def take_turns(names, rounds):
-        for turn in range(1, rounds + 1):
+    with job_for(workload, options) as job:
+        for turn in range(1, options.rounds + 1):
             for name in (name for name in names if results.is_due(workload, name, turn)):
-                results.add(workload, name, found := run(job | {"settings": CONTENDERS[name]}))
+                results.add(workload, name, found := run(job, name))
                 outcome = f"{found['speed']:.2f} examples a second" if found else "killed or out of memory; left out"
                 print(f"{TITLES[workload]}, {name}, run {turn}: {outcome}", file=sys.stderr, flush=True)
 
-    def best(*libraries):
-        return [name for library in libraries if (name := figures.fastest(results.medians()[workload], library))]
 
-    if options.contenders:
-        return take_turns(options.contenders, options.rounds)
-    take_turns(SEARCHED_ON_PAPERS if workload == "papers" else SEARCHED[DEVICE], 1)
-    take_turns([f"{name}, compiled" for name in best("Trainer", "TRL") if f"{name}, compiled" in CONTENDERS], 1)
-    ranks = RANKS if workload == "squad" and (DEVICE == "cpu" or torch.cuda.device_count() > 1) else []
-    take_turns([*OURS, *best("Trainer", "TRL"), *DEFAULTS, *ranks], options.rounds)
-    # A setting that led after one run may fall behind another, which must then be timed as often.
-    while due := [name for name in best("Trainer", "TRL") if results.is_due(workload, name, options.rounds)]:
-        take_turns(due, options.rounds)
+def fastest_setting(options, results):
+    """The Trainer's best attention and batch, from a third of the steps of SQuAD with each, uncompiled."""
+    brief = argparse.Namespace(**vars(options) | {"steps": max(1, options.steps // 3), "rounds": 1})
+    take_turns("search", SEARCHED[DEVICE], brief, results)
+    if "search" not in results.medians():
+        raise SystemExit("error: the Trainer ran out of memory in every setting; use a smaller --model")
+    return figures.fastest(results.medians()["search"], "Trainer")
+
+
+def contenders_for(workload, options, results):
+    trainer = ON_PAPERS if workload == "papers" else fastest_setting(options, results)
+    names = ["sftlib", f"{trainer}, compiled"]
+    if workload == "squad":
+        names += [f"{trainer.replace('Trainer', 'TRL')}, compiled", "sftlib, adamw8bit"]
+        if DEVICE == "cpu":
+            names.append("sftlib, beside a busy process")
+        if DEVICE == "cpu" or torch.cuda.device_count() > 1:
+            names += RANKS
+    return names
 
 
 def main():
+    on_cpu = DEVICE == "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--squad", default="rajpurkar/squad", help="a file or a hub id")
     parser.add_argument("--gsm8k", default="openai/gsm8k:main", help="a file or a hub id")
     parser.add_argument("--papers", default="deepset/covid_qa_deepset", help="a file or a hub id")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a folder or a hub id")
-    parser.add_argument("--workloads", nargs="*", choices=TITLES, default=list(TITLES))
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=["squad", "lora", "gsm8k"])
     parser.add_argument(
         "--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help="names from contenders.py; default: search"
     )
-    parser.add_argument("--steps", type=int, default=2 if DEVICE == "cpu" else 24, help="that are timed")
-    parser.add_argument("--warm-steps", type=int, default=2 if DEVICE == "cpu" else 6, help="that come before them")
-    parser.add_argument("--warm-rows", type=int, default=BATCH, help="of a warm-up step that are not cut to 2 tokens")
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each contender")
+    parser.add_argument("--steps", type=int, default=3 if on_cpu else 24, help="that are timed")
+    parser.add_argument("--warm-steps", type=int, default=2 if on_cpu else 6, help="that come before them")
+    parser.add_argument("--warm-rows", type=int, default=2 if on_cpu else BATCH, help="left whole in a warm-up step")
+    parser.add_argument("--rounds", type=int, default=1 if on_cpu else 3, help="runs of each contender")
     parser.add_argument("--results", type=Path, default=Path("runs/speed.json"))
     parser.add_argument("--chart", type=Path, default=Path("runs/speed.svg"))
     parser.add_argument("--no-tables", action="store_true", help="only add runs")
@@ -115,18 +143,18 @@ def main():
         if any("library" in CONTENDERS[name] for name in options.contenders or []):
             parser.error("--profile is for sftlib's contenders; leave the peers out of --contenders")
         for workload in options.workloads:
-            with tempfile.TemporaryDirectory() as folder:
-                profile(workload, options, Path(folder))
+            profile(workload, options)
         return
     results = Results(options.results)
     results.peak = max(results.peak, matrix_product_peak(DEVICE, PRECISION))
     for workload in options.workloads:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(workload, options, results, Path(folder))
+        take_turns(workload, options.contenders or contenders_for(workload, options, results), options, results)
     if not options.no_tables:
         print(f"The matrix-product peak is {results.peak / 1e9:,.0f} GFLOP/s in {PRECISION}.")
         for workload, contenders in results.medians().items():
-            parameters = figures.block_parameters(results.setups[workload]["model"])
+            parameters = figures.on_meta(results.setups[workload]["model"]).base_model.num_parameters(
+                exclude_embeddings=True
+            )
             print("\n" + figures.table(workload, contenders, results.peak, parameters))
         options.chart.parent.mkdir(parents=True, exist_ok=True)
         figures.chart(results.medians(), options.chart)

@@ -1,15 +1,14 @@
 """From the runs' figures to tables and a chart."""
 
 import torch
-from workloads import TITLES
+from workloads import TITLES, WORKLOADS
 
 
-def block_parameters(model):
+def on_meta(model):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with torch.device("meta"):
-        empty = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
-    return empty.base_model.num_parameters(exclude_embeddings=True)
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
 
 
 def fastest(contenders, *libraries):
@@ -30,7 +29,7 @@ def table(workload, contenders, peak, parameters):
         outside = f"{row['outside']:.1%}" if "outside" in row else ""
         ratio = f"{row['speed'] / peer['speed']:.1f}x" if peer else ""
         lines.append(
-            f"| {name} | {row['runs']} | {row['speed']:.2f} | {ratio} | "
+            f"| {name} | {row['runs']} | {row['speed']:.3g} | {ratio} | "
             f"{row['memory'] / 1e9:.2f} GB | {share:.0%} | {row['start']:.0f} s | {outside} |"
         )
     return "\n".join(lines)
@@ -40,7 +39,7 @@ def chart(results, path):
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    results = {workload: results[workload] for workload in TITLES if workload in results}
+    results = {workload: results[workload] for workload in WORKLOADS if workload in results}
     figure = Figure(figsize=(8, 0.5 + 1.05 * len(results)), layout="constrained")
     for axes, (workload, contenders) in zip(
         figure.subplots(len(results), squeeze=False)[:, 0], results.items(), strict=True

@@ -1,7 +1,7 @@
 """Train one contender in this process, and print its figures as JSON: one_run.py JOB_AS_JSON
 
 Every contender gets the same token ids and loss masks, as many examples a step, fp32 master weights, one precision,
-fused AdamW and clipping. The first steps are for warming up, and are not timed.
+fused AdamW, clipping and sftlib's settings of the allocator. The first steps are for warming up, and are not timed.
 """
 
 import json
@@ -22,10 +22,10 @@ def timed(job, ends):
 
 
 def sftlib_steps(job, rows, ends, **settings):
+    from sftlib import CausalLMModule, SFTDataModule, make_strategy  # isort: skip (before torch, as in the command)
+
     import lightning
     import torch
-
-    import sftlib
 
     class Clock(lightning.Callback):
         def on_train_batch_start(self, *_):
@@ -49,17 +49,17 @@ def sftlib_steps(job, rows, ends, **settings):
                 profiler.stop()
 
     inside, computed, profiler = [], [], torch.profiler.profile()
-    strategy = sftlib.make_strategy(settings.pop("strategy", "single"))
+    strategy = make_strategy(settings.pop("strategy", "single"))
     warm = job["warm_steps"]
     quiet = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     with tempfile.TemporaryDirectory() as folder:
         logger = lightning.pytorch.loggers.CSVLogger(folder)
         trainer = lightning.Trainer(strategy=strategy, callbacks=[Clock()], logger=logger, max_epochs=-1, **quiet)
-        module = sftlib.CausalLMModule(
+        module = CausalLMModule(
             job["model"], lr=RATE, precision=job["precision"], lora_r=LORA_R if job["lora"] else None, **settings
         )
         longest = max(len(row["input_ids"]) for row in rows)
-        data = sftlib.SFTDataModule(rows, global_batch_size=job["batch"], shuffle="none", max_length=longest)
+        data = SFTDataModule(rows, global_batch_size=job["batch"], shuffle="none", max_length=longest)
         trainer.fit(module, datamodule=data)
     figures = {"tokens": sum(computed[warm:]), "outside": 1 - sum(inside[warm:]) / timed(job, ends)}
     if job["profile"]:
@@ -74,6 +74,10 @@ def operator_shares(profiler, seconds):
 
 
 def peer_steps(job, rows, ends, library, attention=None, batch=8, by_length=False, compile=False, **settings):
+    from sftlib.distributed.hardware import tune_allocator
+
+    tune_allocator(returns_memory=False)
+
     def count(_layer, inputs):
         computed[len(ends) >= job["warm_steps"]] += inputs[0].numel()
 

@@ -2,19 +2,22 @@
 
 import numpy as np
 
+from sftlib.data.batching.tree import tree_size
+
 BATCH = 32
 CHAT_TEMPLATE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM_WORDS = 400  # over 500 tokens
 STEPS_SEEN = 100  # that the typical ones are chosen from
 PAPER_TOKENS = range(2000, 4001)
 PAPERS, QUESTIONS = 2, 6  # in a step, and on each of them
-TITLES = {
+WORKLOADS = {
     "squad": "SQuAD",
     "lora": "SQuAD with LoRA",
     "chat": "Chat with a long system prompt",
     "papers": "Questions on long papers",
     "gsm8k": "GSM8K",
 }
+TITLES = WORKLOADS | {"search": "The search on SQuAD"}
 
 
 def batch_of(workload):
@@ -26,21 +29,24 @@ def source_of(workload, options):
 
 
 def token_rows(workload, options):
-    """The warm-up steps' examples, and then the timed steps'."""
+    """The warm-up steps' rows, then the timed steps'; and the tokens that a whole run could compile for."""
     batch = batch_of(workload)
     if workload == "chat":
-        rows = _typical_steps(options, list(_chats(options)), chat_template=CHAT_TEMPLATE)[0]
+        rows, _ = _typical_steps(options, list(_chats(options)), chat_template=CHAT_TEMPLATE)
+        run_tokens = 0  # there are only as many chats as are timed
     elif workload == "papers":
         papers = paper_rows(options.papers, options.model)
         papers *= 1 + (options.warm_steps + options.steps) * batch // len(papers)  # there are few
-        rows = _typical_steps(options, papers, batch, shuffle="none", max_length=PAPER_TOKENS.stop)[0]
+        rows, _ = _typical_steps(options, papers, batch, shuffle="none", max_length=PAPER_TOKENS.stop)
+        run_tokens = 0  # a run that needs forks is not compiled by default
     else:
-        rows = _typical_steps(options, source_of(workload, options))[0]
+        rows, data = _typical_steps(options, source_of(workload, options))
+        run_tokens = tree_size(data.step_source.sequences(0)) * data.steps
     whole = set(np.linspace(0, batch - 1, options.warm_rows).astype(int))
     for number in range(options.warm_steps * batch):
         if number % batch not in whole:
             rows[number] = {"input_ids": rows[number]["input_ids"][-2:], "loss_mask": [0, 1]}
-    return rows
+    return rows, run_tokens
 
 
 def paper_rows(source, model):
@@ -64,7 +70,6 @@ def _as_row(ids, mask):
 def _typical_steps(options, source, batch=BATCH, **settings):
     """Of sftlib's first steps, those nearest their mean in tokens and in tokens once shared. The nearest come last."""
     from sftlib import CausalLMModule, SFTDataModule
-    from sftlib.data.batching.tree import tree_size
 
     data, wanted = SFTDataModule(source, global_batch_size=batch, **settings), options.warm_steps + options.steps
     data.prepare_for(CausalLMModule(options.model).source)
@@ -74,13 +79,13 @@ def _typical_steps(options, source, batch=BATCH, **settings):
     steps = [data.step_source.sequences(step) for step in range(min(max(STEPS_SEEN, wanted), len(dataset) // batch))]
     sizes = np.array([(sum(len(ids) for ids, _ in step), tree_size(step)) for step in steps])
     nearest = np.abs(sizes / sizes.mean(0) - 1).sum(1).argsort(kind="stable")[:wanted][::-1]
-    return [_as_row(*sequence) for step in nearest for sequence in steps[step]], data.encoder.tokenizer
+    return [_as_row(*sequence) for step in nearest for sequence in steps[step]], data
 
 
 def _chats(options):
     """SQuAD's questions and answers as turns, under one system prompt that is made of its passages."""
-    rows, tokenizer = _typical_steps(options, options.squad, prompt_style="plain")
-    texts = [tokenizer.decode(row["input_ids"], skip_special_tokens=True) for row in rows]
+    rows, data = _typical_steps(options, options.squad, prompt_style="plain")
+    texts = [data.encoder.tokenizer.decode(row["input_ids"], skip_special_tokens=True) for row in rows]
     passages = dict.fromkeys(text.rpartition(" Question: ")[0].removeprefix("Context: ") for text in texts)
     system = " ".join(" ".join(passages).split()[:SYSTEM_WORDS])
     for text in texts:

@@ -1,5 +1,6 @@
 """Turn the compute settings' `auto` into values that all ranks share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -60,13 +61,16 @@ def _common_precision(best: list[Precision]) -> Precision:
     return "bf16"
 
 
-def suit_allocator(wrapper: ModelWrapper, settings: ComputeSettings, tokens: int) -> None:
-    """A micro-batch with more tokens than the model is wide has activations that outweigh the weights.
+def spend_memory(wrapper: ModelWrapper, settings: ComputeSettings, tokens: int, has_room: Callable[[], bool]) -> None:
+    """Let FSDP keep the heap and, if it `has_room`, the gathered weights, unless the run is set up to save memory.
 
-    Faulting those in for every pass would take as long as the pass, so then the heap is kept under FSDP too.
+    A micro-batch with more tokens than the model is wide has activations that outweigh the weights, and faulting those
+    in for every pass would take as long as the pass.
     """
-    if wrapper.parallel.device.type == "cpu" and tokens > wrapper.width and not settings.activation_checkpointing:
+    is_frugal = settings.activation_checkpointing or tokens <= wrapper.width
+    if wrapper.parallel.device.type == "cpu" and not is_frugal:
         hardware.tune_allocator(returns_memory=False)
+    wrapper.keeps_gathered = not is_frugal and has_room()
 
 
 def sample_text(dataset: TokenizedDataset) -> np.ndarray:

@@ -29,11 +29,11 @@ REPAID_ABOVE = {"cpu": 2e14, "cuda": 1e17}
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.03}  # relative, of the loss and of the gradient's norm
 
 
-def is_repaid(wrapper: ModelWrapper, tokens: float) -> bool:
+def is_repaid(model: Any, tokens: float, device_type: str, is_lora: bool) -> bool:
     """Whether computing so many `tokens` on each rank is worth compiling for. It counts work, and times nothing."""
-    weights = sum(own.numel() for block in text_blocks(wrapper.model).values() for own in block.parameters())
-    per_weight = 4 if wrapper.adapter else 6  # a frozen weight needs no product for its own gradient
-    return per_weight * weights * tokens >= REPAID_ABOVE[wrapper.parallel.device.type]
+    weights = sum(own.numel() for block in text_blocks(model).values() for own in block.parameters())
+    per_weight = 4 if is_lora else 6  # a frozen weight needs no product for its own gradient
+    return per_weight * weights * tokens >= REPAID_ABOVE[device_type]
 
 
 def compile_blocks(wrapper: ModelWrapper) -> None:

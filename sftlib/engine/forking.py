@@ -78,7 +78,7 @@ def total_loss(wrapper: ModelWrapper, microbatch: MicroBatch, scale: float | Non
 
     The `options` are those of `summed_loss`.
     """
-    return run_branches(Fork(wrapper, microbatch, partial(summed_loss, **options)), microbatch, scale)
+    return run_branches(Fork(wrapper, microbatch, partial(summed_loss, scale=scale, **options)), microbatch, scale)
 
 
 def run_branches(fork: Fork, microbatch: MicroBatch, scale: float | None) -> Tensor:

@@ -73,7 +73,7 @@ class GradientAccumulator:
         self._zero()
         totals = torch.zeros(len(TERMS), dtype=torch.float64, device=self.wrapper.parallel.device)
         self._by_example = totals.new_zeros(examples)
-        with self.wrapper.frozen_weights():
+        with self.wrapper.frozen_weights(), self.wrapper.gathered_once():
             for microbatch in microbatches:
                 self.running = microbatch
                 totals += self._backward(microbatch, loss_scale * self._undo_mean / target_tokens)
@@ -123,7 +123,7 @@ class GradientAccumulator:
                 self.wrapper, microbatch, scale, by_example=by_example, own_loss=self.objective.own_loss
             )
             return functional.pad(loss[None], (0, len(TERMS) - 1))
-        with self.objective.forward(self.wrapper, microbatch, by_example) as (loss, terms):
+        with self.objective.forward(self.wrapper, microbatch, scale, by_example) as (loss, terms):
             (loss * scale).backward()
         return terms
 

@@ -6,7 +6,7 @@ a time. The packing check tries both uses on the live model.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -14,10 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from sftlib.data.batching.tree import MicroBatch
-from sftlib.engine import moe_aux_loss
+from sftlib.engine import moe_aux_loss, recompute
 from sftlib.model.attention import masks
 from sftlib.model.attention.fast_mask import FastMask, Kernel, Pattern
 from sftlib.model.wrapper import ModelWrapper
@@ -33,11 +32,13 @@ def summed_loss(
     by_example: Tensor | None = None,
     chunk: int | None = None,
     own_loss: TargetLoss | None = None,
+    scale: float | None = None,
     **more_inputs: Any,
 ) -> Tensor:
     """Cross-entropy or `own_loss`, summed over the targets of one pass, which are taken `chunk` at a time.
 
     Each target's is also added to its example's entry of `by_example`, on the device, so nothing waits for it.
+    `scale` is what the caller will multiply the sum by for its backward pass. With it, no chunk's logits are kept.
     """
     size = chunk or max(1, CHUNK_LOGITS // wrapper.model.config.get_text_config().vocab_size)
 
@@ -51,14 +52,47 @@ def summed_loss(
         def chunk_loss(states: Tensor, ids: Tensor) -> Tensor:
             return _loss_of(wrapper, to_logits(states), ids, own_loss)
 
-        # A chunk's logits are dropped at once, and computed again in the backward pass.
-        chunks = zip(hidden.split(size), targets.split(size), strict=True)
-        return torch.cat([checkpoint(chunk_loss, *part, use_reentrant=False) for part in chunks])
+        if scale is None:
+            return torch.cat(list(map(chunk_loss, hidden.split(size), targets.split(size))))
+        return _backward_in_chunks(chunk_loss, hidden, targets, size, scale)
 
-    losses = wrapper(loss)
+    is_lean = wrapper.recomputes and not wrapper.is_compiled and microbatch.size > recompute.ABOVE_TOKENS
+    with recompute.cheap_activations() if is_lean else nullcontext():
+        losses = wrapper(loss)
     if by_example is not None:
         by_example.index_add_(0, on_device(wrapper, microbatch.target_examples), losses.detach().to(by_example.dtype))
     return losses.sum()
+
+
+def _backward_in_chunks(loss_of: TargetLoss, hidden: Tensor, targets: Tensor, size: int, scale: float) -> Tensor:
+    """Each target's loss. The head gets its gradient here, a chunk at a time, and the body gets its own later.
+
+    Otherwise all logits would be kept for the backward pass, or the head's product would be done again there.
+    """
+    losses, d_hidden = [], []
+    for states, ids in zip(hidden.detach().split(size), targets.split(size), strict=True):
+        chunk_losses = loss_of(states.requires_grad_(), ids)
+        with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
+            (chunk_losses.sum() * scale).backward()
+        losses.append(chunk_losses.detach())
+        d_hidden.append(states.grad)
+    # The losses require a gradient so that there is a backward pass even if only the head trains.
+    return _KnownGradient.apply(hidden, torch.cat(losses).requires_grad_(), torch.cat(d_hidden), scale)
+
+
+class _KnownGradient(torch.autograd.Function):
+    """Joins the targets' losses to their hidden states, whose gradient has been taken at `scale`."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, losses: Tensor, d_hidden: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(d_hidden)
+        ctx.scale = scale
+        return losses.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *d_losses: Tensor) -> tuple[Tensor | None, ...]:
+        (d_hidden,) = ctx.saved_tensors
+        return d_hidden * (d_losses[0] / ctx.scale)[:, None].to(d_hidden.dtype), None, None, None
 
 
 def model_inputs(wrapper: ModelWrapper, microbatch: MicroBatch) -> dict[str, Any]:

@@ -33,18 +33,18 @@ class Objective:
 
     @contextmanager
     def forward(
-        self, wrapper: ModelWrapper, microbatch: MicroBatch, by_example: Tensor | None = None
+        self, wrapper: ModelWrapper, microbatch: MicroBatch, scale: float, by_example: Tensor | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """The sum to differentiate, and the sum of each of `TERMS` to report.
+        """The sum to multiply by `scale` and differentiate, and the sum of each of `TERMS` to report.
 
         Run the backward pass inside, as activation checkpointing calls the model again there.
         """
         if not self.router_weight:
-            loss = summed_loss(wrapper, microbatch, by_example, own_loss=self.own_loss)
+            loss = summed_loss(wrapper, microbatch, by_example, own_loss=self.own_loss, scale=scale)
             yield loss, torch.stack([loss, torch.zeros_like(loss)]).detach()
             return
         with moe_aux_loss.balancing_losses(wrapper.model) as reported:
-            loss = summed_loss(wrapper, microbatch, by_example, own_loss=self.own_loss)
+            loss = summed_loss(wrapper, microbatch, by_example, own_loss=self.own_loss, scale=scale)
             if not isinstance(reported[0], Tensor):
                 raise moe_aux_loss.no_router_loss(wrapper.model)
             # The model reports a mean over the micro-batch, which counts once for each of its targets.

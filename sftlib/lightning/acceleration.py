@@ -80,4 +80,6 @@ def _would_pay(module: Any) -> bool:
         return False
     first_step = packer.microbatches(data.prepared.train.numbered_sequences(data.step_source.indices(0)))
     tokens = sum(microbatch.computed_tokens for microbatch in first_step) * data.steps
-    return compiling.is_repaid(module.wrapper, tokens / parallel.data_ranks)
+    return compiling.is_repaid(
+        module.model, tokens / parallel.data_ranks, parallel.device.type, bool(module.wrapper.adapter)
+    )

@@ -20,6 +20,7 @@ from sftlib.lightning.strategies import SFTStrategy
 from sftlib.model import assembly
 from sftlib.model.attention.masks import DENSE_MASK_TOKENS
 from sftlib.model.source import ModelSource
+from sftlib.model.wrapper import DTYPES
 from sftlib.settings.data import DEFAULT_MAX_LENGTH
 from sftlib.settings.execution import CPU_MICRO_BATCH_TOKENS, Precision, StrategySettings
 from sftlib.settings.fields import as_keywords
@@ -29,6 +30,7 @@ from sftlib.settings.run import Run
 # On a CPU the micro-batch size is fixed, so activations are measured only where they might matter: the weights and
 # their state take this share of the memory, or a micro-batch may have this many tokens.
 CROWDED_SHARE, MANY_TOKENS = 0.25, 4096
+GATHERED_SHARE = 0.75  # of the memory, up to which gathered weights may fill it; FSDP2 cannot recover from running out
 
 
 def micro_batch_tokens_that_fit(
@@ -53,6 +55,25 @@ def micro_batch_tokens_that_fit(
     if settings.check_memory:
         fit.require(estimator.source.name)
     return fit.micro_batch_tokens
+
+
+def can_keep_gathered(
+    estimator: Estimator, settings: Any, data: SFTDataModule, strategy: SFTStrategy, chosen: dict[str, Any]
+) -> bool:
+    """Whether FSDP2's ranks have ample room for the whole model's weights too. All ranks must call it."""
+    setup, tokens = live_setup(settings, strategy, chosen["precision"]), chosen["micro_batch_tokens"]
+    if not setup.sharded or setup.offloaded:
+        return False
+    capacity = min(strategy.ranks.gather(hardware.capacity(strategy.root_device, strategy.ranks)))
+    try:
+        if not setup.on_gpu and _has_room(estimator, setup, capacity, max(tokens, data.prepared.train.longest)):
+            return True
+        heaviest = _heaviest_in(data, setup, strategy.parallel.data_ranks, settings.packing)
+        needed = estimator.footprint(setup, heaviest(tokens)).total
+    except Unmeasurable:
+        return False
+    weights = sum(parameter.numel() for parameter in estimator.wrapper(setup).parameters()) // setup.tensor_ranks
+    return needed + weights * DTYPES[setup.precision].itemsize <= GATHERED_SHARE * capacity
 
 
 def live_setup(settings: Any, strategy: SFTStrategy, precision: Precision) -> Setup:

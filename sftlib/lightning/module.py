@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,7 +30,7 @@ from sftlib.lightning.callbacks.progress import notebook_bars
 from sftlib.lightning.callbacks.restore_check import ValidateCheckpointRestoreCallback
 from sftlib.lightning.callbacks.validation import NO_DRAW, Draw, ValidationCallback, evaluator_for
 from sftlib.lightning.datamodule import SFTDataModule, Step
-from sftlib.lightning.memory_check import micro_batch_tokens_that_fit
+from sftlib.lightning.memory_check import can_keep_gathered, micro_batch_tokens_that_fit
 from sftlib.lightning.model_holder import ModelHolder
 from sftlib.lightning.overrides import marks_its_run
 from sftlib.lightning.pretrained import save_pretrained
@@ -343,10 +344,10 @@ class CausalLMModule(LightningModule):
             self.choices["micro_batch_tokens"] = recorded["micro_batch_tokens"]
         elif recorded and self.choices["micro_batch_tokens"] != recorded["micro_batch_tokens"]:
             self.oom_micro_batch_tokens = None  # the user has chosen anew
-        tokens = micro_batch_tokens_that_fit(*self.holder.for_estimate(), self.data, strategy, self.choices)
-        self.choices["micro_batch_tokens"] = tokens
+        run = (*self.holder.for_estimate(), self.data, strategy, self.choices)
+        self.choices["micro_batch_tokens"] = tokens = micro_batch_tokens_that_fit(*run)
         self._packer = self._generator = None
         self.loss_scale = LossScale() if self.choices["precision"] == "fp16" else None
         if self.choices["precision"] != loaded_precision or not self.holder.is_placed(self):
             self.holder.place(self)
-        auto_settings.suit_allocator(self.wrapper, self.settings, tokens)
+        auto_settings.spend_memory(self.wrapper, self.settings, tokens, partial(can_keep_gathered, *run))

@@ -47,6 +47,11 @@ class ModelWrapper(nn.Module):
         self.has_compiled_blocks = False
         self.is_compiled = False  # whether training runs those
         self.compiled_loss: Callable[[Tensor, Tensor], Tensor] | None = None
+        # Whether a long pass makes its cheap activations again. On a GPU that would be a larger share of the time.
+        self.recomputes = parallel.device.type == "cpu" and not parallel.sharded
+        self.keeps_gathered = (
+            False  # whether FSDP's whole weights fit, and so stay from a step's first pass to its last
+        )
         self.kept_in_eval: list[nn.Module] = []  # parts of the model whose dropout stays off
 
     def train(self, mode: bool = True) -> Self:
@@ -80,6 +85,23 @@ class ModelWrapper(nn.Module):
             working_weights(self.model, self.compute_dtype),
         ):
             yield
+
+    @contextmanager
+    def gathered_once(self) -> Iterator[None]:
+        """Under FSDP, gather each block once for all the passes in here, and not twice for each, if there is room."""
+        if not (self.keeps_gathered and isinstance(self, FSDPModule)):
+            yield
+            return
+        units = [module for module in self.modules() if isinstance(module, FSDPModule)]
+        self.set_reshard_after_forward(False)
+        self.set_reshard_after_backward(False)
+        try:
+            yield
+        finally:
+            self.set_reshard_after_backward(True)
+            for unit in units:
+                unit.set_reshard_after_forward(unit is not self, recurse=False)  # as FSDP has it by default
+                unit.reshard()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

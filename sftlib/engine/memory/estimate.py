@@ -111,6 +111,7 @@ class Estimator:
             wrapper = activations.on_meta(self.source, setup.precision, torch.float32)
             for module in other_modalities(wrapper.model).values():
                 module.requires_grad_(False)
+        wrapper.recomputes = not (setup.on_gpu or setup.sharded)
         if setup.activation_checkpointing:
             wrapper.enable_activation_checkpointing()
         return wrapper
@@ -188,6 +189,7 @@ def _as_traced(setup: Setup) -> Setup:
     return Setup(
         on_gpu=setup.on_gpu,
         precision=setup.precision,
+        sharded=setup.sharded and not setup.on_gpu,
         activation_checkpointing=setup.activation_checkpointing,
         lora=replace(setup.lora, load_in_4bit=False),
     )
