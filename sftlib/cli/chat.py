@@ -4,16 +4,15 @@ import difflib
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from sftlib.console import say, warn
 from sftlib.data.encoding.call_syntax import Unreadable
+from sftlib.data.encoding.template import Message
 from sftlib.data.example import Example
 from sftlib.errors import InputError
 from sftlib.generation.prompting import continued
 from sftlib.inference import LoadedModel
 
-Message = dict[str, Any]
 COMMANDS = ("/tools", "/result")
 
 

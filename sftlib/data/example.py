@@ -17,6 +17,7 @@ FIELDS_OF = {
     "tokens": ("sequences",),
 }
 
+SYSTEM_ROLES = ("system", "developer")
 NO_ANSWER = "unanswerable"  # the target of a SQuAD v2.0 question that has no answer
 
 
@@ -123,3 +124,10 @@ def trained_replies(example: Example) -> list[int]:
         for index, message in enumerate(example.messages)
         if index > 0 and message["role"] == "assistant" and message.get("weight", 1)
     ]
+
+
+def last_user_text(chat: Example) -> str:
+    for message in reversed(chat.messages):
+        if message["role"] == "user":
+            return message["content"]
+    return ""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sftlib.console import warn
 from sftlib.data.encoding.turns import trained_turns
-from sftlib.data.example import BadRow, Example
+from sftlib.data.example import BadRow, Example, last_user_text
 from sftlib.errors import InputError
 from sftlib.evaluation.scores import Prediction
 
@@ -69,11 +69,12 @@ def _answer(example: Example, predictions: dict[str, str]) -> Prediction:
         references = (example.response.strip(),)
     elif example.kind == "chat":
         try:
-            *history, reply = trained_turns(example, "last")[0].messages
+            asked = trained_turns(example, "last")[0]
         except BadRow as error:
             raise InputError(f"example {id}: {error}") from error
+        reply = asked.messages[-1]
         if reply.get("tool_calls"):
             raise InputError(f"example {id} ends on a tool call, which only a chat template can spell; use --model")
-        prompt = "".join([message["content"] for message in history if message["role"] == "user"][-1:])
+        prompt = last_user_text(asked)
         references = (reply["content"].strip(),)
     return Prediction(id=id, kind=example.kind, prompt=prompt, references=references, output=predictions.get(id))

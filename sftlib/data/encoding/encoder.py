@@ -25,7 +25,7 @@ from sftlib.data.encoding.tokenizer import fingerprint
 from sftlib.data.encoding.tokens import Tokens
 from sftlib.data.encoding.truncation import truncated
 from sftlib.data.encoding.turns import Turns, trained_indices, up_to
-from sftlib.data.example import BadRow, EvalPrompt, Example, Kind, TokenSequence
+from sftlib.data.example import BadRow, EvalPrompt, Example, Kind, TokenSequence, last_user_text
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 
@@ -248,7 +248,7 @@ class Encoder:
         shown, asked = example.prompt, turns.examples[-1]
         calls: Iterable[dict[str, Any]] = ()
         if example.kind == "chat":
-            shown = _last_user_text(asked)
+            shown = last_user_text(asked)
             calls = asked.messages[-1].get("tool_calls", ())
         references = example.references
         if example.kind != "squad":
@@ -360,10 +360,3 @@ class Encoder:
         if not self._truncates:
             return Encoded((), length)
         return Encoded(cut_ready_made(example.sequences, self.max_length), length, truncated=True)
-
-
-def _last_user_text(chat: Example) -> str:
-    for message in reversed(chat.messages):
-        if message["role"] == "user":
-            return message["content"]
-    return ""

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from sftlib.data.encoding.turns import as_messages
-from sftlib.data.example import Example
+from sftlib.data.example import SYSTEM_ROLES, Example
 
-_SYSTEM_ROLES = ("system", "developer")
 _SHOWN_CHARACTERS = 80
 
 
@@ -93,4 +92,4 @@ def in_common(preambles: Iterable[Preamble]) -> Preamble:
 
 
 def _has_system_turn(example: Example) -> bool:
-    return bool(example.messages) and example.messages[0]["role"] in _SYSTEM_ROLES
+    return bool(example.messages) and example.messages[0]["role"] in SYSTEM_ROLES

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sftlib.data.encoding.sequences import TurnIds
-from sftlib.data.example import Example
+from sftlib.data.example import SYSTEM_ROLES, Example
 
 LONGEST_WORD = 30  # characters; a space further away than this is not worth the text that it would cost
 _INTERPOLATIONS = 4  # tries, before the search falls back to halving
@@ -152,7 +152,7 @@ def _cut_oldest_turns(example: Example) -> Cut:
         start = 0
         if earlier_exchanges < len(starts):
             start = starts[earlier_exchanges]
-        system = [message for message in messages[:start] if message["role"] in ("system", "developer")]
+        system = [message for message in messages[:start] if message["role"] in SYSTEM_ROLES]
         return dataclasses.replace(example, messages=(*system, *messages[start:]))
 
     return Cut(len(starts), keeping)

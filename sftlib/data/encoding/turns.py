@@ -14,7 +14,7 @@ from sftlib.data.encoding.template import Message, Template
 from sftlib.data.encoding.template_setup import no_template
 from sftlib.data.encoding.tokens import Tokens
 from sftlib.data.encoding.tools_as_text import has_tools, with_tools_as_text
-from sftlib.data.example import BadRow, Example
+from sftlib.data.example import BadRow, Example, trained_replies
 from sftlib.errors import InputError
 
 _KEPT_VARIANTS = 32  # of the template, for rows that have variables of their own
@@ -32,13 +32,12 @@ def up_to(chat: Example, index: int) -> Example:
 
 
 def trained_indices(chat: Example, train_on: str) -> list[int]:
-    """An assistant's turn that opens a chat has no prompt at inference, so it is history only."""
-    messages = chat.messages
-    replies = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
-    trained = [index for index in replies if messages[index].get("weight", 1)]
+    """Those of the `trained_replies` that --train-on keeps. A chat with none is a `BadRow`."""
+    trained = trained_replies(chat)
     if not trained:
         raise BadRow("messages has no assistant turn to train on: none follows another turn without having weight 0")
-    if train_on == "all" and trained != replies:
+    replies = sum(message["role"] == "assistant" for message in chat.messages[1:])
+    if train_on == "all" and len(trained) < replies:
         raise BadRow("a turn has weight 0, but --train-on all puts loss on every turn; drop one of the two")
     return trained[-1:] if train_on == "last" else trained
 
