@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from sftlib.console import warn
-from sftlib.data.encoding.turns import trained_turns
+from sftlib.data.encoding.trained_turns import trained_turns
 from sftlib.data.example import BadRow, Example, last_user_text
 from sftlib.errors import InputError
 from sftlib.evaluation.scores import Prediction

@@ -18,7 +18,8 @@ from sftlib.data.corpus.saved_columns import FLAGS, with_saved_columns
 from sftlib.data.encoding import Encoder
 from sftlib.data.encoding.preamble import NO_PREAMBLE
 from sftlib.data.encoding.prompt_format import FILE_NAME, PromptFormat
-from sftlib.data.encoding.turns import as_messages, trained_turns
+from sftlib.data.encoding.trained_turns import trained_turns
+from sftlib.data.encoding.turns import as_messages
 from sftlib.data.example import BadRow, Example
 from sftlib.data.formats.dialects.tools import tools
 from sftlib.data.formats.prompt_template import Template

@@ -13,7 +13,7 @@ from sftlib.cli.config_file import read_config
 from sftlib.data.corpus.prepare import prepare
 from sftlib.data.encoding import limits, tokens
 from sftlib.data.encoding.long_chats import write_turns
-from sftlib.data.encoding.turns import trained_turns
+from sftlib.data.encoding.trained_turns import trained_turns
 from sftlib.data.example import BadRow, Example
 from sftlib.data.readers import row
 from sftlib.errors import InputError

@@ -18,7 +18,7 @@ from sftlib.data.corpus.encoded import EncodedSource, batched
 from sftlib.data.corpus.progress import Progress
 from sftlib.data.corpus.tables import map_table
 from sftlib.data.encoding import limits
-from sftlib.data.encoding.turns import up_to
+from sftlib.data.encoding.trained_turns import up_to
 from sftlib.data.example import EvalPrompt, Example, trained_replies
 from sftlib.data.formats.example_reader import Item
 

@@ -1,8 +1,8 @@
 """From an `Example` to the token sequences that are trained on, and to the prompts that inference gives.
 
-`encoder.py` runs the steps. `turns.py` writes each trained turn as a prompt and a target, with `plain.py` or, under a
-chat template, `replies.py`. `tokens.py` tokenizes them, `truncation.py` or `windows.py` cuts what is overlong, and
-`sequences.py` joins the turns and masks the prompts.
+`encoder.py` runs the steps. `trained_turns.py` chooses the turns that carry loss. `turns.py` writes each as a prompt
+and a target, with `plain.py` or, under a chat template, `replies.py`. `tokens.py` tokenizes them, `truncation.py` or
+`windows.py` cuts what is overlong, and `sequences.py` joins the turns and masks the prompts.
 """
 
 from sftlib.data.encoding.encoder import Encoded, Encoder

@@ -7,38 +7,28 @@ import itertools
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from sftlib.data.encoding import limits, windows
 from sftlib.data.encoding.call_syntax import CallSyntax, Unreadable
-from sftlib.data.encoding.long_chats import write_turns
 from sftlib.data.encoding.preamble import NO_PREAMBLE, Preamble
 from sftlib.data.encoding.prompt_format import PromptFormat
 from sftlib.data.encoding.remarks import Remarker
-from sftlib.data.encoding.replies import Turn
 from sftlib.data.encoding.sequences import TurnIds, check_ready_made, cut_ready_made, join_turns
 from sftlib.data.encoding.template import Template
 from sftlib.data.encoding.template_setup import install_template
 from sftlib.data.encoding.tokenizer import fingerprint
 from sftlib.data.encoding.tokens import Tokens
+from sftlib.data.encoding.trained_turns import TrainedTurns, after_preamble, tokenize_trained
 from sftlib.data.encoding.truncation import truncated
-from sftlib.data.encoding.turns import Turns, trained_indices, up_to
+from sftlib.data.encoding.turns import Turns
 from sftlib.data.example import BadRow, EvalPrompt, Example, Kind, TokenSequence, last_user_text
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 
-_MANY_TURNS = 8  # above this, a chat's length is checked first, and its history is written and tokenized once
 _REPLY_TOKENS = 64  # the room that advice leaves after a prompt
-
-
-class _TrainedTurns(NamedTuple):
-    """An example's trained turns, in three forms. Each list has an item for each turn."""
-
-    examples: list[Example]  # the example up to that turn
-    texts: list[Turn]
-    ids: list[TurnIds]
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,13 +180,13 @@ class Encoder:
             return ids[:first_target].tolist()
         try:
             limits.check_size(example)
-            return self._turns.prompt_ids(self._after_preamble(example))
+            return self._turns.prompt_ids(after_preamble(self._turns, example, self.preamble))
         except BadRow as error:
             raise InputError(str(error)) from error
 
     def prompt_text(self, example: Example) -> str:
         """The text that a server tokenizes for a whole example's reply. One that cannot train is a `BadRow`."""
-        turn = self._turns.write(self._after_preamble(example))
+        turn = self._turns.write(after_preamble(self._turns, example, self.preamble))
         return turn.prompt or turn.target
 
     def prompts(self, example: Example) -> list[list[int]]:
@@ -234,17 +224,12 @@ class Encoder:
             raise InputError(str(error)) from error
         return [self.prompt_ids(windows.in_window(example, span)) for span in spans]
 
-    def _after_preamble(self, example: Example) -> Example:
-        if self.preamble is NO_PREAMBLE or self._turns.is_rendered(example):
-            return example
-        return self.preamble.added_to(example)
-
     def _answer(self, target: str) -> str:
         if self._replies:
             return self._replies.answer(target)
         return target.strip()
 
-    def _eval_prompt(self, example: Example, turns: _TrainedTurns) -> EvalPrompt:
+    def _eval_prompt(self, example: Example, turns: TrainedTurns) -> EvalPrompt:
         shown, asked = example.prompt, turns.examples[-1]
         calls: Iterable[dict[str, Any]] = ()
         if example.kind == "chat":
@@ -265,52 +250,11 @@ class Encoder:
             calls=tuple(call["function"] for call in calls),
         )
 
-    def _tokenize(self, examples: list[Example], train_on: str) -> list[_TrainedTurns | BadRow]:
-        """Every example's trained turns. They are written one by one, and then tokenized in one batch."""
-        results: list[_TrainedTurns | BadRow] = []
-        all_parts: list[Example] = []
-        all_texts: list[Turn] = []
-        for example in examples:
-            try:
-                parts = self._turns_to_write(example, train_on)
-                is_long = len(parts) > _MANY_TURNS
-                texts = write_turns(self._turns, parts) if is_long else list(map(self._turns.write, parts))
-            except BadRow as error:
-                results.append(error)
-                continue
-            except limits.TemplateTooSlow as error:
-                error.example = example
-                raise
-            if is_long:
-                results.append(_TrainedTurns(parts, texts, self._turns.tokenize(parts, texts, of_one_chat=True)))
-                continue
-            results.append(_TrainedTurns(parts, texts, ids=[]))
-            all_parts += parts
-            all_texts += texts
+    def _tokenize(self, examples: list[Example], train_on: str) -> list[TrainedTurns | BadRow]:
+        skip_above = None if self._truncates else self.max_length
+        return tokenize_trained(self._turns, examples, self.preamble, train_on, skip_above)
 
-        all_ids = iter(self._turns.tokenize(all_parts, all_texts))
-        for turns in results:
-            if not isinstance(turns, BadRow) and not turns.ids:
-                turns.ids.extend(itertools.islice(all_ids, len(turns.texts)))
-        return results
-
-    def _turns_to_write(self, example: Example, train_on: str) -> list[Example]:
-        if example.kind == "tokens":
-            return []
-        limits.check_size(example)
-        example = self._after_preamble(example)
-        if example.kind != "chat":
-            return [example]
-        trained = trained_indices(example, train_on)
-        if len(trained) > _MANY_TURNS:
-            # If the last turn is overlong, so is the example, and the others need not be rendered.
-            last = up_to(example, trained[-1])
-            if not self._truncates and self._turns.ids(last).length > self.max_length:
-                return [last]
-            limits.check_turns(example, len(trained))
-        return [up_to(example, index) for index in trained]
-
-    def _encode_turns(self, example: Example, turns: _TrainedTurns) -> Encoded:
+    def _encode_turns(self, example: Example, turns: TrainedTurns) -> Encoded:
         for part, turn in zip(turns.examples, turns.ids, strict=True):
             self._turns.check(part, turn)
         length = max(turn.length for turn in turns.ids)

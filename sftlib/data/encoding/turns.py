@@ -1,6 +1,5 @@
-"""Any example as the turns that it trains: each a prompt, a target and a stop token, first as text and then as ids."""
+"""An example's last turn as a prompt, a target and a stop token: first as text and then as ids."""
 
-import dataclasses
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -14,32 +13,10 @@ from sftlib.data.encoding.template import Message, Template
 from sftlib.data.encoding.template_setup import no_template
 from sftlib.data.encoding.tokens import Tokens
 from sftlib.data.encoding.tools_as_text import has_tools, with_tools_as_text
-from sftlib.data.example import BadRow, Example, trained_replies
+from sftlib.data.example import BadRow, Example
 from sftlib.errors import InputError
 
 _KEPT_VARIANTS = 32  # of the template, for rows that have variables of their own
-
-
-def trained_turns(example: Example, train_on: str) -> list[Example]:
-    """An example for each turn that carries loss, ending on that turn. Only a chat has more than one."""
-    if example.kind != "chat":
-        return [example]
-    return [up_to(example, index) for index in trained_indices(example, train_on)]
-
-
-def up_to(chat: Example, index: int) -> Example:
-    return dataclasses.replace(chat, messages=chat.messages[: index + 1])
-
-
-def trained_indices(chat: Example, train_on: str) -> list[int]:
-    """Those of the `trained_replies` that --train-on keeps. A chat with none is a `BadRow`."""
-    trained = trained_replies(chat)
-    if not trained:
-        raise BadRow("messages has no assistant turn to train on: none follows another turn without having weight 0")
-    replies = sum(message["role"] == "assistant" for message in chat.messages[1:])
-    if train_on == "all" and len(trained) < replies:
-        raise BadRow("a turn has weight 0, but --train-on all puts loss on every turn; drop one of the two")
-    return trained[-1:] if train_on == "last" else trained
 
 
 def as_messages(example: Example) -> Sequence[Message]:
