@@ -9,13 +9,12 @@ from sftlib.checkpoint.run_info import DataCounts, RunInfo
 from sftlib.console import say, warn
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.prepare import prepare, prepare_evaluation
-from sftlib.data.corpus.saved_columns import FLAGS
 from sftlib.data.encoding import Encoder
 from sftlib.data.formats import flag_columns
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import hints
-from sftlib.settings.sources import names_objects
+from sftlib.settings.sources import COLUMN_KEYS, names_objects
 
 _SAVED_WITH_THE_MODEL = {"prompt_style", "chat_template", "chat_template_kwargs", "tools_as_text"}
 
@@ -50,7 +49,7 @@ def _data_settings(info: RunInfo) -> dict[str, Any]:
     names = hints(DataSettings).keys() - _SAVED_WITH_THE_MODEL
     values = {name: value for name, value in info.settings.items() if name in names}
     # A run from a tuned model may have read its rows by that model's column flags.
-    return values | {name: info.chosen[name] for name in FLAGS if name in info.chosen}
+    return values | {name: info.chosen[name] for name in COLUMN_KEYS if name in info.chosen}
 
 
 @dataclass(frozen=True)

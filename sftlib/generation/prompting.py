@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 
 from sftlib.console import tell
-from sftlib.data.corpus.saved_columns import FLAGS, with_saved_columns
+from sftlib.data.corpus.saved_columns import with_saved_columns
 from sftlib.data.encoding import Encoder
 from sftlib.data.encoding.preamble import NO_PREAMBLE
 from sftlib.data.encoding.prompt_format import FILE_NAME, PromptFormat
@@ -29,6 +29,7 @@ from sftlib.errors import InputError
 from sftlib.model.source import ModelSource, explaining_failures
 from sftlib.settings.data import DEFAULT_MAX_LENGTH, DataSettings
 from sftlib.settings.fields import as_flag
+from sftlib.settings.sources import COLUMN_KEYS
 
 
 def saved_format(source: ModelSource) -> PromptFormat | None:
@@ -64,7 +65,7 @@ def as_trained(data: DataSettings, saved: PromptFormat | None, sources: Sequence
     data = _with_saved_length(data, saved)
     data = with_saved_columns(data, saved, sources)
     reused = []
-    for name in (*FLAGS, "max_length", "overlong"):
+    for name in (*COLUMN_KEYS, "max_length", "overlong"):
         value = getattr(data, name)
         if value is not None and value != getattr(given, name):
             reused.append(f"{as_flag(name)} {value!r}")

@@ -12,7 +12,7 @@ from typing import Any
 
 from sftlib.console import warn
 from sftlib.data.corpus.prepare import PreparedData, prepare_sources, refuse_clashes
-from sftlib.data.corpus.saved_columns import FLAGS, FirstRows, with_saved_columns
+from sftlib.data.corpus.saved_columns import FirstRows, with_saved_columns
 from sftlib.data.corpus.training_format import training_format
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.formats.example_reader import UnusableRows
@@ -24,6 +24,7 @@ from sftlib.generation.prompting import saved_format
 from sftlib.model.source import ModelSource
 from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import as_flag
+from sftlib.settings.sources import COLUMN_KEYS
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def _saved_flags_that_fit(data: DataSettings, saved: PromptFormat | None, source
         fitted = with_saved_columns(data, saved, sources, warn=lambda _: None)
     except InputError:  # they do not fit, which is no fault of the command's
         return {}
-    return {name: getattr(fitted, name) for name in FLAGS if getattr(fitted, name) != getattr(data, name)}
+    return {name: getattr(fitted, name) for name in COLUMN_KEYS if getattr(fitted, name) != getattr(data, name)}
 
 
 def _spelt(flags: dict[str, Any]) -> str:

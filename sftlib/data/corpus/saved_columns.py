@@ -22,8 +22,7 @@ from sftlib.data.formats.prompt_template import Template
 from sftlib.data.readers.sources import Row, Source
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
-
-FLAGS = ("format", "prompt_column", "response_column", "prompt_template")
+from sftlib.settings.sources import COLUMN_KEYS
 
 
 @dataclass(frozen=True)
@@ -61,13 +60,13 @@ def with_saved_columns(
 
     `warn` is told of a saved template that no source can fill.
     """
-    saved_flags = {name: getattr(saved, name) for name in FLAGS}
-    defaults = {name: getattr(DataSettings, name) for name in FLAGS}
+    saved_flags = {name: getattr(saved, name) for name in COLUMN_KEYS}
+    defaults = {name: getattr(DataSettings, name) for name in COLUMN_KEYS}
     if saved_flags == defaults or callable(data.format):
         return data
 
     # The usual case is data like the training data, with no flag against the saved ones: then all apply together.
-    agrees = all(getattr(data, name) in (defaults[name], saved_flags[name]) for name in FLAGS)
+    agrees = all(getattr(data, name) in (defaults[name], saved_flags[name]) for name in COLUMN_KEYS)
     likely = replace(data, **saved_flags) if agrees else data
     tops = [FirstRows.of(source, likely) for source in sources]
     if not all(top.columns for top in tops):

@@ -15,7 +15,7 @@ from sftlib.data.formats.dialects.unread import Unread
 from sftlib.data.formats.fields import Fields, required_text, row_id, shown
 from sftlib.data.formats.pairs import CONTEXT, Prompt, column_prompt, instruction_prompt, pair
 from sftlib.data.formats.prompt_template import Template
-from sftlib.data.formats.registry import PAIRS, passage_column
+from sftlib.data.formats.registry import passage_column, prompt_columns
 from sftlib.data.readers.sources import Source
 from sftlib.data.readers.table import plain_name
 from sftlib.errors import InputError
@@ -71,12 +71,7 @@ def _is_squad(names: set[str]) -> bool:
 
 
 def _prompt_columns(names: set[str]) -> list[str]:
-    """The columns that could be the prompt. Beside another, `source` and `context` are taken not to be."""
-    if "instruction" in names:
-        return ["instruction"]
-    found = [name for name in PAIRS if name in names]
-    likelier = [name for name in found if name not in ("source", "context")]
-    return likelier or found
+    return ["instruction"] if "instruction" in names else prompt_columns(names)
 
 
 def _prompt_alone(fields: Fields) -> Example:

@@ -162,7 +162,8 @@ def _from_flags(rows: list[Fields], settings: DataSettings, has_columns: str) ->
         return known.pair_layout(settings.prompt_column, response)
     if "instruction" in columns and settings.format != "pairs":
         return known.alpaca_layout(response)
-    prompt = _only(_prompt_candidates(columns, response), "prompt", "--prompt-column", has_columns)
+    candidates = known.prompt_columns(columns.keys() - {plain_name(response)})
+    prompt = _only(candidates, "prompt", "--prompt-column", has_columns)
     return known.pair_layout(prompt, response, guessed=True)
 
 
@@ -174,13 +175,6 @@ def _response_candidates(columns: dict[str, str], settings: DataSettings) -> lis
     if settings.prompt_template is not None and "instances" in columns:
         candidates.append("instances.0.output")
     return candidates
-
-
-def _prompt_candidates(columns: dict[str, str], response: str) -> list[str]:
-    """The columns with a usual name for a prompt. `source` and `context` count only where there is no other."""
-    candidates = [name for name in known.PAIRS if name in columns and name != plain_name(response)]
-    likely = [name for name in candidates if name not in ("source", "context")]
-    return likely or candidates
 
 
 def _refuse_clashes(settings: DataSettings) -> None:

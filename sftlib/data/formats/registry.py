@@ -113,6 +113,13 @@ def _by_value(columns: Collection[str], rows: list[Fields]) -> Iterator[Layout]:
                 yield pair_layout(prompt, response)
 
 
+def prompt_columns(columns: Collection[str]) -> list[str]:
+    """Those with a usual name for a prompt. `source` and `context` count only where there is no other."""
+    found = [name for name in PAIRS if name in columns]
+    likelier = [name for name in found if name not in ("source", "context")]
+    return likelier or found
+
+
 def passage_column(columns: Collection[str], rows: list[Fields]) -> str | None:
     for name in PASSAGES:
         texts = [value for row in rows if name in columns and isinstance(value := get(row, name), str)]
