@@ -9,13 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sftlib.cli.flags import S, add_flags, given, settings_from
+from sftlib.cli.flags import add_flags, given, settings_from
 from sftlib.cli.output import standard_output
 from sftlib.cli.recorded_run import RecordedRun, recorded_run
 from sftlib.cli.without_torch import torch_hidden
 from sftlib.console import tell, warn
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
+from sftlib.settings.fields import S
 from sftlib.settings.model import ModelSettings
 from sftlib.settings.steps import StepSettings
 

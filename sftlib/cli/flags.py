@@ -8,15 +8,13 @@ import typing
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn
 
 from sftlib.console import warn
 from sftlib.errors import InputError, did_you_mean
 from sftlib.paths import require_local
-from sftlib.settings.fields import Settings, alternatives, as_flag, flag_name, hints
+from sftlib.settings.fields import S, Settings, alternatives, as_flag, flag_name, hints
 from sftlib.settings.sources import COLUMN_KEYS
-
-S = TypeVar("S", bound=Settings)
 
 _METAVARS = {int: "N", float: "X"}
 _BOOLEANS = {"true": True, "false": False}

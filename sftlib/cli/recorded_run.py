@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.metrics import read_metrics
 from sftlib.checkpoint.run_info import DataCounts, RunInfo
-from sftlib.cli.flags import S
 from sftlib.errors import InputError
-from sftlib.settings.fields import hints
+from sftlib.settings.fields import S, hints
 from sftlib.settings.sources import names_objects
 
 if TYPE_CHECKING:

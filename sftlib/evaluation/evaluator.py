@@ -58,7 +58,7 @@ class Evaluation:
             result["loss"] = self.loss
         if self.predictions:
             result["too_long"] = self.too_long
-            result["cut_short"] = sum(prediction.cut_short for prediction in self.predictions)
+            result["cut_short"] = self.cut_short
         return result | self.losses_by_source("loss")
 
     def validation_metrics(self) -> dict[str, float | None]:
@@ -76,15 +76,18 @@ class Evaluation:
         return sum(prediction.output is None for prediction in self.predictions)
 
     @property
+    def cut_short(self) -> int:
+        return sum(prediction.cut_short for prediction in self.predictions)
+
+    @property
     def has_answers(self) -> bool:
         return self.too_long < len(self.predictions)
 
     def shortfall(self) -> str | None:
         """What held the scores down, other than the model's answers."""
-        cut_short = sum(prediction.cut_short for prediction in self.predictions)
-        if not cut_short:
+        if not self.cut_short:
             return None
-        share = f"{cut_short:,} of {counted(len(self.predictions) - self.too_long, 'answer')}"
+        share = f"{self.cut_short:,} of {counted(len(self.predictions) - self.too_long, 'answer')}"
         return f"{share} had not stopped at --max-new-tokens or the model's last position."
 
 

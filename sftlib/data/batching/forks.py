@@ -28,7 +28,7 @@ def of_trees(
     The trunk runs along the longest sequence, which has at least `long_from` tokens. Branches leave it at any depth.
     A pass with a dense mask holds no more than `dense_limit` tokens.
     """
-    lengths = np.array([len(tree.inputs(sequence)) for sequence in sequences], np.int64)
+    lengths = tree.input_lengths(sequences)
     shared = tree.shared_lengths(sequences)
     is_open = np.ones(len(sequences), np.bool_)
     is_forked = np.zeros(len(sequences), np.bool_)
@@ -99,7 +99,7 @@ def of_rows(
     A recurrent state exists only at the trunk's end, so all branches start there. A fork must save more tokens than
     the `overhead` of its extra pass.
     """
-    lengths = np.array([len(tree.inputs(sequence)) for sequence in sequences], np.int64)
+    lengths = tree.input_lengths(sequences)
     shared = tree.shared_lengths(sequences)
     # For the first `end` sequences: the most that they can save, and the start and the trunk of their last fork.
     saved = np.zeros(len(sequences) + 1)

@@ -144,7 +144,7 @@ class Packer:
         return found, left
 
     def _lengths_and_shared(self, sequences: Sequence[TokenSequence], shares: bool) -> tuple[Integers, Integers]:
-        lengths = np.array([len(tree.inputs(sequence)) for sequence in sequences], np.int64)
+        lengths = tree.input_lengths(sequences)
         if not shares:
             return lengths, np.zeros_like(lengths)
         can_share = np.array([not self._is_alone(sequence) for sequence in sequences], np.bool_)

@@ -65,6 +65,10 @@ def inputs(sequence: TokenSequence) -> NDArray[np.int32]:
     return sequence.input_ids[:end]
 
 
+def input_lengths(sequences: Iterable[TokenSequence]) -> Integers:
+    return np.array([len(inputs(sequence)) for sequence in sequences], np.int64)
+
+
 def as_prompt(ids: Sequence[int] | np.ndarray, target: int = 0) -> TokenSequence:
     """A sequence whose one target is the token that follows `ids`."""
     return TokenSequence(np.append(ids, target).astype(np.int32), np.arange(len(ids) + 1) == len(ids))
@@ -101,7 +105,7 @@ def shares_much(shared: Integers, lengths: Integers) -> NDArray[np.bool_]:
 def tree_size(sequences: Iterable[TokenSequence]) -> int:
     """The tokens computed once every common prefix is shared."""
     ordered = in_tree_order(sequences)
-    return sum(len(inputs(sequence)) for sequence in ordered) - int(shared_lengths(ordered).sum())
+    return int((input_lengths(ordered) - shared_lengths(ordered)).sum())
 
 
 def merge(sequences: Sequence[TokenSequence], layout: Literal["tree", "flat"]) -> MicroBatch:

@@ -25,6 +25,7 @@ import sftlib.data
 from sftlib.console import warn
 from sftlib.data.corpus.eviction import MANIFEST, Entry, evict, own_partial, remove_abandoned
 from sftlib.data.corpus.progress import Progress
+from sftlib.data.readers.files import file_checksum
 from sftlib.errors import InputError
 from sftlib.locks import lock_for
 
@@ -127,16 +128,8 @@ def _manifest(folder: Path, key: str) -> bytes:
     checksums = {}
     for path in sorted(folder.iterdir()):
         if path.name != MANIFEST and not path.name.startswith("."):  # file browsers and NFS leave hidden files
-            checksums[path.name] = _checksum(path)
+            checksums[path.name] = file_checksum(path)
     return json.dumps({"key": key, "xxh3_128": checksums}).encode()
-
-
-def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _is_whole(entry: Path) -> bool:

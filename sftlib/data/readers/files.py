@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
 
+import xxhash
+
 from sftlib.console import tell
 from sftlib.data.readers.delimited import Dialect, detect_dialect, read_delimited
 from sftlib.data.readers.json_rows import is_json_lines, read_json_document, read_json_lines
@@ -23,6 +25,7 @@ from sftlib.data.readers.row import NO_HINTS, Hints, Row
 from sftlib.data.readers.spreadsheet import read_spreadsheet
 from sftlib.data.readers.table import TOP, plain_name
 from sftlib.data.readers.text import (
+    CHUNK,
     FIRST_BYTES,
     TextFile,
     as_text,
@@ -123,6 +126,14 @@ def read_passage(path: Path, encoding: str | None = None) -> str:
     for note in notes:
         tell(note)
     return text
+
+
+def file_checksum(path: Path) -> str:
+    checksum = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK):
+            checksum.update(chunk)
+    return checksum.hexdigest()
 
 
 def unreadable(path: Path, error: OSError) -> InputError:

@@ -5,12 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import xxhash
-
-from sftlib.data.readers.files import DataFile, unreadable
+from sftlib.data.readers.files import DataFile, file_checksum, unreadable
 from sftlib.data.readers.folders import listed, refuse_copies
 from sftlib.data.readers.row import MAX_NESTING, NO_HINTS, TOO_DEEP, Hints, Row, as_row
-from sftlib.data.readers.text import CHUNK
 from sftlib.errors import InputError
 
 
@@ -44,15 +41,12 @@ class Files:
     def content(self) -> Iterator[bytes]:
         """A checksum of each file, with no path in it, so that data that is moved keeps its place in the cache."""
         for path in self.paths:
-            checksum = xxhash.xxh3_128()
             try:
-                with path.open("rb") as file:
-                    while chunk := file.read(CHUNK):
-                        checksum.update(chunk)
+                checksum = file_checksum(path)
             except OSError as error:
                 raise unreadable(path, error) from None
             # The extension settles what the content leaves open.
-            yield ascii((checksum.hexdigest(), "".join(path.suffixes).lower(), self.sheet)).encode()
+            yield ascii((checksum, "".join(path.suffixes).lower(), self.sheet)).encode()
 
 
 @dataclass(frozen=True)

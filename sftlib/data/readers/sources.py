@@ -25,11 +25,11 @@ from sftlib.data.readers.splits import Term, choose_split, parse_split
 from sftlib.errors import InputError, did_you_mean
 from sftlib.paths import without_credentials
 
-__all__ = ["SAMPLE", "Row", "Source", "open_source"]
+__all__ = ["SAMPLE", "WILDCARD", "Row", "Source", "open_source"]
 
 SAMPLE = Path(sftlib.data.__file__).parent / "sample"
 
-_WILDCARD = re.compile(r"[*?[]")
+WILDCARD = re.compile(r"[*?[]")
 
 
 @dataclass
@@ -134,9 +134,9 @@ def _find(name: str, offline: bool, notes: list[str]) -> Part | dict[str, Part]:
             return Files([Path(workbook)], sheet)
     except OSError as error:
         raise InputError(f"{name[:200]} cannot be opened ({error.strerror}); check the path") from None
-    if _WILDCARD.search(name):
+    if WILDCARD.search(name):
         # Splits are read from the names below the pattern's fixed start, and not from the folders above it.
-        root = Path(*itertools.takewhile(lambda part: not _WILDCARD.search(part), path.parts))
+        root = Path(*itertools.takewhile(lambda part: not WILDCARD.search(part), path.parts))
         return _file_splits(name, folders.glob_files(str(path)), root, notes)
     if hub_id := _as_hub_id(name):
         return _in_memory(name, hub.load_from_hub(hub_id["id"], hub_id["config"], offline=offline))

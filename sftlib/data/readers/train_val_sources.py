@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from sftlib.data.readers.sources import SAMPLE, Source, open_source
+from sftlib.data.readers.sources import SAMPLE, WILDCARD, Source, open_source
 from sftlib.data.readers.splits import VALIDATION_NAMES, choose_split, parse_split
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
@@ -112,8 +112,8 @@ def _stem(source: str | os.PathLike[str]) -> str:
     """A file's name without its extension, a folder's name, a glob's folder, or a hub id as it is."""
     text = os.fspath(source)
     stem = _EXTENSION.sub("", Path(text).name)
-    if re.search(r"[*?[]", text) and not os.path.exists(text):  # noqa: PTH110 (a Path raises on a long name)
-        return _EXTENSION.sub("", Path(re.split(r"[*?[]", text)[0]).absolute().name).rstrip("-_.")
+    if WILDCARD.search(text) and not os.path.exists(text):  # noqa: PTH110 (a Path raises on a long name)
+        return _EXTENSION.sub("", Path(WILDCARD.split(text)[0]).absolute().name).rstrip("-_.")
     if stem == Path(text).name and not os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
         return text
     return stem or Path(text).absolute().name
