@@ -19,6 +19,7 @@ from sftlib.data.example import BadRow, Example
 USER_HEADER = re.compile(
     r"<\|im_start\|>user|<\|start_header_id\|>user|<start_of_turn>user|<\|start\|>user|<\|user\|>|<｜User｜>|\[INST\]"
 )
+_ROLES = ("user", "system")
 
 
 def without_stops(text: str, stops: Sequence[str], padding: Sequence[str] = ()) -> tuple[str, str | None]:
@@ -104,9 +105,6 @@ class Rendered:
             prompt = self._start + prompt
         target, stop = without_stops(response, self._stops, self._padding)
         return Turn(prompt, target, stop or self._stops[0])
-
-
-_ROLES = ("user", "system")
 
 
 def _texts(example: Example) -> tuple[str, str]:

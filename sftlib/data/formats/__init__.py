@@ -8,8 +8,8 @@ To add one:
    `python ci/flag_reference.py > docs/flags.md`.
 
 `detection.py` changes only if its columns overlap another format's or the column flags apply to it. `data/encoding/`
-changes only for a new `Example.kind`. A new way to write a
-conversation belongs in `dialects/`. A new file type, as opposed to new columns, belongs in `data/readers/`.
+changes only for a new `Example.kind`. A new way to write a conversation belongs in `dialects/`. A new file type, as
+opposed to new columns, belongs in `data/readers/`.
 """
 
 from sftlib.data.formats.adapter import Adapter, choose_format

@@ -25,6 +25,7 @@ CALLS = ("tool_calls", "function_call")
 LOSS_SWITCHES = ("weight", "loss_weight", "train", "training", "loss")
 
 _THINKS_FIRST = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
+_AWAITS_REPLY = "awaits reply"  # marks a message that so far is only an item of reasoning
 
 
 def is_turns(value: Any) -> bool:
@@ -63,9 +64,6 @@ def _put_results_in_order(messages: list[Fields]) -> None:
             results = {result.get("tool_call_id"): result for result in messages[index : index + len(ids)]}
             if None not in ids and results.keys() == set(ids) and len(results) == len(ids):
                 messages[index : index + len(ids)] = map(results.__getitem__, ids)
-
-
-_AWAITS_REPLY = "awaits reply"  # marks a message that so far is only an item of reasoning
 
 
 def _unwrapped(turn: Item) -> Item:
