@@ -48,6 +48,11 @@ def require_model_name(flag: str, name: str) -> None:
         require_folder_name(flag, name)
 
 
+def stays_inside(name: str) -> bool:
+    """Whether a name from a manifest is a path within its folder."""
+    return not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
 def belongs_to(path: Path, folder: Path) -> bool:
     """Whether a file is the folder's own. A link to elsewhere may lead to a private file."""
     target = path.resolve()

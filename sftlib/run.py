@@ -15,7 +15,6 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from sftlib import config as run_config
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.manifest import Manifest
 from sftlib.checkpoint.run_folder import RunFolder, recorded_revision
 from sftlib.console import say
 from sftlib.distributed.ranks import Ranks
@@ -176,7 +175,8 @@ class Training:
             self.strategy.checkpoint_io.just_verified = checkpoint
             resuming = f", resuming from {checkpoint}" if checkpoint else ""
             say(f"Folder: {self.folder.path}{resuming}")
-            trainer.loggers = self._loggers()
+            metrics_file = MetricsFile(self.folder.path, self.folder.resumed_run, self.folder.resumed_step)
+            trainer.loggers = [metrics_file, *self.run.loggers]
             for callback in self.run.callbacks:
                 if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                     callback.dirpath = str(self.folder.path.resolve() / layout.MODEL_CHECKPOINTS)
@@ -226,9 +226,3 @@ class Training:
             self.folder.finish_mirror(ranks)
         saved = f"The run is saved in {self.saving.latest}; to go on, run it again with {resume_flags(self)}"
         self.guard.raise_failure(ranks, saved)
-
-    def _loggers(self) -> list[Any]:
-        step = 0
-        if self.folder.resume_from:
-            step = Manifest.read(self.folder.resume_from).step or 0
-        return [MetricsFile(self.folder.path, self.folder.resumed_run, step), *self.run.loggers]

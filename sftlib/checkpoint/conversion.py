@@ -16,6 +16,11 @@ from sftlib.model.quantization import fake_quantize
 from sftlib.settings.lora import DEFAULT_GRID, Grid
 
 
+def read_model_settings(checkpoint: Path) -> dict[str, Any]:
+    """The content of its model.yaml."""
+    return yaml.safe_load((checkpoint / layout.MODEL_SETTINGS).read_text())
+
+
 @dataclass(frozen=True)
 class Conversion:
     """What happens to each tensor on its way into an export. By default, nothing."""
@@ -33,7 +38,7 @@ class Conversion:
                 return cls()
             facts = Manifest.read(checkpoint).run
             return cls(grid=facts.get("qat_grid", DEFAULT_GRID) if facts.get("on_grid") else None)
-        settings = yaml.safe_load((checkpoint / layout.MODEL_SETTINGS).read_text())
+        settings = read_model_settings(checkpoint)
         grid = settings.get("qat_grid", DEFAULT_GRID) if settings["rounded"] else None
         return cls(getattr(torch, settings["base_dtype"]), settings["keep_in_fp32"], settings["rounded"], grid)
 

@@ -108,14 +108,14 @@ def export_final(
     def check(folder: Path) -> None:
         if wrapper.adapter:
             live = wrapper.adapter.as_saved(wrapper.weights())
-            saved = dict(shards.read_tensors(*folder.glob("*.safetensors")))
+            saved = dict(shards.read_folder(folder))
         elif wrapper.source.loaded is not None and has_other_layers(wrapper.model):
             warn(
                 f"the model has other layers than a {type(wrapper.model).__name__}, which from_pretrained will not "
                 f"build; build it as before, and load the weights in {output} into it"
             )
             live = as_published(wrapper.model, {name: whole(own) for name, own in wrapper.weights().items()})
-            saved = dict(shards.read_tensors(*folder.glob("*.safetensors")))
+            saved = dict(shards.read_folder(folder))
         else:
             assert conversion.dtype is not None
             live = wrapper.weights()

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sftlib.checkpoint import layout, shards
+from sftlib.checkpoint.conversion import read_model_settings
 from sftlib.checkpoint.locate import find_model
 from sftlib.checkpoint.manifest import Manifest
 from sftlib.checkpoint.model_files import untrained_weights
@@ -43,15 +43,16 @@ class Inheritance:
     @classmethod
     def of_live(cls, checkpoint: Path, base: BaseFiles | None) -> "Inheritance":
         """For the run that is to export its `checkpoint`, which an earlier release may have written."""
-        if base and "base" not in _model_settings(checkpoint):
+        recorded = read_model_settings(checkpoint)
+        if base and "base" not in recorded:
             return cls._of_old(layout.weights_of(checkpoint), base, base.settings.trust_remote_code)
-        return cls.of(base, Untrained(**_model_settings(checkpoint).get("base", {}).get("untrained", {})))
+        return cls.of(base, Untrained(**recorded.get("base", {}).get("untrained", {})))
 
     @classmethod
     def of_saved(cls, source: Path, settings: ModelSettings) -> "Inheritance":
         """For a checkpoint or a model folder. `settings` say how to load, and where the base is if it has moved."""
         if layout.is_checkpoint(source):
-            recorded = _model_settings(source)
+            recorded = read_model_settings(source)
         elif (source / layout.MANIFEST).exists() and "on_base_files" not in Manifest.read(source).run:
             recorded = _run_settings(source.resolve().parent)
         else:
@@ -79,7 +80,7 @@ class Inheritance:
             raise InputError(f"{base.settings.model} is not the base of {folder}; name that with --base-model")
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-        saved = {name for name, _ in shards.read_tensors(*folder.glob("*.safetensors"))}
+        saved = {name for name, _ in shards.read_folder(folder)}
         return cls.of(base, untrained_weights(model, base, saved=saved), tokenizer)
 
     def rewrite_files(self, folder: Path) -> None:
@@ -100,10 +101,6 @@ class Inheritance:
             code = CODE if "auto_map" in config else ()
             processor = PROCESSOR if self.untrained.names else ()
             write_files(folder, base.matching(*LICENCES, *processor, *code))
-
-
-def _model_settings(checkpoint: Path) -> dict[str, Any]:
-    return yaml.safe_load((checkpoint / layout.MODEL_SETTINGS).read_text())
 
 
 def _run_settings(run: Path) -> dict[str, Any]:

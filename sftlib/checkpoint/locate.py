@@ -77,10 +77,11 @@ def exportable(path: Path) -> Path:
     """The checked folder to export from. For a run that is its last or best checkpoint, which has the fp32 weights."""
     path = layout.enclosing_checkpoint(path)
     _note_better_step(path)
-    if layout.is_run(path) and not _chosen_checkpoint(path):
-        return newest_whole(path) or latest_of(path)
     if layout.is_run(path):
-        path = _chosen_checkpoint(path) or path
+        chosen = _chosen_checkpoint(path)
+        if chosen is None:
+            return newest_whole(path) or latest_of(path)
+        path = chosen
     if layout.is_checkpoint(path) or (path / layout.MANIFEST).exists():
         read_verified(path)
         return path

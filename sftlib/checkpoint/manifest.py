@@ -16,6 +16,7 @@ import xxhash
 from sftlib.checkpoint import atomic, layout
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
+from sftlib.paths import stays_inside
 from sftlib.version import __version__
 
 FORMAT_VERSION = 1
@@ -124,8 +125,7 @@ def has_foreign_work(folder: Path) -> bool:
 def _require_as_written(folder: Path, files: Files) -> None:
     for name, entry in files.items():
         path = folder / name
-        leaves_folder = Path(name).is_absolute() or ".." in Path(name).parts
-        if leaves_folder or not path.is_file():
+        if not stays_inside(name) or not path.is_file():
             raise Damaged(f"{folder} is incomplete: {name} is missing")
         size = path.stat().st_size
         if size != entry["size"]:

@@ -42,10 +42,9 @@ class MirrorLink:
         is_ours = layout.MIRROR_ID in remote.files or b'"sftlib"' in (remote.read(layout.RUN_INFO) or b"")
         if taken and not is_ours:
             raise InputError(f"{remote.shown} has a {taken[0]} that sftlib did not write; {fix}")
-        folders = [
-            *remote.checkpoints().values(),
-            *[layout.FINAL] * (f"{layout.FINAL}/{layout.MANIFEST}" in remote.files),
-        ]
+        folders = list(remote.checkpoints().values())
+        if remote.has_final:
+            folders.append(layout.FINAL)
         if not folders:
             return
         if not (self.settings.auto_resume or self.settings.resume):

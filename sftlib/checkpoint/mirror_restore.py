@@ -50,7 +50,7 @@ def _fetch_newest(link: MirrorLink, after: int) -> None:
     for name in reversed(newer):
         _fetch_run_files(link)  # first, so that no checkpoint is ever here without its metrics
         if fetch(link, name):
-            if f"{layout.FINAL}/{layout.MANIFEST}" in link.remote.files and not (link.run / layout.FINAL).exists():
+            if link.remote.has_final and not (link.run / layout.FINAL).exists():
                 fetch(link, layout.FINAL)
             return
     if newer and not after:

@@ -59,7 +59,7 @@ def restore(wrapper: ModelWrapper, optimizer: torch.optim.Optimizer, saved: dict
     for full_name, value in saved["numbers"].items():
         name, _, key = full_name.rpartition(".")
         optimizer.state[parameters[name]][key] = value
-    for full_name, tensor in shards.read_tensors(*sorted((checkpoint / layout.OPTIMIZER).glob("*.safetensors"))):
+    for full_name, tensor in shards.read_folder(checkpoint / layout.OPTIMIZER):
         name, _, key = full_name.rpartition(".")
         parameter, place = parameters[name], saved["places"][full_name]
         if place == "parameter":

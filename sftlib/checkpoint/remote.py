@@ -16,7 +16,7 @@ from sftlib.checkpoint import atomic, layout
 from sftlib.checkpoint.manifest import MODEL_CARD, Damaged, Manifest, read_verified
 from sftlib.errors import InputError
 from sftlib.failures import first_line
-from sftlib.paths import belongs_to, is_url, without_credentials
+from sftlib.paths import belongs_to, is_url, stays_inside, without_credentials
 
 _BLOCK_BYTES = 2**24
 _UNFINISHED = "manifest.unfinished.json"
@@ -73,6 +73,10 @@ class RemoteFolder:
                 found[int(match[2])] = match[1]
         return dict(sorted(found.items()))
 
+    @property
+    def has_final(self) -> bool:
+        return f"{layout.FINAL}/{layout.MANIFEST}" in self.files
+
     def has(self, name: str, manifest: bytes) -> bool:
         """Whether the folder is there with this manifest, and each of its files at its size."""
         listed = json.loads(manifest)["files"].items()
@@ -121,8 +125,7 @@ class RemoteFolder:
         try:
             (staged / layout.MANIFEST).write_bytes(self.read(f"{name}/{layout.MANIFEST}") or b"")
             for own in Manifest.read(staged).files:
-                stays_inside = not PurePosixPath(own).is_absolute() and ".." not in PurePosixPath(own).parts
-                if stays_inside and f"{name}/{own}" in self.files:
+                if stays_inside(own) and f"{name}/{own}" in self.files:
                     (staged / own).parent.mkdir(parents=True, exist_ok=True)
                     self._fs.get_file(self._path(f"{name}/{own}"), str(staged / own))
                     atomic.flush(staged / own)

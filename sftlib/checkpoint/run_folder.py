@@ -48,6 +48,13 @@ class RunFolder:
             return None
         return self.resume_from.resolve().parent.parent
 
+    @property
+    def resumed_step(self) -> int:
+        """The step of `resume_from`, or 0 for a fresh start."""
+        if self.resume_from is None:
+            return 0
+        return Manifest.read(self.resume_from).step or 0
+
     def claim(self, ranks: Ranks) -> None:
         """Make the folder, lock it and choose `resume_from`. Every rank must call this."""
         self.path = ranks.run_on_rank0(self._acquire)

@@ -124,6 +124,11 @@ def read_tensors(*paths: Path) -> Iterator[tuple[str, Tensor]]:
                 yield name, file.get_tensor(name)
 
 
+def read_folder(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """`read_tensors` for all the files in a folder."""
+    return read_tensors(*sorted(folder.glob("*.safetensors")))
+
+
 def _in_own_memory(tensor: Tensor) -> Tensor:
     """Pieces cut from one tensor share its memory, which safetensors refuses. Only such views are copied."""
     if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:

@@ -144,7 +144,7 @@ def restore_weights(wrapper: ModelWrapper, checkpoint: Path) -> None:
 
 def _fill_all(live: Tensors, folder: Path) -> None:
     unfilled = dict(live)
-    for name, saved in shards.read_tensors(*sorted(folder.glob("*.safetensors"))):
+    for name, saved in shards.read_folder(folder):
         if name not in unfilled or unfilled[name].shape != saved.shape:
             raise InputError(f"{folder} does not fit the model, which has no {name} of that shape; build it as before")
         fill(unfilled.pop(name), saved)
@@ -158,8 +158,7 @@ def restore_optimizer(
     """Only the state is restored. Rates and decays come from the run's settings, which may have changed."""
     parameters = wrapper.trainable()
     optimizer.state.clear()
-    files = sorted((checkpoint / layout.OPTIMIZER).glob("*.safetensors"))
-    for full_name, saved in shards.read_tensors(*files):
+    for full_name, saved in shards.read_folder(checkpoint / layout.OPTIMIZER):
         name, _, key = full_name.rpartition(".")
         parameter = parameters[name]
         if key not in spec.replicated_state:

@@ -51,7 +51,7 @@ def _require_saved_tensors(checkpoint: Path, weights: shards.Tensors, manifest: 
     found = {
         # A state dict also has the second name of a tied weight, which is not saved.
         "weights": {name: tensor for name, tensor in weights.items() if name in manifest.tensors["weights"]},
-        "optimizer": dict(shards.read_tensors(*(checkpoint / layout.OPTIMIZER).glob("*.safetensors"))),
+        "optimizer": dict(shards.read_folder(checkpoint / layout.OPTIMIZER)),
     }
     for part, tensors in found.items():
         wrong = differences(tensor_checksums(tensors, Ranks()), manifest.tensors[part])

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.export import export_final
-from sftlib.checkpoint.manifest import Damaged, Manifest, read_verified
+from sftlib.checkpoint.manifest import Damaged, read_verified
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.checkpoint.shards import size_of
 from sftlib.checkpoint.state import checkpoint_size, restore_weights
@@ -52,9 +52,7 @@ class SaveAndStop(Checkpoint):
         self._saved_step = 0
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.latest = self.folder.resume_from
-        if self.latest:
-            self._saved_step = Manifest.read(self.latest).step or 0
+        self.latest, self._saved_step = self.folder.resume_from, self.folder.resumed_step
         last_step = min(pl_module.data.steps, self.settings.stop_at_step or pl_module.data.steps)
         if last_step > self._saved_step:
             self._require_space(pl_module, last_step - self._saved_step)
