@@ -62,7 +62,7 @@ class SFTStrategy(Strategy):
     def ranks(self) -> Ranks:
         if not isinstance(self, ParallelStrategy):
             return Ranks()
-        return Ranks.connect(timedelta(minutes=self.settings.timeout_minutes))
+        return Ranks.connect(self._patience)
 
     @cached_property
     def parallel(self) -> ParallelLayout:
@@ -165,6 +165,10 @@ class SFTStrategy(Strategy):
         self.accelerator.teardown()
 
     @property
+    def _patience(self) -> timedelta:
+        return timedelta(minutes=self.settings.timeout_minutes)
+
+    @property
     def _wrapper(self) -> Any:
         assert self.lightning_module is not None
         return self.lightning_module.wrapper
@@ -181,7 +185,7 @@ class _Parallel(SFTStrategy, ParallelStrategy):
     def parallel(self) -> ParallelLayout:
         return ParallelLayout.over_all_ranks(
             self.root_device,
-            timedelta(minutes=self.settings.timeout_minutes),
+            self._patience,
             sharded=self.name == "fsdp2",
             replicas=self.settings.replicas,
             tensor_ranks=self.settings.tensor_parallel,
@@ -196,7 +200,7 @@ class _Parallel(SFTStrategy, ParallelStrategy):
         if self.num_nodes == 1:
             keep_to_loopback()
         Strategy.setup_environment(self)
-        join_under_torchrun(self.root_device, timedelta(minutes=self.settings.timeout_minutes))
+        join_under_torchrun(self.root_device, self._patience)
         self._connect()
         super().setup_environment()
 

@@ -77,7 +77,7 @@ def _record_step(
     """`lr` and `scale` are those that the step ran with."""
     (peak,) = module.strategy.ranks.all_reduce_max([peak_memory(module.device)])
     module.last_losses = ExampleLosses(module.data.prepared.train, step.indices, np.array(measured.example_losses))
-    row = _row(step, measured, module.last_losses, lr=lr, seconds=seconds, peak_memory=peak)
+    row = _row(step, measured, module.last_losses, lr, seconds, peak)
     if module.settings.router_aux_loss:
         row["router_loss"] = measured.router_loss
     if scale and module.loss_scale:
@@ -103,18 +103,20 @@ def _count_skipped(module: Any, measured: StepMetrics, scale: LossScale | None) 
         )
 
 
-def _row(step: Step, measured: StepMetrics, losses: ExampleLosses, **timing: float) -> dict[str, Any]:
-    """`timing` is the `lr` that the step ran with, its `seconds` and its `peak_memory`."""
+def _row(
+    step: Step, measured: StepMetrics, losses: ExampleLosses, lr: float, seconds: float, peak: int
+) -> dict[str, Any]:
     row: dict[str, Any] = {
         "loss": measured.loss,
         "grad_norm": measured.grad_norm,
-        "lr": timing["lr"],
+        "lr": lr,
         "examples": step.examples,
         "tokens": step.tokens,
         "computed_tokens": measured.computed_tokens,
         "target_tokens": step.target_tokens,
+        "seconds": seconds,
+        "peak_memory": peak,
     }
-    row |= timing
     if losses.dataset.is_mixed:
         row |= {f"examples/{name}": 0 for name in losses.dataset.source_names}
     for name, part in losses.by_source().items():

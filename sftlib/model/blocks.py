@@ -43,6 +43,10 @@ def table_of(layer: Any) -> Any:
     return (layer.token_adapter.base_layer if hasattr(layer, "token_adapter") else layer).weight
 
 
+def is_quantized(parameter: nn.Parameter) -> bool:
+    return type(parameter) is not nn.Parameter or not parameter.is_floating_point() or parameter.element_size() < 2
+
+
 def _towers(model: Any, submodels: dict[str, PreTrainedModel]) -> dict[str, nn.Module]:
     keys = [key for key in model.config.sub_configs if "vision" in key or "audio" in key]
     configs = [getattr(model.config, key, None) for key in keys]

@@ -17,7 +17,8 @@ from sftlib.distributed.parallel_layout import ParallelLayout, whole
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
 from sftlib.model import assembly, sharding, torch_versions
-from sftlib.model.blocks import other_modalities
+from sftlib.model.adapter_names import PREFIX
+from sftlib.model.blocks import is_quantized, other_modalities
 from sftlib.model.loading import grow_embeddings, must_grow
 from sftlib.model.source import ModelSource, is_peft_model
 from sftlib.model.wrapper import DTYPES, ModelWrapper
@@ -114,7 +115,7 @@ class Borrowed:
 
     def _master_of(self, original: nn.Parameter) -> nn.Parameter:
         wrapper, parallel = self.wrapper, self.wrapper.parallel
-        if _is_quantized(original):
+        if is_quantized(original):
             return original
         # FSDP wants one type in a block. Otherwise what is frozen stays as it is, unless all is to be computed in fp32.
         is_in_mixed_block = parallel.sharded and not wrapper.adapter
@@ -155,10 +156,6 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     return {name: copy.copy(value) if name in tables else value for name, value in vars(module).items()}
 
 
-def _is_quantized(parameter: nn.Parameter) -> bool:
-    return type(parameter) is not nn.Parameter or not parameter.is_floating_point() or parameter.element_size() < 2
-
-
 def _require_trainable(wrapper: ModelWrapper) -> None:
     parallel, parameters = wrapper.parallel, dict(wrapper.model.named_parameters())
     if not wrapper.trainable():
@@ -177,7 +174,7 @@ def _require_trainable(wrapper: ModelWrapper) -> None:
                 f"{name} has a hook on its gradient, which would not be called; change gradients in a callback's "
                 "on_before_optimizer_step"
             )
-        if not _is_quantized(parameter):
+        if not is_quantized(parameter):
             continue
         if not wrapper.adapter or parameter.requires_grad:
             raise InputError(f"{name} is quantized, so the model can train only through an adapter; add --lora-r 16")
@@ -190,7 +187,7 @@ def _require_trainable(wrapper: ModelWrapper) -> None:
 
 def _copy_from_first_rank(model: nn.Module, device: torch.device) -> None:
     """As DistributedDataParallel does: each rank may have drawn an adapter or a new layer of its own."""
-    for tensor in [*(own for own in model.parameters() if not _is_quantized(own)), *model.buffers()]:
+    for tensor in [*(own for own in model.parameters() if not is_quantized(own)), *model.buffers()]:
         sent = tensor.detach().to(device).contiguous()
         dist.broadcast(sent.view(-1).view(torch.uint8), 0)
         tensor.detach().copy_(sent)
@@ -201,5 +198,5 @@ def _frozen_facts(wrapper: ModelWrapper) -> Any:
     frozen = {name: own for name, own in wrapper.model.named_parameters() if not own.requires_grad}
     if not wrapper.adapter:
         return sorted(frozen)
-    saved = {name.removeprefix("base_model.model.") for name in wrapper.adapter.frozen}
+    saved = {name.removeprefix(PREFIX) for name in wrapper.adapter.frozen}
     return tensor_checksums({name: own.detach() for name, own in frozen.items() if name not in saved}, Ranks())

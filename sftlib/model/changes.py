@@ -10,6 +10,8 @@ import torch
 from safetensors import safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from sftlib.model.blocks import is_quantized
+
 ROWS_COMPARED = 4  # of each weight. Tuning or merging changes them all, and so little is read from the disk
 
 
@@ -17,7 +19,7 @@ def changed_weight(model: Any) -> str | None:
     """A weight that is no longer as in the model's files. Quantized and renamed ones are not compared."""
     live = {}
     for name, parameter in model.named_parameters():
-        if type(parameter) is torch.nn.Parameter and parameter.is_floating_point() and parameter.element_size() > 1:
+        if not is_quantized(parameter):
             live[_without_peft(name)] = parameter.detach()
     for path in _weight_files(model):
         with safe_open(path, "pt") as file:
