@@ -24,8 +24,9 @@ from sftlib.failures import explaining_machine_failures
 from sftlib.lightning.callbacks.benchmark import Benchmark
 from sftlib.lightning.callbacks.early_stopping import KeepEarlyStop
 from sftlib.lightning.callbacks.guard import Guard
+from sftlib.lightning.callbacks.mark_as_own import MarkAsOwn
 from sftlib.lightning.callbacks.progress import Progress
-from sftlib.lightning.callbacks.reporting import MarkAsOwn, Report
+from sftlib.lightning.callbacks.reporting import Report
 from sftlib.lightning.callbacks.restore_check import ValidateCheckpointRestoreCallback
 from sftlib.lightning.callbacks.saving import SaveAndStop
 from sftlib.lightning.callbacks.stopping import StopOnSignal

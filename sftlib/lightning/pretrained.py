@@ -10,8 +10,8 @@ from sftlib.checkpoint.manifest import Manifest, has_foreign_work
 from sftlib.checkpoint.writer import CheckpointWriter
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
-from sftlib.lightning.callbacks.reporting import describe_run, model_card_of
 from sftlib.lightning.callbacks.validation import ValidationCallback
+from sftlib.lightning.run_description import describe_run, model_card_of
 from sftlib.settings.fields import as_keywords, as_plain
 
 

@@ -19,7 +19,7 @@ from sftlib.checkpoint.metrics import read_metrics
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.console import say, warn
 from sftlib.errors import InputError
-from sftlib.lightning.callbacks.reporting import accelerator_name, describe_run
+from sftlib.lightning.run_description import accelerator_name, describe_run
 
 AXIS = "trainer/global_step"  # WandbLogger's name for the step it is given; W&B's own `_step` counts rows
 # Unless W&B's variables say otherwise. It would wait 90 seconds for a run to start, and for ever for its last upload.
