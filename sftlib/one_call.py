@@ -71,9 +71,11 @@ def train(
 
     An interrupt saves a checkpoint and then raises KeyboardInterrupt. With `auto_resume`, the same call goes on.
     """
-    objects = {"model": model, "tokenizer": tokenizer, "loss": loss}
+    objects = {"tokenizer": tokenizer, "loss": loss}
     config = _config({"data": data} | settings)
-    if not hasattr(model, "save_pretrained"):
+    if hasattr(model, "save_pretrained"):
+        objects["model"] = model
+    else:
         config.model.model = model
     try:
         with _leaving_the_process_as_it_is():

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests import runs, tiny
-from tests.processes import sftlib
+from tests.processes import run_ranks, sftlib
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -74,7 +74,8 @@ def hub(tmp_path):
     for seed, commit in enumerate((OLD, NEW)):
         tiny.save_model(server.folder / "base" / commit, seed=seed)
         (server.folder / "base" / commit / "LICENSE").write_text(commit)
-    server.run = partial(sftlib, before=partial(use_hub, f"http://127.0.0.1:{server.server_port}", tmp_path / "cache"))
+    server.use = partial(use_hub, f"http://127.0.0.1:{server.server_port}", tmp_path / "cache")
+    server.run = partial(sftlib, before=server.use)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -95,6 +96,22 @@ def test_a_run_keeps_to_its_bases_commit_and_a_revision_is_the_bases(hub, tmp_pa
     more = ["--init-adapter", "org/adapter", "--max-steps", 1, "--ckpt-folder", tmp_path / "next"]
     hub.run("train", *flags, *more).refused("for another base model")
     hub.run("train", *flags, *more, "--revision", "v1").succeeded()
+
+
+def train_from_python(before, settings):
+    from sftlib import train
+
+    before()
+    train("org/base", lora_r=2, max_steps=2, global_batch_size=2, accelerator="cpu", threads=1, **settings)
+
+
+def test_a_call_from_python_keeps_to_its_bases_commit_too(hub, tmp_path):
+    data, run = tiny.save_rows(tmp_path / "train.jsonl", tiny.squad_rows(4)), tmp_path / "run"
+    settings = {"data": data, "ckpt_folder": run}
+    run_ranks(train_from_python, hub.use, settings | {"stop_at_step": 1}).succeeded()
+    hub.branches["base", "main"] = NEW
+    run_ranks(train_from_python, hub.use, settings | {"auto_resume": True}).succeeded()
+    assert json.loads((run / "final/adapter_config.json").read_text())["revision"] == OLD
 
 
 def test_further_ranks_ask_the_hub_nothing(hub, tmp_path):
