@@ -15,7 +15,6 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from sftlib import config as run_config
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.manifest import Manifest
 from sftlib.checkpoint.run_folder import RunFolder, recorded_revision
 from sftlib.console import say
 from sftlib.distributed.ranks import Ranks
@@ -25,8 +24,9 @@ from sftlib.failures import explaining_machine_failures
 from sftlib.lightning.callbacks.benchmark import Benchmark
 from sftlib.lightning.callbacks.early_stopping import KeepEarlyStop
 from sftlib.lightning.callbacks.guard import Guard
+from sftlib.lightning.callbacks.mark_as_own import MarkAsOwn
 from sftlib.lightning.callbacks.progress import Progress
-from sftlib.lightning.callbacks.reporting import MarkAsOwn, Report
+from sftlib.lightning.callbacks.reporting import Report
 from sftlib.lightning.callbacks.restore_check import ValidateCheckpointRestoreCallback
 from sftlib.lightning.callbacks.saving import SaveAndStop
 from sftlib.lightning.callbacks.stopping import StopOnSignal
@@ -176,7 +176,8 @@ class Training:
             self.strategy.checkpoint_io.just_verified = checkpoint
             resuming = f", resuming from {checkpoint}" if checkpoint else ""
             say(f"Folder: {self.folder.path}{resuming}")
-            trainer.loggers = self._loggers()
+            metrics_file = MetricsFile(self.folder.path, self.folder.resumed_run, self.folder.resumed_step)
+            trainer.loggers = [metrics_file, *self.run.loggers]
             for callback in self.run.callbacks:
                 if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                     callback.dirpath = str(self.folder.path.resolve() / layout.MODEL_CHECKPOINTS)
@@ -226,9 +227,3 @@ class Training:
             self.folder.finish_mirror(ranks)
         saved = f"The run is saved in {self.saving.latest}; to go on, run it again with {resume_flags(self)}"
         self.guard.raise_failure(ranks, saved)
-
-    def _loggers(self) -> list[Any]:
-        step = 0
-        if self.folder.resume_from:
-            step = Manifest.read(self.folder.resume_from).step or 0
-        return [MetricsFile(self.folder.path, self.folder.resumed_run, step), *self.run.loggers]
