@@ -10,8 +10,6 @@ import statistics
 import time
 from pathlib import Path
 
-from sftlib.console import hide_import_noise
-
 RUNS = {"groups": "`groups`", "examples": "`examples`, as many", "brief": "`examples`, as long"}
 
 
@@ -84,7 +82,6 @@ def main():
     parser.add_argument("--threads", type=int)
     parser.add_argument("--folder", type=Path, default=Path("runs/shuffle"))
     options = parser.parse_args()
-    hide_import_noise()
     seeds = [three_runs(options, seed) for seed in options.seeds]
     print("| `--shuffle` | Steps | Seconds | F1 of each seed | Mean F1 |\n|---|---|---|---|---|")
     for name, title in RUNS.items():

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sftlib.console import hide_import_noise
+from sftlib.threads import spin_briefly
 from sftlib.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from sftlib.lightning.module import CausalLMModule as CausalLMModule
     from sftlib.lightning.strategies import make_strategy as make_strategy
     from sftlib.one_call import train as train
+
+hide_import_noise()
+spin_briefly()
 
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {
@@ -46,5 +50,4 @@ if not TYPE_CHECKING:  # which knows the names from the imports above, and so ca
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'sftlib' has no attribute {name!r}")
-        hide_import_noise()
         return getattr(importlib.import_module(f"sftlib.{_HOMES[name]}"), name)

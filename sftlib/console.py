@@ -1,7 +1,6 @@
 """Lines for the person at the terminal: printed by one rank, and never read as markup or escape codes."""
 
 import contextlib
-import functools
 import logging
 import os
 import re
@@ -29,6 +28,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}s"
 
 
+def shortened(text: str, most: int) -> str:
+    """At most so many characters, with dots for what is left out."""
+    if len(text) <= most:
+        return text
+    return text[: most - 3] + "..."
+
+
 def clock(seconds: float) -> str:
     """A duration, as in "1:30:00"."""
     return str(timedelta(seconds=round(seconds)))
@@ -47,7 +53,6 @@ def in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
-@functools.cache
 def hide_import_noise() -> None:
     """transformers imports torchao wherever it is installed, which reports on kernels that sftlib does not use."""
     logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from sftlib.checkpoint.locate import find_model
-from sftlib.console import say, warn
+from sftlib.console import say
 from sftlib.data.batching.packing import Packer
 from sftlib.data.corpus.prepare import prepare_evaluation
 from sftlib.data.encoding import PromptFormat
@@ -237,8 +237,7 @@ class LoadedModel:
         scored._generator = None
         dataset = prepare_evaluation(scored.data, scored.encoder, seed, offline=offline)
         evaluator = Evaluator.of(dataset, ScoringSettings(**scoring))
-        for warning in filter(None, (evaluator.too_long_warning(), evaluator.tool_warning)):
-            warn(warning)
+        evaluator.warn()
         evaluation = scored.run(evaluator)
         answers = evaluation.predictions
         scores = evaluation.counts_and_losses(dataset) | totals(answers) | totals_by_source(answers)

@@ -21,7 +21,6 @@ from peak import matrix_product_peak
 from results import Results
 from workloads import BATCH, TITLES, WORKLOADS, batch_of, source_of, token_rows
 
-from sftlib.console import hide_import_noise
 from sftlib.distributed.hardware import best_precision
 from sftlib.engine.compiling import is_repaid
 from sftlib.errors import SftlibError
@@ -138,7 +137,6 @@ def main():
     parser.add_argument("--no-tables", action="store_true", help="only add runs")
     parser.add_argument("--profile", action="store_true", help="print where sftlib's steps spend their time instead")
     options = parser.parse_args()
-    hide_import_noise()
     if options.profile:
         if any("library" in CONTENDERS[name] for name in options.contenders or []):
             parser.error("--profile is for sftlib's contenders; leave the peers out of --contenders")

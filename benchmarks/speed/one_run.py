@@ -74,6 +74,8 @@ def operator_shares(profiler, seconds):
 
 
 def peer_steps(job, rows, ends, library, attention=None, batch=8, by_length=False, compile=False, **settings):
+    import torch  # noqa: F401 (before sftlib, so that the peer's threads wait as they do by default)
+
     from sftlib.distributed.hardware import tune_allocator
 
     tune_allocator(returns_memory=False)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sftlib.cli.flags import Parser
-from sftlib.console import hide_import_noise, is_first_rank, show
+from sftlib.console import is_first_rank, show
 from sftlib.errors import InputError, RankError, SftlibError, did_you_mean
 from sftlib.settings.keywords import in_command
 from sftlib.version import __version__
@@ -60,7 +60,6 @@ def go_offline() -> None:
 
 def exit_status_of(command: Callable[[], int | None]) -> int:
     """Run `command`. A known failure is printed as one line, and any other keeps its traceback."""
-    hide_import_noise()
     try:
         with in_command():
             return command() or 0

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from sftlib.console import columns, counted
+from sftlib.console import columns, counted, shortened
 from sftlib.data.batching.steps import StepSource
 
 SHOWN_CHARACTERS = 70  # of a row's target
@@ -22,8 +22,8 @@ def step_lines(source: StepSource, step: int, *, as_json: bool, full: bool) -> I
     for index in indices:
         sequences = dataset.sequences(index)
         target = " ".join(dataset.encoder.tokenizer.decode(ids[mask]) for ids, mask in sequences).strip()
-        if not full and len(target) > SHOWN_CHARACTERS:
-            target = target[: SHOWN_CHARACTERS - 3] + "..."
+        if not full:
+            target = shortened(target, SHOWN_CHARACTERS)
         tokens = sum(len(ids) for ids, _ in sequences)
         rows.append([dataset.place(index), f"{tokens:,}", f"{dataset.targets[index]:,}", target])
     yield f"Step {step}: {counted(len(indices), 'example')}, {counted(int(dataset.targets[indices].sum()), 'target')}\n"

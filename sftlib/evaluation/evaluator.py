@@ -136,6 +136,11 @@ class Evaluator:
     def tool_warning(self) -> str | None:
         return self._expected[1]
 
+    def warn(self) -> None:
+        """Of prompts and tool calls that will get no score."""
+        for warning in filter(None, (self.too_long_warning(), self.tool_warning)):
+            warn(warning)
+
     @property
     def runnable(self) -> list[EvalPrompt]:
         """The prompts that leave room for an answer."""

@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sftlib.checkpoint import atomic, layout
-from sftlib.console import printable
+from sftlib.console import printable, shortened
 from sftlib.evaluation.scores import TITLES, Prediction, shown_names, title
 from sftlib.paths import can_copy
 
@@ -99,7 +99,4 @@ def _texts(answer: Prediction) -> tuple[str, str, str]:
 
 
 def _shortened(text: str) -> str:
-    line = printable(" ".join(text.split()))
-    if len(line) > CELL_CHARACTERS:
-        line = line[: CELL_CHARACTERS - 3] + "..."
-    return line
+    return shortened(printable(" ".join(text.split())), CELL_CHARACTERS)

@@ -251,8 +251,7 @@ class CausalLMModule(LightningModule):
         if self.trainer.state.fn == "fit":
             self.record(**metrics)
         else:  # `Trainer.validate` returns what is logged
-            for warning in filter(None, (self.evaluator.too_long_warning(), self.evaluator.tool_warning)):
-                warn(warning)
+            self.evaluator.warn()
             self.log_dict({name: float(value) for name, value in metrics.items()}, batch_size=1, sync_dist=True)
         return metrics | {"answers": [prediction.as_row() for prediction in self.last_evaluation.predictions]}
 

@@ -57,7 +57,7 @@ def _sampling(generation: dict[str, Any]) -> dict[str, Any]:
     parameters = {"temperature": 0, "repeat_penalty": generation.get("repetition_penalty") or 1}
     if generation.get("do_sample"):
         defaults = {"temperature": 1, "top_k": 50, "top_p": 1}
-        parameters |= {name: generation.get(name) or default for name, default in defaults.items()}
+        parameters |= defaults | {name: generation[name] for name in defaults if generation.get(name) is not None}
     return parameters
 
 

@@ -106,3 +106,9 @@ def test_the_modelfile_frames_a_chat_as_the_trained_template_does(template, syst
         if role == "user":
             expected = encoder.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
             assert run_go_template(quoted["TEMPLATE"], quoted.get("SYSTEM"), chat) == expected.removeprefix("<s>")
+
+
+@pytest.mark.parametrize(("given", "written"), [({}, 50), ({"top_k": 0}, 0), ({"top_k": 20}, 20)])
+def test_the_modelfile_samples_as_the_generation_config_does(given, written):
+    text = modelfile("m.gguf", encoder_with(CHATML, None), "chat", {"do_sample": True} | given, "")
+    assert f"PARAMETER top_k {written}\n" in text

@@ -50,7 +50,7 @@ class ConcatenatedSources:
         return list(zip(self.sources, np.split(chosen, boundaries), strict=True))
 
     def source_numbers(self, chosen: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.searchsorted(self.starts, chosen, side="right") - 1
+        return np.searchsorted(self.starts[1:], chosen, side="right")
 
     def sequences(self, index: int) -> tuple[TokenSequence, ...]:
         source = bisect.bisect_right(self.starts, index) - 1
@@ -67,7 +67,8 @@ class TokenizedDataset:
     def __init__(
         self, pool: ConcatenatedSources, chosen: NDArray[np.int64], weights: tuple[float, ...] | None = None
     ) -> None:
-        kept = chosen[pool.fits[chosen]]
+        fits = pool.fits[chosen]
+        kept = chosen if fits.all() else chosen[fits]
         self._pool = pool
         self._chosen = chosen
         self._kept = kept

@@ -21,12 +21,16 @@ def number_groups(keys: NDArray[np.uint64], shared: NDArray[np.bool_]) -> NDArra
     shared  1 1 1 0 0
     groups  0 1 0 2 3
     """
-    first = np.arange(len(keys))  # the first example of each one's group: itself, until it joins another
-    members = np.flatnonzero(shared)
-    _, earliest, inverse = np.unique(keys[members], return_index=True, return_inverse=True)
+    # A passage's questions are mostly neighbours, and sorting one of each run takes a fraction of the memory.
+    opens_run = np.ones(len(keys), np.bool_)
+    opens_run[1:] = (keys[1:] != keys[:-1]) | ~shared[1:] | ~shared[:-1]
+    starts = np.flatnonzero(opens_run)
+    first = np.arange(len(starts))  # the first run of each one's group: itself, until it joins another
+    members = np.flatnonzero(shared[starts])
+    _, earliest, inverse = np.unique(keys[starts[members]], return_index=True, return_inverse=True)
     first[members] = members[earliest[inverse]]
-    _, groups = np.unique(first, return_inverse=True)
-    return groups.astype(np.int64)
+    groups_so_far = np.cumsum(first == np.arange(len(starts)))
+    return np.repeat(groups_so_far[first] - 1, np.diff(starts, append=len(keys)))
 
 
 def telling_keys(prompt_keys: NDArray[np.uint64]) -> NDArray[np.uint64]:

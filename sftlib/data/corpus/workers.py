@@ -1,5 +1,6 @@
 """Run a function over a stream of batches on several cores, in order and in bounded memory."""
 
+import gc
 import itertools
 import math
 import multiprocessing
@@ -9,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
@@ -39,7 +40,18 @@ def worker_count() -> int:
 
 def map_batches(function: Callable[[B], R], batches: Iterable[B]) -> Generator[R, None, None]:
     """`map(function, batches)`. Only the batches and the results are pickled."""
-    batches = iter(batches)
+    # The collector would walk every imported library again and again, and in a worker copy their pages as it does.
+    was_frozen = gc.get_freeze_count() > 0
+    if not was_frozen:
+        gc.freeze()
+    try:
+        yield from _map(function, iter(batches))
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
+
+
+def _map(function: Callable[[B], R], batches: Iterator[B]) -> Generator[R, None, None]:
     workers = worker_count()
     if workers == 1:
         yield from map(function, batches)

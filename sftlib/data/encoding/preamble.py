@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from sftlib.console import shortened
 from sftlib.data.encoding.turns import as_messages
 from sftlib.data.example import SYSTEM_ROLES, Example
 
@@ -61,9 +62,7 @@ class Preamble:
         """Words for a message, such as "system prompt 'Be brief' and 2 tools". Empty if there is neither."""
         parts = []
         if self.system:
-            text = self.system
-            if len(text) > _SHOWN_CHARACTERS:
-                text = text[: _SHOWN_CHARACTERS - 3] + "..."
+            text = shortened(self.system, _SHOWN_CHARACTERS)
             parts.append(f"{self.system_role} prompt {text!r}")
         if self.tools:
             noun = "tool" if len(self.tools) == 1 else "tools"

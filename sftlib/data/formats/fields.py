@@ -8,6 +8,7 @@ import json
 import math
 from typing import Any
 
+from sftlib.console import shortened
 from sftlib.data.example import BadRow
 from sftlib.data.readers.json_rows import Number, parse_json
 from sftlib.data.readers.row import MAX_ROW_SIZE, TOO_LARGE, Merged, Unreadable, kind_of
@@ -74,12 +75,7 @@ def _child(value: Any, part: str, name: str) -> Any:
 
 def shown(names: list[str]) -> str:
     """Names for a message, kept short even where a row of data was taken for the header."""
-    shortened = []
-    for name in map(str, names[:_SHOWN_NAMES]):
-        if len(name) > _SHOWN_CHARACTERS:
-            name = name[: _SHOWN_CHARACTERS - 3] + "..."
-        shortened.append(name)
-    text = ", ".join(shortened)
+    text = ", ".join(shortened(str(name), _SHOWN_CHARACTERS) for name in names[:_SHOWN_NAMES])
     if len(names) > _SHOWN_NAMES:
         text += f" and {len(names) - _SHOWN_NAMES:,} more"
     return text or "no fields"

@@ -58,8 +58,7 @@ class ValidationCallback(Callback):
             self._draw = self._draw._replace(size=len(evaluator.prompts))
             if evaluator.runnable:
                 say(_announcement(evaluator))
-            for warning in filter(None, (evaluator.too_long_warning(), evaluator.tool_warning)):
-                warn(warning)
+            evaluator.warn()
             if self.rows and self._max_new_tokens not in (0, evaluator.max_new_tokens):
                 warn(
                     f"the scores so far were made with --max-new-tokens {self._max_new_tokens}, and the best step is "
