@@ -101,6 +101,7 @@ def checked_packer(
     no_forks = settings.why_no_forks
     if settings.packing == "fork" and no_forks:
         raise InputError(f"--packing fork cannot be used here: {no_forks}; drop one of them")
+    say("Checking on the model itself how its examples can be packed.")
     while True:
         size = chosen["micro_batch_tokens"]
         try:

@@ -26,6 +26,7 @@ from sftlib.model.wrapper import ModelWrapper
 # Operations in a rank's blocks above which compiling is the default. It takes a minute or two, and saves about a tenth.
 # These are a quarter of an hour of a small CPU, and five minutes of a large GPU.
 REPAID_ABOVE = {"cpu": 2e14, "cuda": 1e17}
+CPU_TRIAL_LENGTH = 160  # tokens in each of two sequences
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.03}  # relative, of the loss and of the gradient's norm
 
 
@@ -136,6 +137,10 @@ def _one_of_each_layout(packer: Packer, text: np.ndarray, longest: int, on_gpu: 
     length = min(longest, packer.micro_batch_tokens // 2)  # so that two fit
     if packer.alone_above:
         length = min(length, packer.alone_above)
+    if (
+        not on_gpu
+    ):  # whose micro-batches are seldom full, so that a full one, uncompiled, would be the run's peak memory
+        length = min(length, CPU_TRIAL_LENGTH)
     length = max(4, length)
     first = TokenSequence(np.resize(text, length), np.arange(length) >= length // 2)
     microbatches = [tree.alone(first)]

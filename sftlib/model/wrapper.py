@@ -49,9 +49,7 @@ class ModelWrapper(nn.Module):
         self.compiled_loss: Callable[[Tensor, Tensor], Tensor] | None = None
         # Whether a long pass makes its cheap activations again. On a GPU that would be a larger share of the time.
         self.recomputes = parallel.device.type == "cpu" and not parallel.sharded
-        self.keeps_gathered = (
-            False  # whether FSDP's whole weights fit, and so stay from a step's first pass to its last
-        )
+        self.keeps_gathered = False  # whether FSDP's whole weights stay from a step's first pass to its last
         self.kept_in_eval: list[nn.Module] = []  # parts of the model whose dropout stays off
 
     def train(self, mode: bool = True) -> Self:

@@ -1,12 +1,14 @@
 """torchao's AdamW with 8-bit moments, whose state a checkpoint keeps as the codes and scales themselves."""
 
 import importlib.util
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from sftlib.console import say
 from sftlib.distributed.hardware import missing_compiler
 from sftlib.errors import InputError
 
@@ -26,6 +28,8 @@ def build(groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) 
         )
     from torchao.optim import AdamW8bit
 
+    warnings.filterwarnings("ignore", "OptimState8bit does not implement _stable_hash")  # advice for torchao's authors
+    say("8-bit AdamW compiles its update in the first step, which can take a minute.")
     return AdamW8bit(groups, lr=0.0, betas=betas, eps=eps)
 
 
