@@ -262,19 +262,23 @@ def _encode(encoder: Encoder, origins: list[str], items: list[Item]) -> _Batch:
         kinds.add(item.example.kind)
         sequences.append(result.sequences)
         origin, place = split_place(item.place, origins, origin)
-        index.append(_index_row(item, item.example, result) | {"origin": origin, "place": place})
+        index.append(_index_row(item, item.example, result, origin, place))
     tables = token_batch(sequences), pa.RecordBatch.from_pylist(index, INDEX)
     return _Batch(*tables, kinds, bad, first_overlong, remarks, left_out)
 
 
-def _index_row(item: Item, example: Example, encoded: Encoded) -> dict[str, Any]:
+def _index_row(item: Item, example: Example, encoded: Encoded, origin: int, place: str) -> dict[str, Any]:
     # A data set's fingerprint is made of these checksums and stored in checkpoints, so their bytes must not change.
     checksum = xxhash.xxh3_64()
+    lengths, targets = [], 0
     for ids, mask in encoded.sequences:
-        checksum.update(len(ids).to_bytes(4, "little") + ids.astype("<i4").tobytes() + mask.tobytes())
-    lengths = [len(ids) for ids, _ in encoded.sequences]
+        checksum.update(len(ids).to_bytes(4, "little") + ids.astype("<i4", copy=False).tobytes() + mask.tobytes())
+        lengths.append(len(ids))
+        targets += np.count_nonzero(mask)
     return {
         "row": item.number,
+        "origin": origin,
+        "place": place,
         "group_key": group_key(example),
         "prompt_keys": prompt_keys(example),
         "has_passage": bool(example.passage),
@@ -283,6 +287,6 @@ def _index_row(item: Item, example: Example, encoded: Encoded) -> dict[str, Any]
         "truncated": bool(encoded.truncated and lengths),
         "longest": max(lengths, default=0),
         "tokens": sum(lengths),
-        "target_tokens": sum(np.count_nonzero(mask) for _, mask in encoded.sequences),
+        "target_tokens": targets,
         "balance_value": item.balance_value,
     }

@@ -35,7 +35,7 @@ def join_turns(turns: Iterable[TurnIds], train_prompt: bool = False) -> tuple[To
         mask[max(len(prompt), 1) :] = True  # a plain text may have no prompt, and nothing predicts its first token
         if sequences and prompt[: len(previous)] == previous:
             mask[: len(previous)] = sequences.pop().loss_mask
-        sequences.append(TokenSequence(np.array(ids, np.int32), mask))
+        sequences.append(TokenSequence(np.fromiter(ids, np.int32, len(ids)), mask))
         previous = ids
     if train_prompt:
         sequences[-1].loss_mask[1:] = True

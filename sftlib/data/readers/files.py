@@ -5,6 +5,7 @@ container's reader. A new container needs a branch in the first and in the last,
 """
 
 import contextlib
+import hashlib
 import io
 import itertools
 import json
@@ -25,7 +26,6 @@ from sftlib.data.readers.row import NO_HINTS, Hints, Row
 from sftlib.data.readers.spreadsheet import read_spreadsheet
 from sftlib.data.readers.table import TOP, plain_name
 from sftlib.data.readers.text import (
-    CHUNK,
     FIRST_BYTES,
     TextFile,
     as_text,
@@ -129,11 +129,8 @@ def read_passage(path: Path, encoding: str | None = None) -> str:
 
 
 def file_checksum(path: Path) -> str:
-    checksum = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while chunk := file.read(CHUNK):
-            checksum.update(chunk)
-    return checksum.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def unreadable(path: Path, error: OSError) -> InputError:
