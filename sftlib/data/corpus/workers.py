@@ -23,6 +23,9 @@ R = TypeVar("R")
 
 SERIAL_BATCHES = 4  # data this small is done before workers would pay for their start
 MAX_WORKERS = 8  # each adds memory, and one reader cannot feed many more
+# New objects, and more than a batch makes. At Python's 700, a batch outlives the young generations, and the collector
+# spends a tenth of the time on walking the imported libraries.
+COLLECT_AFTER = 50_000
 
 _function: Callable[[Any], Any]  # set in workers only
 
@@ -40,15 +43,12 @@ def worker_count() -> int:
 
 def map_batches(function: Callable[[B], R], batches: Iterable[B]) -> Generator[R, None, None]:
     """`map(function, batches)`. Only the batches and the results are pickled."""
-    # The collector would walk every imported library again and again, and in a worker copy their pages as it does.
-    was_frozen = gc.get_freeze_count() > 0
-    if not was_frozen:
-        gc.freeze()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(COLLECT_AFTER)
     try:
         yield from _map(function, iter(batches))
     finally:
-        if not was_frozen:
-            gc.unfreeze()
+        gc.set_threshold(*thresholds)
 
 
 def _map(function: Callable[[B], R], batches: Iterator[B]) -> Generator[R, None, None]:
