@@ -274,7 +274,7 @@ def _index_row(item: Item, example: Example, encoded: Encoded, origin: int, plac
     for ids, mask in encoded.sequences:
         checksum.update(len(ids).to_bytes(4, "little") + ids.astype("<i4", copy=False).tobytes() + mask.tobytes())
         lengths.append(len(ids))
-        targets += np.count_nonzero(mask)
+        targets += int(np.count_nonzero(mask))
     return {
         "row": item.number,
         "origin": origin,

@@ -130,7 +130,7 @@ def read_passage(path: Path, encoding: str | None = None) -> str:
 
 def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def unreadable(path: Path, error: OSError) -> InputError:
