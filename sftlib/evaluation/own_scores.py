@@ -8,7 +8,8 @@ import numbers
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,9 @@ def _imported(text: str) -> Metric:
         if not file.is_file():
             raise InputError(f"--metric {text}: there is no file {file}; check the path")
         folder = file.parent
-    if os.fspath(folder) not in sys.path:
-        sys.path.insert(0, os.fspath(folder))
-    importlib.invalidate_caches()
     try:
-        loaded = _run_file(file) if file else importlib.import_module(module)
+        with _first_on_path(os.fspath(folder)):
+            loaded = _run_file(file) if file else importlib.import_module(module)
     except Exception as error:  # the user's code can fail in any way
         if isinstance(error, ModuleNotFoundError) and module.startswith(str(error.name)):
             raise InputError(f"--metric {text}: there is no module {module} in {folder} or installed") from None
@@ -51,6 +50,21 @@ def _imported(text: str) -> Metric:
     except ValueError:  # it is built in, and does not say
         pass
     return function
+
+
+@contextmanager
+def _first_on_path(folder: str) -> Iterator[None]:
+    """Afterwards it is last, or its files would hide libraries from later imports and from the compiler's processes."""
+    is_new = folder not in sys.path
+    if is_new:
+        sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        if is_new and folder in sys.path:
+            sys.path.remove(folder)
+            sys.path.append(folder)
 
 
 def _run_file(file: Path) -> Any:

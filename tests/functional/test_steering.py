@@ -3,6 +3,9 @@
 import functools
 import json
 import os
+import sys
+import sysconfig
+from importlib.machinery import PathFinder
 
 import pytest
 
@@ -187,3 +190,11 @@ def test_a_finished_run_can_change_its_final_model(train, tmp_path):
     for final, step in (("last", 6), ("best", 4), ("last", 6)):
         train(tmp_path, *PEAKED, "--max-steps", 6, "--final", final).succeeded()
         runs.assert_identical(tmp_path / "final", runs.checkpoint(tmp_path, step) / "hf_weights")
+
+
+def test_the_folder_of_a_score_hides_no_library_afterwards(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "random.py").write_text("def score(output, references): import beside_it; return beside_it.VALUE")
+    (tmp_path / "beside_it.py").write_text("VALUE = 3")
+    assert load_metrics([f"{tmp_path}/random.py:score"])["score"]("", []) == 3
+    assert PathFinder.find_spec("random").origin == f"{sysconfig.get_path('stdlib')}/random.py"
