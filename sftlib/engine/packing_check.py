@@ -89,7 +89,7 @@ def choose_packing(
 
     # What a fork leaves over is packed flat or padded, so those are tried for it.
     layouts: Sequence[PassLayout] = [packing for packing in candidates if packing != "fork"] or ["flat", "none"]
-    device_costs = costs(wrapper.parallel.device.type == "cuda", wrapper.parallel.sharded, wrapper.precision)
+    device_costs = costs(wrapper.parallel.device.type == "cuda", wrapper.parallel.sharded)
     refused: dict[Packing, str] = {}
     for layout in layouts:
         size = micro_batch_tokens if layout == "none" else packed_tokens

@@ -178,7 +178,7 @@ def _heaviest_in(data: SFTDataModule, setup: Setup, ranks: int, packing: Any) ->
     if packing in ("auto", "fork"):
         packing = "tree"
     forks = packing == "tree" and not setup.activation_checkpointing
-    costs = micro_batch_size.costs(setup.on_gpu, setup.sharded, setup.precision)
+    costs = micro_batch_size.costs(setup.on_gpu, setup.sharded)
 
     @cache
     def heaviest(tokens: int) -> list[MicroBatch]:

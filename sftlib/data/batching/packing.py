@@ -23,7 +23,7 @@ Stretch = tuple[int, int]  # the start and end of neighbouring sequences, in tre
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
-    """What a micro-batch costs besides its tokens, in tokens. The defaults are those of a CPU in bf16."""
+    """What a micro-batch costs besides its tokens, in tokens. The defaults are those of a CPU."""
 
     overhead: int = 128  # reading the weights, and adding up their gradients
     square_equals_tokens_at: int = 3000  # the size at which attention costs as much as the tokens themselves

@@ -19,12 +19,11 @@ from sftlib.engine.memory import activations, estimate
 from sftlib.engine.memory.estimate import Estimator, Setup, Unmeasurable
 from sftlib.model.attention.masks import DENSE_MASK_TOKENS
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.execution import CPU_MICRO_BATCH_TOKENS, Precision
+from sftlib.settings.execution import CPU_MICRO_BATCH_TOKENS
 
 # Launching a pass's kernels takes about as long as thousands of tokens do, so a GPU gets few, large passes.
 GPU_COSTS = Costs(overhead=4096, square_equals_tokens_at=30_000)
 SHARDED_CPU_COSTS = Costs(overhead=512)  # every pass gathers the weights twice and reduces their gradients
-FP32_CPU_COSTS = Costs(overhead=32)  # a token costs more than in bf16 and the weights do not, so passes can be smaller
 
 GPU_SIZES = (128, 256, *range(512, DENSE_MASK_TOKENS + 1, 512))
 UNMEASURED_GPU_SIZE = 2048
@@ -87,9 +86,9 @@ def _all_targets(length: int) -> TokenSequence:
     return TokenSequence(np.zeros(length, np.int32), np.arange(length) > 0)
 
 
-def costs(on_gpu: bool, sharded: bool, precision: Precision) -> Costs:
+def costs(on_gpu: bool, sharded: bool) -> Costs:
     if on_gpu:
         return GPU_COSTS
     if sharded:
         return SHARDED_CPU_COSTS
-    return FP32_CPU_COSTS if precision == "fp32" else Costs()
+    return Costs()
