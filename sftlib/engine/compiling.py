@@ -24,8 +24,8 @@ from sftlib.model.blocks import text_blocks
 from sftlib.model.wrapper import ModelWrapper
 
 # Operations in a rank's blocks above which compiling is the default. It takes a minute or two, and saves about a tenth.
-# These are a quarter of an hour of a small CPU, and five minutes of a large GPU.
-REPAID_ABOVE = {"cpu": 2e14, "cuda": 1e17}
+# These are ten minutes of a small CPU, and five minutes of a large GPU.
+REPAID_ABOVE = {"cpu": 1e14, "cuda": 1e17}
 CPU_TRIAL_LENGTH = 160  # tokens in each of two sequences
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.03}  # relative, of the loss and of the gradient's norm
 
