@@ -76,3 +76,12 @@ def test_the_data_command_takes_torch_where_it_must(model, tmp_path):
     done, _ = fresh("data", "--model", checkpoint, "--data", rows, "--json")
     assert done.returncode == 0, done.stderr
     assert len([json.loads(line) for line in done.stdout.splitlines()]) == 12
+
+
+@pytest.mark.parametrize("name", ["train.jsnol", "data/train.jsl"])
+def test_a_misspelt_extension_is_not_taken_for_a_hub_id(name, tmp_path, monkeypatch):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    tiny.save_rows((tmp_path / name).with_suffix(".jsonl"), [{"text": "A"}])
+    monkeypatch.chdir(tmp_path)
+    done, imported = fresh("train", "--dry-run", "--data", name)
+    assert (done.returncode, imported) == (2, []) and "did you mean train.jsonl" in done.stderr

@@ -61,6 +61,7 @@ def replied(**fields):
         (replied(compute_loss=False), "compute_loss", "may switch the loss"),
         (replied(isMasked=True), "is_masked", "may switch the loss"),
         (replied(skip=1), "skip", "may switch the loss"),
+        (replied(no_grad=True), "no_grad", "may switch the loss"),
         (replied(extras={"train": False}), "extras", "may switch the loss"),
         (called(arguments={}, port="Brixham"), "port", "may hold a call's arguments"),
         (replied(function_calls='tide(port="Brixham")'), "function_calls", "may hold a call's arguments"),

@@ -146,9 +146,12 @@ def _find(name: str, offline: bool, notes: list[str]) -> Part | dict[str, Part]:
 def _as_hub_id(name: str) -> re.Match[str] | None:
     """A file's name is a valid hub id too, but a missing file should be reported as one."""
     hub_id = hub.HUB_ID.fullmatch(name)
-    if hub_id and not folders.is_data_name(hub_id["id"]) and not name.lower().endswith((".txt", ".xls", ".zip")):
-        return hub_id
-    return None
+    if not hub_id or folders.is_data_name(hub_id["id"]) or name.lower().endswith((".txt", ".xls", ".zip")):
+        return None
+    path = Path(hub_id["id"])
+    if path.suffix and any(folders.is_data_name(other.name) for other in path.parent.glob(f"{path.stem}.*")):
+        return None  # its extension is misspelt
+    return hub_id
 
 
 def is_files(source: Any) -> bool:

@@ -23,7 +23,8 @@ _ABOUT = (
 )
 _LOSS = r"(loss|(un)?train(ed|ing|able)?|(un)?mask(ed)?|weights?|learn(able)?|supervised?)"
 _SWITCHES_LOSS = re.compile(rf"(\w+_)?loss(_\w+)?|({_ABOUT}_)*{_LOSS}(_({_ABOUT}|{_LOSS}|eos|detail))*")
-_SWITCHES_IF_BOOLEAN = re.compile(rf"({_ABOUT}_)*(label|skip(ped)?|ignored?|excluded?|target|context_only)(_{_ABOUT})*")
+_SWITCH = r"(label|skip(ped)?|ignored?|excluded?|target|context_only|(requires_|stop_)?grad(ient)?s?|backprop)"
+_SWITCHES_IF_BOOLEAN = re.compile(rf"({_ABOUT}_)*{_SWITCH}(_{_ABOUT})*")
 _HOLDS_ARGUMENTS = re.compile(
     r"(\w+_)?(calls?|args?|arguments?|tool_uses?|invocations?|(tool|action)_input)|function"
     r"|((tool|function|api|call)_)?(kwargs|params|parameters)"
