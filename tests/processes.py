@@ -1,6 +1,7 @@
 """Real ranks without torchrun's start-up time: each is forked from one process that has done the imports."""
 
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -107,6 +108,7 @@ def _rank(function, arguments, rank, ranks, port, folder, environment):
         os.environ.update({name: str(value) for name, value in launcher.items()})
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(folder / f"{rank}.{name}", os.O_WRONLY | os.O_CREAT), descriptor)
+    faulthandler.enable()  # or a rank that crashes in native code leaves only its status
     from lightning.pytorch.utilities import rank_zero_only
 
     rank_zero_only.rank = rank  # read from the environment at import, which was before the fork
