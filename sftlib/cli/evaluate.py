@@ -18,6 +18,7 @@ from sftlib.settings.evaluation import ScoringSettings
 from sftlib.settings.fields import as_flag
 from sftlib.settings.inference import InferenceSettings
 from sftlib.settings.steps import StepSettings
+from sftlib.waiting import waiting_for
 
 if TYPE_CHECKING:
     from sftlib.data.corpus.dataset import TokenizedDataset
@@ -107,7 +108,8 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
         length, count = counted(evaluator.max_new_tokens, "token"), counted(len(evaluator.prompts), "question")
         say(f"Scores: greedy answers of up to {length} to {count}")
 
-    evaluation = model.run(evaluator)
+    with waiting_for("evaluating"):
+        evaluation = model.run(evaluator)
     if dataset.overlong:
         verb = "is" if dataset.overlong == 1 else "are"
         outcome = "so there is no loss" if evaluation.loss is None else "and not in the loss"

@@ -16,6 +16,7 @@ from sftlib.model.adapter_files import is_adapter
 from sftlib.paths import can_copy, require_folder_name
 from sftlib.settings.fields import as_flag
 from sftlib.settings.model import ModelSettings
+from sftlib.waiting import waiting_for
 
 if TYPE_CHECKING:
     from sftlib.data.example import Example
@@ -88,6 +89,7 @@ def _require_free(output: Path) -> None:
         raise InputError(f"--output names a folder, which also gets a Modelfile; give {output.with_suffix('')}")
 
 
+@waiting_for("exporting")
 def _to_folder(given: Path, output: Path, settings: ModelSettings, dtype_name: str | None) -> str:
     """Gives what was exported, in words."""
     import torch  # only now, as it takes seconds
@@ -144,7 +146,8 @@ def _to_gguf(arguments: argparse.Namespace, settings: ModelSettings, dtype: str)
         loading = InferenceSettings(str(folder), precision="fp32", trust_remote_code=settings.trust_remote_code)
         model = LoadedModel(loading, DataSettings())
         examples = _examples(source, arguments.data, model, settings.offline)
-        name = export_gguf(model, output.resolve(), kind, tools, examples)
+        with waiting_for("making and checking the GGUF file"):
+            name = export_gguf(model, output.resolve(), kind, tools, examples)
     say(f"Exported {exported} to {output / name}, and checked it in llama.cpp. To serve it, run one of:")
     say(f"  llama-server --model {shlex.quote(str(output / name))}")
     say(f"  ollama create my-model --file {shlex.quote(str(output / 'Modelfile'))}")

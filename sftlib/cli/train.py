@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, Any
 from sftlib.cli.config_file import from_yaml, read_config
 from sftlib.cli.flags import Parser, add_flags, from_text, given
 from sftlib.cli.main import COMMANDS, exit_status_of, go_offline
-from sftlib.console import say
+from sftlib.console import say, tell
 from sftlib.errors import InputError
 from sftlib.settings.fields import alternatives, hints
 from sftlib.settings.run import GROUPS
 from sftlib.version import __version__
+from sftlib.waiting import waiting_for
 
 if TYPE_CHECKING:
     import fiddle as fdl
@@ -97,9 +98,9 @@ def run(arguments: argparse.Namespace, config: "fdl.Config[Any] | None" = None) 
     if arguments.dry_run:
         say(yaml.safe_dump(run_config.as_dict(config), sort_keys=False, allow_unicode=True).rstrip())
         return 0
-    if not arguments.estimate:
-        say(f"sftlib {__version__}: loading torch and transformers.")
-    with _importing():
+    speak = tell if arguments.estimate else say  # an estimate is a result, and has standard output to itself
+    speak(f"sftlib {__version__}: loading torch and transformers.")
+    with _importing(), waiting_for("loading the libraries", speak):
         from sftlib.lightning.memory_check import estimate
         from sftlib.run import benchmark, train
 

@@ -17,6 +17,7 @@ from sftlib.errors import InputError
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.execution import ComputeSettings, Precision
 from sftlib.settings.module import ModuleSettings
+from sftlib.waiting import waiting_for
 
 SMALLEST_CHECK = 128  # tokens; if so few run out of memory, it is not the micro-batch that is too large
 
@@ -79,6 +80,7 @@ def sample_text(dataset: TokenizedDataset) -> np.ndarray:
     return np.concatenate([dataset.sequences(index)[0].input_ids for index in spread])
 
 
+@waiting_for("checking the packing")
 def checked_packer(
     wrapper: ModelWrapper,
     settings: ModuleSettings,

@@ -22,6 +22,7 @@ from sftlib.failures import first_line, is_machine_failure
 from sftlib.model.attention.tiled import MOST_KEYS
 from sftlib.model.blocks import text_blocks
 from sftlib.model.wrapper import ModelWrapper
+from sftlib.waiting import waiting_for
 
 # Operations in a rank's blocks above which compiling is the default. It takes a minute or two, and saves about a tenth.
 # These are ten minutes of a small CPU, and five minutes of a large GPU.
@@ -90,6 +91,7 @@ def _compile(wrapper: ModelWrapper, block: Any) -> None:
     block.forward = forward
 
 
+@waiting_for("compiling")
 def warm_up(gradients: GradientAccumulator, packer: Packer, text: np.ndarray, longest: int) -> None:
     """Compile for each layout of the run, compare with the uncompiled blocks, and leave the compiled ones switched on.
 
@@ -137,9 +139,7 @@ def _one_of_each_layout(packer: Packer, text: np.ndarray, longest: int, on_gpu: 
     length = min(longest, packer.micro_batch_tokens // 2)  # so that two fit
     if packer.alone_above:
         length = min(length, packer.alone_above)
-    if (
-        not on_gpu
-    ):  # whose micro-batches are seldom full, so that a full one, uncompiled, would be the run's peak memory
+    if not on_gpu:  # a CPU's micro-batches are seldom full, so a full one, uncompiled, would be the run's peak memory
         length = min(length, CPU_TRIAL_LENGTH)
     length = max(4, length)
     first = TokenSequence(np.resize(text, length), np.arange(length) >= length // 2)

@@ -188,7 +188,7 @@ def in_words(scores: dict[str, Any]) -> str:
     words = [f"{title(name)} {number(name, scores[name])}" for name in shown_names(scores)]
     parts = {"with an answer": "has_answer_f1", "without": "no_answer_f1"}
     split = ", ".join(f"{scores[name]:.1f} {part}" for part, name in parts.items() if name in scores)
-    text = ", ".join(words)
+    text = ", ".join(words) or "no scores"
     if split:
         text += f" (F1 {split})"
     by_source = [f"\n  {source}: {in_words(own)}" for source, own in of_each_source(scores).items()]

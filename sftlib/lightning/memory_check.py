@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, Literal
 
 from sftlib.checkpoint.locate import find_model
-from sftlib.console import counted
+from sftlib.console import counted, tell
 from sftlib.data.batching.packing import Packer
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.distributed import hardware
@@ -21,11 +21,11 @@ from sftlib.model import assembly
 from sftlib.model.attention.masks import DENSE_MASK_TOKENS
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import DTYPES
-from sftlib.settings.data import DEFAULT_MAX_LENGTH
 from sftlib.settings.execution import CPU_MICRO_BATCH_TOKENS, Precision, StrategySettings
 from sftlib.settings.fields import as_keywords
 from sftlib.settings.lora import LoraSettings
 from sftlib.settings.run import Run
+from sftlib.waiting import waiting_for
 
 # On a CPU the micro-batch size is fixed, so activations are measured only where they might matter: the weights and
 # their state take this share of the memory, or a micro-batch may have this many tokens.
@@ -96,7 +96,8 @@ def estimate(run: Run, gibibytes: float) -> list[str]:
     heaviest, about = _workload(run, source, setup, processes // layout.tensor_parallel)
     estimator = Estimator(source)
     try:
-        fit = judge(estimator, setup, int(gibibytes * 2**30), compute.micro_batch_tokens, heaviest)
+        with waiting_for("measuring the model's activations", tell):
+            fit = judge(estimator, setup, int(gibibytes * 2**30), compute.micro_batch_tokens, heaviest)
     except Unmeasurable as reason:
         raise InputError(f"--estimate cannot build {source.name} from its config: {reason}") from reason
 
@@ -128,7 +129,7 @@ def _precision(given: Literal["auto", Precision], on_gpu: bool) -> Precision:
 def _workload(run: Run, source: ModelSource, setup: Setup, data_ranks: int) -> tuple[Heaviest, str]:
     """The data's own micro-batches, or without data the worst that --max-length allows; and which, in words."""
     if not run.data.data:
-        longest = run.data.max_length or min(DEFAULT_MAX_LENGTH, source.position_limit or DEFAULT_MAX_LENGTH)
+        longest = source.max_length(run.data.max_length)
         return _heaviest_possible(longest), f"sequences of up to {longest:,} tokens (--max-length)"
     data = SFTDataModule(**as_keywords(run.data, run.steps))
     data.prepare_for(source)

@@ -49,6 +49,7 @@ from sftlib.paths import require_local
 from sftlib.settings.fields import as_keywords, as_plain, takes
 from sftlib.settings.keywords import in_python
 from sftlib.settings.module import ModuleSettings
+from sftlib.waiting import waiting_for
 
 # Lightning's own use of a class that torch has deprecated; nothing that a user or sftlib does can change it.
 warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning.pytorch.utilities._pytree")
@@ -246,7 +247,8 @@ class CausalLMModule(LightningModule):
     def validation_step(self, dataset: TokenizedDataset, batch_idx: int = 0) -> dict[str, Any]:
         """The one batch is the whole data set. Callbacks get the metrics as `outputs`, with the `answers`."""
         assert self.evaluator is not None
-        self.last_evaluation = replace(self.evaluator, dataset=dataset).run(self.validation_generator)
+        with waiting_for("validating"):
+            self.last_evaluation = replace(self.evaluator, dataset=dataset).run(self.validation_generator)
         metrics: dict[str, Any] = self.last_evaluation.validation_metrics()
         if self.trainer.state.fn == "fit":
             self.record(**metrics)
@@ -334,6 +336,7 @@ class CausalLMModule(LightningModule):
         if self.loss_scale and saved.position.get("loss_scale"):
             self.loss_scale = LossScale(**saved.position["loss_scale"])
 
+    @waiting_for("loading the model")
     def _build(self, recorded: dict[str, Any]) -> None:
         """Resolve the automatic settings, with those `recorded` by a checkpoint first, and load the model for them."""
         strategy, loaded_precision = self.strategy, self.choices.get("precision")

@@ -77,7 +77,7 @@ class ModelSource:
         return BaseFiles.read(replace(self.settings, offline=True))  # which finds the commit that was last loaded
 
     def encoder(self, data: DataSettings, date: str | None = None) -> Encoder:
-        max_length = self._max_length(data.max_length)
+        max_length = self.max_length(data.max_length)
         offline = self.settings.offline
         return Encoder(
             self.tokenizer(), data, max_length, offline=offline, date=date, position_limit=self.position_limit
@@ -99,7 +99,8 @@ class ModelSource:
             offline=settings.offline,
         )
 
-    def _max_length(self, asked: int | None) -> int:
+    def max_length(self, asked: int | None) -> int:
+        """--max-length or its default, held against the model's positions."""
         limit = self.position_limit
         if limit is None:
             return asked or DEFAULT_MAX_LENGTH

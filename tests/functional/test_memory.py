@@ -57,6 +57,11 @@ def test_the_state_of_an_8b_model_is_counted_and_the_advice_fits(configs):
     assert verdict.startswith("It fits") and sizes["Optimizer"] == pytest.approx(PARAMETERS_8B, rel=0.01)
 
 
+def test_the_estimate_warns_of_a_length_past_the_models_positions(configs):
+    done = sftlib("train", "--model", configs / "8b", "--estimate", 80, "--max-length", 9000).succeeded()
+    assert "--max-length 9000 is over the 8192 positions" in done.err and "up to 9,000 tokens" in done.out
+
+
 def test_on_one_card_each_kind_of_training_that_fits_is_named(configs):
     verdict = estimated(configs / "8b", 96)[1]
     assert verdict == (

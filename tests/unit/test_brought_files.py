@@ -191,3 +191,22 @@ def test_preference_data_is_named_and_its_flags_train_the_chosen_reply(data, rea
     with pytest.raises(InputError, match="is preference data") as refusal:
         read(data)
     assert read(data, advised(refusal.value))[0] == [[(ASKED.format("Name a prime."), "Seven.<|im_end|>")]]
+
+
+def test_rows_in_several_layouts_are_named_as_such(read):
+    openai = {"messages": [user("Hi"), assistant("Hello")]}
+    sharegpt = {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]}
+    gemini = {"contents": [{"role": "user", "parts": [{"text": "Hi"}]}, {"role": "model", "parts": [{"text": "Yes"}]}]}
+    with pytest.raises(InputError, match="have messages and some have conversations; give each kind as a --data file"):
+        read([openai, sharegpt])
+    with pytest.raises(InputError, match="the row has contents, which is another layout, and needs a --data file"):
+        read([openai, gemini, gemini])
+    with pytest.raises(InputError, match=r"the row has mesages\. To leave out"):
+        read([openai, {"mesages": openai["messages"]}])
+    assert targets(read([openai, gemini], "--on-bad-row skip")[0]) == [["Hello"]]
+
+
+def test_a_wrong_encoding_flag_is_blamed_and_not_the_file(read, tmp_path):
+    (tmp_path / "pairs.csv").write_text("prompt,response\nHi,Hello!\n")
+    with pytest.raises(InputError, match=r"pairs\.csv is not in --encoding utf-16"):
+        read(tmp_path / "pairs.csv", "--encoding utf-16")

@@ -58,6 +58,7 @@ def test_the_summary_gives_each_sources_shares_and_passes():
         "  source-1: 75.0% of the examples, about 64.3% of the targets, seen 2 times",
         "  source-2: 25.0% of the examples, about 35.7% of the targets, seen 5 times",
     ]
+    assert StepSource(train, StepSettings(global_batch_size=8)).mix_lines(5)[1].endswith("seen once")
 
 
 def test_a_source_of_weight_0_adds_no_steps_and_one_without_validation_is_named():

@@ -9,7 +9,7 @@ import sacrebleu
 
 from sftlib.cli.main import main
 from sftlib.evaluation import table
-from sftlib.evaluation.scores import Prediction, as_prediction, squad_scores, totals
+from sftlib.evaluation.scores import Prediction, as_prediction, in_words, squad_scores, totals
 
 
 def answer(output, *references, kind="squad", prompt="?"):
@@ -98,3 +98,7 @@ def test_predictions_are_scored_without_torch_and_a_missing_one_is_wrong(tmp_pat
 def test_predictions_that_cannot_be_scored_are_refused(tmp_path, capsys, predictions, ids, flags, phrase):
     assert main([*files(tmp_path, predictions, ids), *flags]) == 2
     assert phrase in capsys.readouterr().err
+
+
+def test_a_source_with_no_answers_is_said_to_have_no_scores():
+    assert in_words({"questions": 2, "too_long": 2}) == "no scores (0 of 2 questions answered)"

@@ -56,9 +56,10 @@ class StepSource:
         targets = passes * np.bincount(dataset.sources, dataset.targets, len(sizes))
         lines = [f"Mix, over {counted(steps, 'step')}:"]
         for number, name in enumerate(dataset.source_names):
+            times = f"{passes[number]:.3g} times"
             lines.append(
                 f"  {name}: {counts[number] / counts.sum():.1%} of the examples, about "
-                f"{targets[number] / targets.sum():.1%} of the targets, seen {passes[number]:.3g} times"
+                f"{targets[number] / targets.sum():.1%} of the targets, seen {'once' if times == '1 times' else times}"
             )
         return lines
 

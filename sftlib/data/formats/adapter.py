@@ -15,7 +15,7 @@ from sftlib.data.formats.dialects.tools import is_tools
 from sftlib.data.formats.dialects.turns import is_turns
 from sftlib.data.formats.dialects.unread import Unread, is_empty, snake_case
 from sftlib.data.formats.fields import Fields, get, has_field, shown
-from sftlib.data.formats.registry import Layout
+from sftlib.data.formats.registry import Layout, layouts
 from sftlib.data.formats.verdicts import VERDICTS, is_verdict, leave_out_if_rejected
 from sftlib.data.readers.row import Row
 from sftlib.data.readers.table import plain_name
@@ -105,7 +105,7 @@ def _adapter_of(layout: Layout, rows: list[Fields], settings: DataSettings, sour
         details += f"; not used: {shown([*unused.values(), *in_turns])}"  # such as "Alpaca (...; not used: category)"
     description = f"{_TITLES.get(layout.format, layout.format)} ({details})"
     announced = {*read, *columns, *columns.values(), *in_turns}
-    adapter = Adapter(description, layout.adapt, settings.ignore_field, verdicts, announced)
+    adapter = Adapter(description, partial(_adapt, layout), settings.ignore_field, verdicts, announced)
 
     adapter.warnings = [f"{source_name}: {warning}" for warning in advice.warnings(layout, rows, unused)]
     if advice.CHOSEN.keys() & unused and (preference := advice.preference_flags(rows, columns)):
@@ -118,6 +118,16 @@ def _adapter_of(layout: Layout, rows: list[Fields], settings: DataSettings, sour
     if settings.format == "auto" and (note := advice.label_note(layout, rows, unused)):
         adapter.notes.append(f"{source_name}: {note}")
     return adapter
+
+
+def _adapt(layout: Layout, fields: Fields, unread: Unread) -> Example:
+    """A row that lacks the source's columns may be a good row of another layout, which its message then says."""
+    try:
+        return layout.adapt(fields, unread)
+    except BadRow as bad:
+        if any(has_field(fields, name) for name in layout.columns) or not layouts(column_names([fields]), [fields]):
+            raise
+        raise BadRow(f"{bad}, which is another layout, and needs a --data file of its own") from None
 
 
 def _used_columns(layout: Layout, rows: list[Fields], columns: dict[str, str]) -> list[str]:

@@ -53,6 +53,9 @@ def detect(rows: list[Fields], settings: DataSettings, source: str, header: str)
         raise _no_match(str(settings.format), has_columns, may_be_prose)
     found = _likeliest(found, rows)
     if len(found) > 1:
+        if not any(sum(_has_all(fields, layout) for layout in found) > 1 for fields in rows):
+            kinds = " and some have ".join(shown(list(layout.columns)) for layout in found)
+            raise InputError(f"some rows of {source} have {kinds}; give each kind as a --data file of its own")
         choices = " or ".join(_flags_for(found))
         raise InputError(f"{has_columns}, which can be read in {len(found)} ways; pass {choices}")
 

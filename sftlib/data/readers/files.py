@@ -91,7 +91,7 @@ class DataFile:
         self._stamp: tuple[int, ...] = ()
 
     def rows(self, notes: list[str], hints: Hints) -> Iterator[Row]:
-        with _explaining_failures(self.path):
+        with _explaining_failures(self.path, hints.encoding):
             found = self._inspected(hints)
             is_streamed = found.container in ("json lines", "delimited", "parquet")
             if hints.top_only and not is_streamed and self.path.stat().st_size > FIRST_BYTES:
@@ -115,7 +115,7 @@ class DataFile:
 def read_passage(path: Path, encoding: str | None = None) -> str:
     """A whole text file as one passage, with plain line ends."""
     notes: list[str] = []
-    with _explaining_failures(path):
+    with _explaining_failures(path, encoding):
         content = io.BytesIO(path.read_bytes())  # at once, as it may be a pipe
         if re.match(_NOT_TEXT, content.getvalue()):
             raise InputError(f"{path} is not a text file; save its text as one")
@@ -138,11 +138,13 @@ def unreadable(path: Path, error: OSError) -> InputError:
 
 
 @contextlib.contextmanager
-def _explaining_failures(path: Path) -> Iterator[None]:
+def _explaining_failures(path: Path, encoding: str | None) -> Iterator[None]:
     """gzip reports a file that is cut short as EOFError, and one that is corrupt as zlib.error."""
     try:
         yield
     except UnicodeError as error:
+        if encoding:
+            raise InputError(f"{path} is not in --encoding {encoding} ({error}); give another, or none") from None
         raise InputError(f"{path} is damaged or cut short ({error}); copy it again, or give its --encoding") from None
     except (EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged or cut short ({error}); copy or write it again") from None

@@ -23,6 +23,7 @@ from sftlib.lightning.callbacks.guard import Guard
 from sftlib.lightning.callbacks.stopping import StopOnSignal
 from sftlib.lightning.callbacks.validation_schedule import ValidationSchedule
 from sftlib.lightning.metrics_file import MetricsFile
+from sftlib.waiting import waiting_for
 
 
 class SaveAndStop(Checkpoint):
@@ -126,6 +127,7 @@ class SaveAndStop(Checkpoint):
     def _has_reached_stop(self, trainer: Trainer) -> bool:
         return self.settings.stop_at_step is not None and trainer.global_step >= self.settings.stop_at_step
 
+    @waiting_for("saving a checkpoint")
     def _save(self, trainer: Any, overlap: bool) -> None:
         for logger in trainer.loggers:
             if isinstance(logger, MetricsFile):
@@ -136,6 +138,7 @@ class SaveAndStop(Checkpoint):
         self.latest, self._saved_step = path, trainer.global_step
         self._last_saved = time.monotonic()
 
+    @waiting_for("writing and checking final/")
     def _export(self, module: Any) -> None:
         ranks, final, last_step = module.strategy.ranks, self.folder.path / layout.FINAL, module.global_step
         step, checkpoint = last_step, self.latest

@@ -1,0 +1,31 @@
+"""Signs of life from work that has no progress to report."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from sftlib.console import clock, say
+
+FIRST_WAIT = 4.0  # seconds
+
+
+@contextmanager
+def waiting_for(work: str, speak: Callable[[str], None] = say) -> Iterator[None]:
+    """Name the `work` if it takes a few seconds, and again each time that has doubled, which floods no log."""
+    started, done = time.monotonic(), threading.Event()
+
+    def remind() -> None:
+        due = FIRST_WAIT
+        while not done.wait(started + due - time.monotonic()):
+            seconds = time.monotonic() - started
+            speak(f"  ... {work}, {clock(seconds)} so far")
+            due = 2 * seconds
+
+    thread = threading.Thread(target=remind, name="waiting", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
