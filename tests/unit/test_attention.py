@@ -103,14 +103,31 @@ def test_the_compiled_flex_kernel_which_skips_blocks_equals_sdpa():
 @pytest.mark.parametrize("reach", REACHES)
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kernel", [Tiled, Fused])
-def test_the_cpus_kernels_equal_sdpa_forward_and_backward(kernel, seed, reach):
+@pytest.mark.parametrize("group", [1, 3])
+def test_the_cpus_kernels_equal_sdpa_forward_and_backward(group, kernel, seed, reach):
     sees, pattern = random_tree(seed, reach)
-    results = []
-    for mask in (FastMask.of(pattern, kernel, torch.float32), sees):
-        inputs = [head.requires_grad_() for head in heads(len(sees))]
-        output = scaled_dot_product_attention(*inputs, mask)
+    fast, results = FastMask.of(pattern, kernel, torch.float32), []
+    for mask in (fast, sees):
+        query = torch.randn(1, 2 * group, len(sees), 16, generator=torch.Generator().manual_seed(seed))
+        inputs = [head.requires_grad_() for head in (query, *heads(len(sees))[1:])]
+        output = scaled_dot_product_attention(*inputs, mask, enable_gqa=group > 1)
         results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert fast.made is None
+
+
+def test_a_models_grouped_heads_reach_the_cpus_kernel_unrepeated(tmp_path, monkeypatch):
+    attend, seen = Tiled.attend, set()
+
+    def watched(self, query, key, value, scale):
+        seen.add((query.shape[1], key.shape[1]))
+        return attend(self, query, key, value, scale)
+
+    monkeypatch.setattr(Tiled, "attend", watched)
+    folder, step = tiny.save_model(tmp_path, num_attention_heads=4, num_key_value_heads=2), reference.awkward_step()
+    _, watch = fit(folder, reference.as_rows(step))
+    _, plain = reference.plain_gradients(reference.load(folder), step)
+    assert seen == {(4, 2)} and reference.relative_error(watch.gradients[0], plain) < 1e-4
 
 
 def test_a_fast_mask_makes_its_values_only_for_what_reads_them():

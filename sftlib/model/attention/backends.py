@@ -1,4 +1,4 @@
-"""Steer `scaled_dot_product_attention` on a GPU, for the calls that reach none of sftlib's kernels."""
+"""Steer transformers' calls of `scaled_dot_product_attention` towards a device's fast kernels."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +9,9 @@ import torch
 from transformers.integrations import sdpa_attention
 
 from sftlib.distributed.hardware import is_ampere_or_newer
+from sftlib.model.attention.fast_mask import FastMask
+
+_stock_choice = sdpa_attention.use_gqa_in_sdpa
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
@@ -18,7 +21,7 @@ def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
 
 @contextmanager
 def sdpa_backends(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Keep SDPA on a GPU away from its slow kernels. Elsewhere this does nothing.
+    """Keep SDPA on a GPU away from its slow kernels, and let a CPU's kernel have grouped heads as they are.
 
     Stay inside for the backward pass, in which activation checkpointing attends again.
     """
@@ -31,8 +34,15 @@ def sdpa_backends(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
             if not has_flash(device, dtype):
                 # Only flash and the math kernel take grouped heads, and the math kernel keeps the whole square.
                 stack.enter_context(mock.patch.object(sdpa_attention, "use_gqa_in_sdpa", _never))
+        elif device.type == "cpu":
+            stack.enter_context(mock.patch.object(sdpa_attention, "use_gqa_in_sdpa", _also_for_kernels))
         yield
 
 
 def _never(*_: Any) -> bool:
     return False
+
+
+def _also_for_kernels(mask: Any, *heads: Any) -> bool:
+    """transformers repeats the keys and values under any mask."""
+    return (isinstance(mask, FastMask) and mask.kernel.takes_groups) or _stock_choice(mask, *heads)

@@ -43,6 +43,7 @@ class Kernel(Protocol):
     """
 
     name: ClassVar[str]
+    takes_groups: ClassVar[bool]  # whether several query heads may share a head of keys and values
 
     @classmethod
     def plan(cls, pattern: Pattern) -> "Kernel | None":
@@ -122,19 +123,25 @@ def recording() -> Iterator[list[Call]]:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *others: Any, **options: Any) -> Tensor:
     """`scaled_dot_product_attention`, through the mask's kernel if the call asks for nothing that a kernel lacks."""
-    is_plain = not others and not any(options.get(name) for name in ("dropout_p", "is_causal", "enable_gqa"))
-    if not (is_plain and _fits_kernel(query, key, attn_mask)):
+    is_plain = not others and not any(options.get(name) for name in ("dropout_p", "is_causal"))
+    if not (is_plain and _fits_kernel(query, key, value, attn_mask, bool(options.get("enable_gqa")))):
         return scaled_dot_product_attention(query, key, value, _with_values(attn_mask), *others, **options)
     if not torch.compiler.is_compiling() and _recordings:
         _recordings[-1].append((attn_mask, query.shape, value.shape))
     # Autocast would cast the heads for SDPA. The mask is already in the dtype that the model computes in.
     dtype = attn_mask.dtype
     scale = options.get("scale") or query.shape[-1] ** -0.5
-    return attn_mask.kernel.attend(query.to(dtype), key.to(dtype), value.to(dtype), scale)
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    group = query.shape[1] // key.shape[1]
+    if group > 1 and not attn_mask.kernel.takes_groups:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    return attn_mask.kernel.attend(query, key, value, scale)
 
 
-def _fits_kernel(query: Tensor, key: Tensor, mask: Any) -> bool:
-    """A kernel takes a batch of one, with a key head for each query head, over the tokens that it was planned for."""
+def _fits_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Any, is_grouped: bool) -> bool:
+    """A kernel takes a batch of one, over the tokens that it was planned for."""
     if not isinstance(mask, FastMask) or mask.shape[-2:] != (query.shape[-2], key.shape[-2]):
         return False
-    return query.ndim == 4 and len(query) == 1 and query.shape[:2] == key.shape[:2]
+    if query.ndim != 4 or len(query) != 1 or len(key) != 1 or key.shape[:2] != value.shape[:2]:
+        return False
+    return query.shape[1] == key.shape[1] or (is_grouped and query.shape[1] % key.shape[1] == 0)

@@ -24,6 +24,7 @@ _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_bac
 @dataclass(frozen=True)
 class Fused:
     name: ClassVar[str] = "fused"
+    takes_groups: ClassVar[bool] = False
     tree: Tensor  # [3, tokens]: each token's subtree end, its position, and the lowest position that it sees
 
     @classmethod

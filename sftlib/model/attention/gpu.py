@@ -27,6 +27,7 @@ class Flex:
     """For any layout. It skips the blocks of the mask in which no query sees a key."""
 
     name: ClassVar[str] = "block-sparse flex_attention"
+    takes_groups: ClassVar[bool] = False
     block_mask: BlockMask
 
     @classmethod
@@ -126,6 +127,7 @@ class VariableLength:
     """For a flat micro-batch, whose sequences lie end to end. It has sliding windows, but no chunked attention."""
 
     name: ClassVar[str] = "variable-length flash"
+    takes_groups: ClassVar[bool] = False
     starts: Tensor  # of each sequence, and then the end: flash attention's `cu_seqlens`
     longest: Tensor  # empty, and as long as the longest sequence: the compiler would take a number for a constant
     behind: int  # how many earlier tokens a query sees; -1 for all

@@ -40,18 +40,19 @@ def failure(call: Call) -> str | None:
     mask, query_shape, value_shape = call
     generator = torch.Generator(mask.device).manual_seed(0)
 
-    def random(shape: torch.Size) -> Tensor:
+    def random(shape: tuple[int, ...]) -> Tensor:
         return torch.randn(shape, generator=generator, device=mask.device).to(mask.dtype)
 
-    heads = [random(query_shape), random(query_shape), random(value_shape)]  # the keys are shaped like the queries
-    d_output = random(value_shape)
+    heads = [random(query_shape), random(value_shape[:-1] + query_shape[-1:]), random(value_shape)]
+    d_output = random(query_shape[:-1] + value_shape[-1:])
+    is_grouped = query_shape[1] != value_shape[1]
 
     def output_and_gradients(parts: Iterable[tuple[slice, Tensor]], dtype: torch.dtype) -> list[Any]:
         """Each part is some of the queries, with their rows of the mask."""
         query, key, value = (head.to(dtype, copy=True).requires_grad_() for head in heads)
         outputs = []
         for rows, rows_mask in parts:
-            output = scaled_dot_product_attention(query[:, :, rows], key, value, rows_mask)
+            output = scaled_dot_product_attention(query[:, :, rows], key, value, rows_mask, enable_gqa=is_grouped)
             output.backward(d_output[:, :, rows].to(dtype))
             outputs.append(output.detach())
         return [torch.cat(outputs, 2), query.grad, key.grad, value.grad]

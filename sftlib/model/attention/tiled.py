@@ -22,6 +22,7 @@ class Tiled:
     """Splits the queries into tiles, each with its own list of keys. The tiles lie end to end in each tensor."""
 
     name: ClassVar[str] = "tiled"
+    takes_groups: ClassVar[bool] = True
     keys: Tensor  # the indices of the keys that each tile attends to
     bounds: Tensor  # of each tile's part of `keys`
     masks: Tensor  # each tile's additive [queries, keys], flattened
@@ -44,22 +45,25 @@ class Tiled:
         return cls(torch.cat(keys), bounds, torch.cat(masks))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        heads = (tensor[0].contiguous() for tensor in (query, key, value))
+        # [key heads, tokens, group, width], so that the query heads of one key head are rows of one product.
+        grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2)
+        heads = (tensor.contiguous() for tensor in (grouped, key[0], value[0]))
         output, _ = _forward(*heads, self.keys, self.bounds, self.masks, scale)
-        return output[None]
+        return output.flatten(1, 2).transpose(0, 1)[None]
 
 
 def _tiles(
     query: Tensor, keys: Tensor, bounds: Tensor, weights: Tensor
 ) -> Iterator[tuple[slice, Tensor, slice, Tensor]]:
-    """Each tile's queries, its keys, its part of the masks, and its [heads, queries, keys] of `weights`."""
-    heads, tokens, _ = query.shape
+    """Each tile's queries, its keys, its part of the masks, and its [key heads, rows, keys] of `weights`."""
+    key_heads, tokens, group, _ = query.shape
+    heads = key_heads * group
     mask_start = 0
     for start, (first, last) in zip(range(0, tokens, TILE), pairwise(bounds.tolist()), strict=True):
         query_count = min(TILE, tokens - start)
         key_count = last - first
         mask_end = mask_start + query_count * key_count
-        tile_weights = weights[heads * mask_start : heads * mask_end].view(heads, -1, key_count)
+        tile_weights = weights[heads * mask_start : heads * mask_end].view(key_heads, -1, key_count)
         yield slice(start, start + TILE), keys[first:last], slice(mask_start, mask_end), tile_weights
         mask_start = mask_end
 
@@ -69,19 +73,19 @@ def _tiles(
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, keys: Tensor, bounds: Tensor, masks: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The output, [heads, tokens, width], and the attention weights that the backward pass needs.
+    """The output, [tokens, key heads, group, width], and the attention weights that the backward pass needs.
 
     Scores are in fp32 and the other products in the values' dtype, as in flash attention on a GPU.
     """
     output, weights = _forward_shapes(query, key, value, keys, bounds, masks, scale)
-    wide_query, wide_key = query.float(), key.float()
+    wide_query, wide_key, group = query.float(), key.float(), query.shape[2]
     with torch.autocast("cpu", enabled=False):
         for rows, seen, part, weight in _tiles(query, keys, bounds, weights):
-            mask = masks[part].view(-1, len(seen))
-            seen_keys = wide_key.index_select(1, seen)
-            scores = torch.baddbmm(mask, wide_query[:, rows], seen_keys.mT, alpha=scale)
+            scores = wide_query[:, rows].flatten(1, 2) @ wide_key.index_select(1, seen).mT
+            by_query = scores.unflatten(1, (-1, group))
+            torch.add(masks[part].view(-1, 1, len(seen)), by_query, alpha=scale, out=by_query)
             weight.copy_(scores.softmax(-1))
-            output[:, rows] = weight @ value.index_select(1, seen)
+            output[rows] = (weight @ value.index_select(1, seen)).unflatten(1, (-1, group)).transpose(0, 1)
     return output, weights
 
 
@@ -92,11 +96,11 @@ def _backward(
     """The gradients of the three heads. Those of the queries and the keys still lack the factor `scale`."""
     d_query, d_key, d_value = _backward_shapes(d_output, query, key, value, keys, bounds, weights)
     for rows, seen, _, weight in _tiles(query, keys, bounds, weights):
-        d_tile = d_output[:, rows].contiguous()
+        d_tile = d_output[rows].transpose(0, 1).flatten(1, 2)
         d_weight = d_tile @ value.index_select(1, seen).mT
         d_scores = torch.ops.aten._softmax_backward_data(d_weight, weight, -1, weight.dtype)
-        d_query[:, rows] = d_scores @ key.index_select(1, seen)
-        d_key.index_add_(1, seen, (d_scores.mT @ query[:, rows]).float())
+        d_query[:, rows] = (d_scores @ key.index_select(1, seen)).view_as(query[:, rows])
+        d_key.index_add_(1, seen, (d_scores.mT @ query[:, rows].flatten(1, 2)).float())
         d_value.index_add_(1, seen, (weight.mT @ d_tile).float())
     return d_query, d_key, d_value
 
@@ -105,7 +109,10 @@ def _forward_shapes(
     query: Tensor, key: Tensor, value: Tensor, keys: Tensor, bounds: Tensor, masks: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Empty results, which `_forward` fills and the compiler traces with."""
-    return value.new_empty(value.shape), value.new_empty(query.shape[0] * masks.shape[0])
+    key_heads, tokens, group, _ = query.shape
+    # Token by token, as the model will lay it out anyway.
+    output = value.new_empty(tokens, key_heads, group, value.shape[-1])
+    return output, value.new_empty(key_heads * group * masks.shape[0])
 
 
 def _backward_shapes(
