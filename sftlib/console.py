@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -54,7 +55,8 @@ def in_notebook() -> bool:
 
 
 def hide_import_noise() -> None:
-    """transformers imports torchao wherever it is installed, which reports on kernels that sftlib does not use."""
+    """transformers imports torchao and tqdm's widgets, which report on what sftlib does not use."""
+    warnings.filterwarnings("ignore", "IProgress not found")
     logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())
     logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in record.getMessage())
 

@@ -20,7 +20,7 @@ def summary(training: Any, step: int) -> list[str]:
         lines.append(f"Trained on {training.progress.examples:,} examples at {speed:,.1f} a second; {took} in all.")
     if scale := training.module.loss_scale:
         lines.append(f"fp16 skipped {counted(scale.skipped_steps, 'step')}; the loss scale is {scale.scale:,.0f}.")
-    lines += training.validation.summary()
+    lines += training.validation.summary(training.saving.final_step)
     for callback in training.run.callbacks:
         if isinstance(callback, ModelCheckpoint) and callback.best_model_path:
             lines.append(f"ModelCheckpoint's best is {callback.best_model_path}")

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from
 
 from sftlib.checkpoint import layout, store
 from sftlib.checkpoint.best import better_than_last
-from sftlib.checkpoint.manifest import Damaged, Manifest, read_verified
+from sftlib.checkpoint.manifest import Damaged, read_verified
 from sftlib.console import warn
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
@@ -40,18 +40,9 @@ def newest_whole(run: Path, ranks: Ranks = Ranks()) -> Path | None:
     return None
 
 
-def _standing_final(run: Path) -> Manifest | None:
-    """The manifest of the run's finished model, unless the run has gone on since."""
-    with contextlib.suppress(Damaged):
-        final = Manifest.read(run / layout.FINAL)
-        if final.last_step == max(store.checkpoints(run), default=final.last_step):
-            return final
-    return None
-
-
 def _chosen_checkpoint(run: Path) -> Path | None:
     """The earlier step that --final best has made the run's finished model, or that model if the step is gone."""
-    final = _standing_final(run)
+    final = store.standing_final(run)
     if final is None or final.step == final.last_step:
         return None
     return store.checkpoints(run).get(final.step or 0, run / layout.FINAL)
@@ -66,7 +57,7 @@ def _note_better_step(path: Path) -> None:
 
 def latest_of(run: Path) -> Path:
     """The run's finished model, or its newest whole checkpoint if it has not finished or has gone on since."""
-    if _standing_final(run):
+    if store.standing_final(run):
         return run / layout.FINAL
     if newest := newest_whole(run):
         return newest

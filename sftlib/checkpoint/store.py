@@ -137,3 +137,12 @@ def clear_leftovers(run: Path) -> None:
     """Delete the half-written and half-deleted folders that a kill left. Only the holder of the lock may call this."""
     atomic.clear_leftovers(run, layout.FINAL)
     atomic.clear_leftovers(run / layout.CHECKPOINTS, r"step-\d+")
+
+
+def standing_final(run: Path) -> Manifest | None:
+    """The manifest of the run's finished model, unless the run has gone on since."""
+    with contextlib.suppress(Damaged):
+        final = Manifest.read(run / layout.FINAL)
+        if final.last_step == max(checkpoints(run), default=final.last_step):
+            return final
+    return None

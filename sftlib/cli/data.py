@@ -9,7 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sftlib.cli.config_edits import apply_edit
+from sftlib.cli.config_file import read_config
 from sftlib.cli.flags import add_flags, given, settings_from
+from sftlib.cli.main import go_offline
 from sftlib.cli.output import standard_output
 from sftlib.cli.recorded_run import RecordedRun, recorded_run
 from sftlib.cli.without_torch import torch_hidden
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", type=Path, metavar="RUN", help="a run's folder, in place of all the settings")
+    parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="a config file of `sftlib train`; flags win")
     add_flags(
         parser.add_argument_group("model"),
         ModelSettings,
@@ -45,7 +49,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.config:
+        _add_config(args)
     recorded = recorded_run(args)
+    adapter = recorded.adapter if recorded else getattr(args, "init_adapter", None)
     model = _settings(args, recorded, ModelSettings)
     data = _settings(args, recorded, DataSettings)
     steps = _settings(args, recorded, StepSettings)
@@ -57,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
         # Imported late, so that --help, a wrong flag and a wrong file do not wait for transformers.
         from sftlib.data.corpus.first_look import check_first_rows
 
-        check_first_rows(data, model, recorded.adapter if recorded else None)
+        check_first_rows(data, model, adapter)
         with torch_hidden(unless=model.trust_remote_code):
             from sftlib.checkpoint.locate import find_model
             from sftlib.cli.data_view import render
@@ -65,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
             from sftlib.data.batching.steps import StepSource
             from sftlib.generation.training_prompts import prepare_training
 
-            training = prepare_training(find_model(model, recorded.adapter if recorded else None), data, steps.seed)
+            training = prepare_training(find_model(model, adapter), data, steps.seed)
     prepared = training.prepared
     source = StepSource(prepared.train, steps)
     if recorded:
@@ -84,6 +91,25 @@ def run(args: argparse.Namespace) -> None:
         warn(warning)
     if args.json:
         _write(_json_lines(prepared.train))
+
+
+def _add_config(args: argparse.Namespace) -> None:
+    """Put the file's settings among the arguments, where no flag gives them."""
+    import fiddle as fdl
+
+    from sftlib.config import EXTRAS, default_config
+
+    if args.run:
+        raise InputError(f"--config and the run {args.run} each give all the settings; keep one")
+    config = default_config()
+    for path, value in read_config(args.config):
+        if path not in EXTRAS:  # which would import Lightning, and have no part in the data
+            apply_edit(config, path, value)
+    for group in (config.model, config.data, config.steps, config.lora):
+        for name, value in fdl.ordered_arguments(group).items():
+            vars(args).setdefault(str(name), value)
+    if getattr(args, "offline", False):
+        go_offline()
 
 
 def _settings(args: argparse.Namespace, recorded: RecordedRun | None, group: type[S]) -> S:

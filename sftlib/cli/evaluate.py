@@ -8,7 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sftlib.checkpoint import layout
 from sftlib.cli.flags import add_flags, given, settings_from
+from sftlib.cli.libraries import loading_libraries
 from sftlib.cli.model_flags import MODEL_FLAGS, add_model_and_data_flags
 from sftlib.cli.output import Write, results_only
 from sftlib.console import counted, is_first_rank, say, warn
@@ -88,7 +90,8 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
     settings = settings_from(args, InferenceSettings)
     scoring = settings_from(args, ScoringSettings)
 
-    from sftlib.evaluation.evaluator import Evaluator
+    with loading_libraries():
+        from sftlib.evaluation.evaluator import Evaluator
 
     model, dataset = _model_and_dataset(args, settings, data, seed)
     _refuse_overwriting(args, model.data, model.source.name)  # which may be the run's own data, and an adapter's base
@@ -96,6 +99,8 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
     _require_answers_to_save(args, evaluator, is_turned_off=scoring.max_new_tokens == 0)
     if "save_losses" in args and not len(dataset):
         raise InputError("--save-losses has nothing to write, as every example is overlong; use --overlong truncate")
+    if Path(model.source.name).name == layout.FINAL and model.source.dtype.itemsize < 4 and not model.source.adapter:
+        say(f"Weights: {model.source.name}, in 16 bits, where training scored its checkpoints' fp32 weights")
     if evaluator.tool_warning:
         warn(evaluator.tool_warning)
     for kind in dict.fromkeys(prompt.kind for prompt in evaluator.prompts):
@@ -144,7 +149,6 @@ def _refuse_overwriting(args: argparse.Namespace, data: DataSettings, base: str 
 
 def _files_of_model(args: argparse.Namespace, base: str | None) -> list[Path]:
     """All that a model's folder has, but for results that were saved there before."""
-    from sftlib.checkpoint import layout
 
     files = []
     for name in [base, *(getattr(args, name, None) for name in ("model", "base_model", "chat_template"))]:

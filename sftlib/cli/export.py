@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from sftlib.checkpoint import layout
 from sftlib.cli.flags import add_flags, settings_from
+from sftlib.cli.libraries import loading_libraries
 from sftlib.console import say, warn
 from sftlib.errors import InputError
 from sftlib.model.adapter_files import is_adapter
@@ -74,6 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
     for name in _ONLY_FOR_GGUF:
         if getattr(arguments, name):
             raise InputError(f"{as_flag(name)} applies only to a GGUF file; add --format gguf")
+    say(f"Exporting {source}.")
     exported = _to_folder(source, output, settings, dtype)
     say(f"Exported {exported} to {output}, and checked it by loading it.")
 
@@ -127,12 +129,13 @@ def _to_gguf(arguments: argparse.Namespace, settings: ModelSettings, dtype: str)
     if arguments.quantize:
         tools.require_type(arguments.quantize)
 
-    from sftlib.checkpoint import atomic
-    from sftlib.checkpoint.conversion import Conversion
-    from sftlib.inference import LoadedModel
-    from sftlib.serving.gguf import UNQUANTIZED, export_gguf
-    from sftlib.settings.data import DataSettings
-    from sftlib.settings.inference import InferenceSettings
+    with loading_libraries():
+        from sftlib.checkpoint import atomic
+        from sftlib.checkpoint.conversion import Conversion
+        from sftlib.inference import LoadedModel
+        from sftlib.serving.gguf import UNQUANTIZED, export_gguf
+        from sftlib.settings.data import DataSettings
+        from sftlib.settings.inference import InferenceSettings
 
     source, output = Path(arguments.source), Path(arguments.output)
     with atomic.scratch(output.resolve()) as scratch:
@@ -150,7 +153,7 @@ def _to_gguf(arguments: argparse.Namespace, settings: ModelSettings, dtype: str)
             name = export_gguf(model, output.resolve(), kind, tools, examples)
     say(f"Exported {exported} to {output / name}, and checked it in llama.cpp. To serve it, run one of:")
     say(f"  llama-server --model {shlex.quote(str(output / name))}")
-    say(f"  ollama create my-model --file {shlex.quote(str(output / 'Modelfile'))}")
+    say(f"  ollama create my-model --file {shlex.quote(str(output / 'Modelfile'))} && ollama run my-model")
     if described := model.encoder.preamble.describe():
         say(f"The model was trained with the {described}. The Modelfile has that; llama-server's clients must send it.")
 

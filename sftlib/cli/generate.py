@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sftlib.cli.flags import add_flags, settings_from
+from sftlib.cli.libraries import loading_libraries
 from sftlib.cli.model_flags import add_model_and_data_flags
 from sftlib.cli.output import Write, results_only
 from sftlib.console import counted, say, warn
@@ -52,7 +53,8 @@ def run(args: argparse.Namespace) -> None:
         check_files(data)
         if args.context_file:
             args.context = read_passage(args.context_file, data.encoding)
-        from sftlib.inference import LoadedModel
+        with loading_libraries():
+            from sftlib.inference import LoadedModel
 
         model = LoadedModel(settings, data, getattr(args, "system", None))
         if args.tools:

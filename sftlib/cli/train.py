@@ -5,47 +5,23 @@ Imports of fiddle and torch are inside the functions, so that `--help` and `--dr
 """
 
 import argparse
-import gc
 import sys
-import typing
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sftlib.cli.config_file import from_yaml, read_config
+from sftlib.cli.config_edits import FROM_OTHER_TRAINERS, apply_edit, refuse_foreign
+from sftlib.cli.config_file import read_config
 from sftlib.cli.flags import Parser, add_flags, from_text, given
+from sftlib.cli.libraries import loading_libraries
 from sftlib.cli.main import COMMANDS, exit_status_of, go_offline
 from sftlib.console import say, tell
 from sftlib.errors import InputError
-from sftlib.settings.fields import alternatives, hints
 from sftlib.settings.run import GROUPS
-from sftlib.version import __version__
-from sftlib.waiting import waiting_for
 
 if TYPE_CHECKING:
     import fiddle as fdl
 
 LARGEST_CARD = 100_000  # GiB
-_BATCH = (
-    "a step is set by --global-batch-size, its examples over all ranks: multiply your per-device batch size by your "
-    "accumulation steps and your devices. Memory is set apart from that, by --micro-batch-tokens"
-)
-# Flags that people know from other trainers, and what to use instead. They are parsed only to be refused with that.
-FROM_OTHER_TRAINERS = {
-    **dict.fromkeys(("batch-size", "per-device-train-batch-size", "micro-batch-size"), _BATCH),
-    **dict.fromkeys(("grad-accum", "gradient-accumulation-steps", "accumulate-grad-batches"), _BATCH),
-    "learning-rate": "use --lr",
-    "num-train-epochs": "use --epochs",
-    "output-dir": "use --ckpt-folder",
-    "model-name-or-path": "use --model",
-    "dataset-name": "use --data",
-    "max-seq-length": "use --max-length",
-    "gradient-checkpointing": "use --activation-checkpointing",
-    "resume-from-checkpoint": "use --resume",
-    "bf16": "use --precision bf16",
-    "fp16": "use --precision fp16",
-}
 
 
 def run_recipe(config: "fdl.Config[Any]", arguments: list[str] | None = None) -> int:
@@ -89,7 +65,7 @@ def run(arguments: argparse.Namespace, config: "fdl.Config[Any] | None" = None) 
         raise InputError("--estimate loads no weights and --benchmark runs real steps; give one at a time")
     config = config or run_config.default_config()
     for path, value in _edits(arguments):
-        _apply(config, path, value)
+        apply_edit(config, path, value)
     checked = run_config.build(config, with_extras=False)  # a mistake is refused before the slow imports
     if checked.model.offline:
         go_offline()
@@ -98,9 +74,7 @@ def run(arguments: argparse.Namespace, config: "fdl.Config[Any] | None" = None) 
     if arguments.dry_run:
         say(yaml.safe_dump(run_config.as_dict(config), sort_keys=False, allow_unicode=True).rstrip())
         return 0
-    speak = tell if arguments.estimate else say  # an estimate is a result, and has standard output to itself
-    speak(f"sftlib {__version__}: loading torch and transformers.")
-    with _importing(), waiting_for("loading the libraries", speak):
+    with loading_libraries(tell if arguments.estimate else say):  # an estimate has standard output to itself
         from sftlib.lightning.memory_check import estimate
         from sftlib.run import benchmark, train
 
@@ -112,19 +86,6 @@ def run(arguments: argparse.Namespace, config: "fdl.Config[Any] | None" = None) 
     return train(config)
 
 
-def _apply(config: "fdl.Config[Any]", path: str, value: Any) -> None:
-    """Set one field of the config, from a value that may still be text."""
-    from sftlib import config as run_config
-
-    _refuse_foreign(path)
-    if path in run_config.EXTRAS:
-        value = from_yaml(value, path)
-    else:
-        group, name = run_config.find_field(path)
-        value = _typed(value, hints(GROUPS[group])[name])
-    run_config.set_field(config, path, value)
-
-
 def _card_size(text: str) -> float:
     size = from_text(text, float)
     if not isinstance(size, float) or not 0 < size <= LARGEST_CARD:
@@ -132,23 +93,10 @@ def _card_size(text: str) -> float:
     return size
 
 
-@contextmanager
-def _importing() -> Iterator[None]:
-    """Spare the garbage collector from walking what imports make, during them and at exit, which takes seconds."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if was_enabled:
-            gc.enable()
-
-
 def _edits(arguments: argparse.Namespace) -> list[tuple[str, Any]]:
     """Each field's path and its new value, in rising order of priority: the file, the flags, then `--set`."""
     for name in vars(arguments):
-        _refuse_foreign(name)
+        refuse_foreign(name)
     edits: list[tuple[str, Any]] = []
     if arguments.config:
         edits += read_config(Path(arguments.config))
@@ -162,31 +110,3 @@ def _edits(arguments: argparse.Namespace) -> list[tuple[str, Any]]:
             value = None
         edits.append((path, value))
     return edits
-
-
-def _typed(value: Any, hint: Any) -> Any:
-    """Text is read by the field's type, so `1e-4` is a number although YAML takes it for a word.
-
-    "[0.8, 0.9]", tuple[float, float]  ->  [0.8, 0.9]
-    """
-    tuples = [kind for kind in alternatives(hint) if typing.get_origin(kind) is tuple]
-    if tuples:
-        return _typed_items(value, typing.get_args(tuples[0])[0])
-    if isinstance(value, str):
-        return from_text(value, hint)
-    return value
-
-
-def _typed_items(value: Any, item_hint: Any) -> Any:
-    if isinstance(value, str) and value.startswith(("[", "(")):
-        value = [item.strip(" '\"") for item in value[1:-1].split(",") if item.strip()]
-    if not isinstance(value, list):
-        return value  # a single item, which the settings take for a list of one
-    return [_typed(item, item_hint) for item in value]
-
-
-def _refuse_foreign(name: str) -> None:
-    """Refuse another trainer's setting, from a flag, a config file or `--set`, and name sftlib's own."""
-    flag = name.replace("_", "-")
-    if flag in FROM_OTHER_TRAINERS:
-        raise InputError(f"sftlib has no --{flag}; {FROM_OTHER_TRAINERS[flag]}")

@@ -1,4 +1,4 @@
-"""The report's first table, for the terminal: each run's last validation and its best."""
+"""The report's first table, for the terminal: the validation of each run's model, and its best."""
 
 from sftlib.console import columns
 from sftlib.evaluation.scores import heading, number
@@ -21,7 +21,7 @@ def _last_values(run: History, names: list[str], suffix: str) -> list[str]:
     cells = []
     for name in names:
         cell = ""
-        for step, value in run.series(name + suffix)[-1:]:
+        for step, value in run.scores(name + suffix)[-1:]:
             cell = number(name, value) + ("" if name == "val_loss" else run.answered_note(step, suffix))
         cells.append(cell)
     return cells

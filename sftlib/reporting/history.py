@@ -12,6 +12,7 @@ from sftlib.checkpoint import layout
 from sftlib.checkpoint.best import Validations, is_loss
 from sftlib.checkpoint.metrics import read_metrics
 from sftlib.checkpoint.run_info import RunInfo
+from sftlib.checkpoint.store import standing_final
 from sftlib.console import warn
 from sftlib.errors import InputError
 from sftlib.evaluation.scores import answered_note, number, of_each_source, shown_names, title
@@ -55,7 +56,18 @@ class History:
         word = "Finished" if self.is_finished else "Unfinished"
         if self.is_finished and self.step != self.info.chosen.get("steps"):
             word = "Stopped by patience"
-        return f"{word}, step {self.step} of {self.info.chosen.get('steps', '?')}"
+        state = f"{word}, step {self.step} of {self.info.chosen.get('steps', '?')}"
+        if self.model_step != self.step:
+            state += f"; final/ and these scores are of step {self.model_step}"
+        return state
+
+    @cached_property
+    def model_step(self) -> int:
+        """The step that the run stands for: its last, or an earlier one after --final best."""
+        final = standing_final(self.folder)
+        if final and final.step and final.step < (final.last_step or 0) == self.step:
+            return final.step
+        return self.step
 
     @cached_property
     def validations(self) -> Validations:
@@ -83,6 +95,10 @@ class History:
         """One metric's values by step, without those that are missing or not finite."""
         return [(row["step"], row[name]) for row in self.rows if _is_number(row.get(name))]
 
+    def scores(self, name: str) -> Series:
+        """A validation metric's values, up to those of the run's model."""
+        return [(step, value) for step, value in self.series(name) if step <= self.model_step]
+
     def answered_note(self, step: int, suffix: str = "") -> str:
         """To stand beside that step's scores, or those of the source in `suffix`, if prompts were too long to run."""
         for row in self.rows:
@@ -95,8 +111,8 @@ class History:
         return sum(value for _, value in self.series(name))
 
     def answered_steps(self) -> list[int]:
-        """The steps with saved answers. Any beyond the last row belong to a future that a resume abandoned."""
-        return [step for step in answer_files(self.folder) if step <= self.step]
+        """The steps with saved answers, up to that of the run's model."""
+        return [step for step in answer_files(self.folder) if step <= self.model_step]
 
     def answers(self, step: int) -> list[dict[str, Any]]:
         path = answer_files(self.folder)[step]

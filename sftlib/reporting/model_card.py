@@ -11,7 +11,7 @@ from sftlib.checkpoint import layout
 from sftlib.checkpoint.manifest import MODEL_CARD, Manifest
 from sftlib.checkpoint.metrics import read_metrics
 from sftlib.checkpoint.run_info import RunInfo
-from sftlib.console import printable
+from sftlib.console import counted, printable
 from sftlib.data.encoding import Encoder, PromptFormat, load_tokenizer
 from sftlib.evaluation.scores import TITLES, answered_note, heading, number, shown_names
 from sftlib.reporting.usage import Usage
@@ -35,7 +35,8 @@ _WINDOWS_NOTE = (
 def model_card(run: RunInfo, rows: list[dict[str, Any]], usage: Usage, step: int) -> str:
     """The card of the model at `step`, in Markdown. `rows` are the run's metrics."""
     rows = [row for row in rows if row["step"] <= step]
-    if step != run.chosen["steps"]:
+    is_early = step != run.chosen["steps"]
+    if is_early:
         run = replace(run, chosen=run.chosen | {"steps": f"{step} of {run.chosen['steps']}"})
     base = run.settings["model"]
     parts = [
@@ -49,10 +50,28 @@ def model_card(run: RunInfo, rows: list[dict[str, Any]], usage: Usage, step: int
         *_scores(rows),
         "## Data",
         *_data(run),
+        *[f"That is the plan of the whole run. This model was trained for {counted(step, 'step')} of it."] * is_early,
         "## Settings",
         _block(yaml.safe_dump(_settings(run, usage.is_adapter), sort_keys=False).rstrip(), "yaml"),
     ]
     return printable("\n\n".join(parts)) + "\n"
+
+
+def for_gguf(card: str, file: str) -> str:
+    """sftlib's card of a model folder, for the GGUF `file` that is made of it. Another's card stays as it is."""
+    use = [
+        f"{_code(file)} is for llama.cpp and Ollama. The scores are from before its conversion. In this folder:",
+        _block(f"llama-server --model {file}", "bash"),
+        "or",
+        _block("ollama create my-model --file Modelfile\nollama run my-model", "bash"),
+        "Word prompts as the Data section says. `prompt_format.json` has any system prompt, which the Modelfile adds "
+        "and llama-server's clients must send.",
+    ]
+    snippet = re.search(r"(?ms)^## Use\n\n((`{3,})python\n.*?^\2)$", card)
+    if not snippet or "\n- sftlib\n" not in card:
+        return card
+    card = card[: snippet.start(1)] + "\n\n".join(use) + card[snippet.end(1) :]
+    return card.replace("library_name: transformers\n", "library_name: gguf\n", 1)
 
 
 def export_extras(source: Path, weights: Path, output: Path, trust_remote_code: bool) -> dict[str, str]:

@@ -14,6 +14,7 @@ from sftlib.data.example import Example
 from sftlib.generation.generator import stop_tokens
 from sftlib.inference import LoadedModel
 from sftlib.model.base_files import LICENCES
+from sftlib.reporting.model_card import for_gguf
 from sftlib.serving import gguf_check
 from sftlib.serving.llama_cpp import LlamaCpp
 from sftlib.serving.modelfile import modelfile
@@ -42,8 +43,10 @@ def export_gguf(model: LoadedModel, output: Path, kind: str, tools: LlamaCpp, ex
             data_kind = model.saved_format.kind if model.saved_format else None
             text = modelfile(name, model.encoder, data_kind, generation, added_start)
             (staged / MODELFILE).write_text(text, encoding="utf-8")
-            for path in [path for pattern in (*LICENCES, MODEL_CARD, FILE_NAME) for path in folder.glob(pattern)]:
+            for path in [path for pattern in (*LICENCES, FILE_NAME) for path in folder.glob(pattern)]:
                 shutil.copyfile(path, staged / path.name)
+            for card in folder.glob(MODEL_CARD):
+                (staged / MODEL_CARD).write_text(for_gguf(card.read_text(encoding="utf-8"), name), encoding="utf-8")
             for path in staged.iterdir():
                 atomic.flush(path)
             atomic.publish(output)

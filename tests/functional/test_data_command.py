@@ -106,3 +106,17 @@ def test_a_closed_pipe_ends_quietly(model, tmp_path):
 def test_the_help_loads_no_heavy_library():
     script = "import sys, sftlib.cli.data; assert not {'torch', 'transformers', 'pyarrow'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_config_file_gives_each_source_its_own_settings_and_flags_win(model, tmp_path, capsys):
+    pairs = save_rows(tmp_path / "pairs.jsonl", [{"src": "one", "dst": "un"}, {"src": "two", "dst": "deux"}])
+    source = {"source": pairs, "name": "fr", "prompt_template": "Translate: {src}", "response_column": "dst"}
+    config = tmp_path / "mix.yaml"
+    config.write_text(json.dumps({"model": model, "data": [source], "max-train": 1, "lr": "1e-4"}))
+    assert main(["data", "--config", str(config), "--max-train", "2", "--json"]) == 0
+    output = capsys.readouterr()
+    texts = [tokenizer().decode(json.loads(line)["sequences"][0]["input_ids"]) for line in output.out.splitlines()]
+    assert len(texts) == 2 and "Translate: one un" in texts[0] and "Translate: two deux" in texts[1]
+    assert "fr has a prompt template of its own, 'Translate: {src}'" in output.err
+    assert main(["data", "--config", str(config), "--json"]) == 0 and len(capsys.readouterr().out.splitlines()) == 1
+    assert main(["data", str(tmp_path), "--config", str(config)]) == 2 and "keep one" in capsys.readouterr().err

@@ -10,10 +10,11 @@ import pytest
 from sftlib.data.encoding import Encoder
 from sftlib.data.encoding.preamble import Preamble
 from sftlib.errors import SftlibError
+from sftlib.reporting.model_card import for_gguf
 from sftlib.serving import gguf_check
 from sftlib.serving.modelfile import modelfile
 from sftlib.settings.data import DataSettings
-from tests import tiny
+from tests import runs, tiny
 from tests.functional.test_portable_exports import CHATML
 from tests.processes import sftlib
 
@@ -112,3 +113,15 @@ def test_the_modelfile_frames_a_chat_as_the_trained_template_does(template, syst
 def test_the_modelfile_samples_as_the_generation_config_does(given, written):
     text = modelfile("m.gguf", encoder_with(CHATML, None), "chat", {"do_sample": True} | given, "")
     assert f"PARAMETER top_k {written}\n" in text
+
+
+def test_the_card_of_a_gguf_file_has_its_commands_and_keeps_the_rest(tmp_path):
+    flags = [*runs.tiny_run(tmp_path), "--ckpt-folder", tmp_path / "run"]
+    sftlib("train", *flags).succeeded()
+    own = (tmp_path / "run/final/README.md").read_text()
+    card = for_gguf(own, "model-q8_0.gguf")
+    assert "from_pretrained" not in card and str(tmp_path / "run") not in card
+    assert "llama-server --model model-q8_0.gguf" in card and "library_name: gguf" in card
+    assert card.endswith(own[own.rindex("\n## Scores\n") :])
+    foreign = "# Mine\n\n## Use\n\n```python\nprint()\n```\n"
+    assert for_gguf(foreign, "m.gguf") == foreign

@@ -176,7 +176,13 @@ def test_patience_is_exact_across_a_resume_and_more_of_it_goes_on(train, patient
 def test_final_best_is_the_best_steps_model_also_after_a_resume(flags, ranks, weights, train, tmp_path):
     run, flags = tmp_path / "run", [*PEAKED, "--patience", 2, "--final", "best", *flags]
     train(run, *flags, "--stop-at-step", 7, ranks=ranks).succeeded()
-    assert "The model of step 4 is in" in train(run, *flags, ranks=ranks).succeeded().out
+    out = train(run, *flags, ranks=ranks).succeeded().out
+    losses = {row["step"]: f"{row['val_loss']:.4f}" for row in runs.metrics(run, "val_loss")}
+    assert (
+        "The model of step 4 is in" in out and f"By step 4, validation loss went from {losses[0]} to {losses[4]}" in out
+    )
+    report = (run / "report.html").read_text()
+    assert f"<b>{losses[4]}</b>" in report and "<th>Step 4</th>" in report and "<th>Step 8</th>" not in report
     runs.assert_identical(run / "final", runs.checkpoint(run, 4) / weights)
     assert "steps: 4 of 20" in (run / "final/README.md").read_text()
 

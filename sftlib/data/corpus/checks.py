@@ -43,7 +43,7 @@ def _overlap_warning(overlap: int, total: int, held_out: bool) -> str:
     if held_out:
         fix = "Most of the data has one prompt, so --val-fraction split it by reply"
     else:
-        fix = "Give separate --val-data, or split the data with --val-fraction"
+        fix = "Remove them from one of the two, or split one data set with --val-fraction, which keeps them apart"
     verb = "has" if overlap == 1 else "have"
     return (
         f"training and validation data overlap: {overlap:,} of {counted(total, 'validation example')} "

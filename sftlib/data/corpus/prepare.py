@@ -121,6 +121,9 @@ def prepare_sources(
         warnings += _sources_without_validation(train, val)
     kinds = _kinds_in(pool)
     lines += dict.fromkeys(f"Prompt: {encoder.prompt_format.describe(kind)}" for kind in kinds)
+    for own in map(as_mapping, settings.data):
+        if template := own.get("prompt_template"):
+            lines.append(f"  {own.get('name') or own['source']} has a prompt template of its own, {template!r}")
     if not settings.data:
         lines.append(summary.SAMPLE_NOTE)
     return PreparedData(train, val, kinds, warnings, pool, lines)

@@ -94,16 +94,17 @@ class ValidationSchedule(Callback):
         if evaluation.has_answers:
             pl_module.strategy.ranks.run_on_rank0(lambda: self._publish(evaluation, pl_module))
 
-    def summary(self) -> list[str]:
-        """The lines that end a run: how each metric moved, and the best step."""
-        rows = self.history.rows
+    def summary(self, final_step: int | None = None) -> list[str]:
+        """The lines that end a run: how each metric moved up to the step in final/, and the best step."""
+        rows = [row for row in self.history.rows if final_step is None or row["step"] <= final_step]
         lines: list[str] = []
         if not rows:
             return lines
-        if changes := self._changes(shown_names(rows[-1])):
-            lines.append(f"Validation {changes}{answered_note(rows[-1])}.")
+        if changes := _changes(rows, shown_names(rows[-1])):
+            start = "Validation" if len(rows) == len(self.history.rows) else f"By step {final_step}, validation"
+            lines.append(f"{start} {changes}{answered_note(rows[-1])}.")
             for source, own in of_each_source(rows[-1]).items():
-                lines.append(f"  {source}: {self._changes(shown_names(own), f'/{source}')}{answered_note(own)}")
+                lines.append(f"  {source}: {_changes(rows, shown_names(own), f'/{source}')}{answered_note(own)}")
         validations, metric = self.validations, self.best_metric
         if best := validations.best:
             line = f"Best by {title(metric)}: step {best['step']}, at {number(metric, best[metric])}"
@@ -119,14 +120,6 @@ class ValidationSchedule(Callback):
                     f"That is worse than the {number(metric, first[metric])} before training; try a lower --lr"
                 )
         return lines
-
-    def _changes(self, names: list[str], suffix: str = "") -> str:
-        changes = []
-        for name in names:
-            values = [row[name + suffix] for row in Validations(self.history.rows, name + suffix).comparable]
-            if len(values) > 1:
-                changes.append(f"{title(name)} went from {number(name, values[0])} to {number(name, values[-1])}")
-        return ", ".join(changes)
 
     def _should_validate(self, module: Any) -> bool:
         """Every rank must call this."""
@@ -178,6 +171,15 @@ class ScheduledEpochLoop(_TrainingEpochLoop):
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         return self._schedule.is_due
+
+
+def _changes(rows: list[dict[str, Any]], names: list[str], suffix: str = "") -> str:
+    changes = []
+    for name in names:
+        values = [row[name + suffix] for row in Validations(rows, name + suffix).comparable]
+        if len(values) > 1:
+            changes.append(f"{title(name)} went from {number(name, values[0])} to {number(name, values[-1])}")
+    return ", ".join(changes)
 
 
 def choose_best_metric(wanted: str, evaluator: Evaluator | None) -> str:
