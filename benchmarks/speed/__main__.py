@@ -1,7 +1,7 @@
 """Examples a second of sftlib, TRL's SFTTrainer and transformers' Trainer. Each run is a process, and they take turns.
 
 Runs are added to --results as they end, and those that are there already are not repeated, so it can be stopped and
-taken up again. Without --contenders, it tries the Trainer's settings briefly, and then times the best one compiled.
+taken up again. Without --contenders, it tries the Trainer's settings briefly, and then times the best two compiled.
 """
 
 import argparse
@@ -96,20 +96,24 @@ def take_turns(workload, names, options, results):
                 print(f"{TITLES[workload]}, {name}, run {turn}: {outcome}", file=sys.stderr, flush=True)
 
 
-def fastest_setting(options, results):
-    """The Trainer's best attention and batch, from a third of the steps of SQuAD with each, uncompiled."""
+def fastest_settings(options, results):
+    """The Trainer's two best attentions and batches, from a third of the steps of SQuAD with each, uncompiled.
+
+    So brief a trial is noisy, and a peer in its second-best setting would flatter sftlib.
+    """
     brief = argparse.Namespace(**vars(options) | {"steps": max(1, options.steps // 3), "rounds": 1})
     take_turns("search", SEARCHED[DEVICE], brief, results)
     if "search" not in results.medians():
         raise SystemExit("error: the Trainer ran out of memory in every setting; use a smaller --model")
-    return figures.fastest(results.medians()["search"], "Trainer")
+    tried = results.medians()["search"]
+    return sorted(tried, key=lambda name: -tried[name]["speed"])[:2]
 
 
 def contenders_for(workload, options, results):
-    trainer = ON_PAPERS if workload == "papers" else fastest_setting(options, results)
-    names = ["sftlib", f"{trainer}, compiled"]
+    trainers = [ON_PAPERS] if workload == "papers" else fastest_settings(options, results)
+    names = ["sftlib", *(f"{trainer}, compiled" for trainer in trainers)]
     if workload == "squad":
-        names += [f"{trainer.replace('Trainer', 'TRL')}, compiled", "sftlib, adamw8bit"]
+        names += [f"{trainers[0].replace('Trainer', 'TRL')}, compiled", "sftlib, adamw8bit"]
         if DEVICE == "cpu":
             names.append("sftlib, beside a busy process")
         if DEVICE == "cpu" or torch.cuda.device_count() > 1:
