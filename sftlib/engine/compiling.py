@@ -15,6 +15,7 @@ from sftlib.console import say
 from sftlib.data.batching import tree
 from sftlib.data.batching.packing import Packer
 from sftlib.data.example import TokenSequence
+from sftlib.distributed.ranks import Ranks
 from sftlib.engine.gradients import GradientAccumulator, StepMetrics
 from sftlib.engine.loss import cross_entropy
 from sftlib.errors import InputError
@@ -92,7 +93,7 @@ def _compile(wrapper: ModelWrapper, block: Any) -> None:
 
 
 @waiting_for("compiling")
-def warm_up(gradients: GradientAccumulator, packer: Packer, text: np.ndarray, longest: int) -> None:
+def warm_up(gradients: GradientAccumulator, packer: Packer, text: np.ndarray, longest: int, ranks: Ranks) -> None:
     """Compile for each layout of the run, compare with the uncompiled blocks, and leave the compiled ones switched on.
 
     The compiler tunes its code to the first sizes that it sees. These micro-batches are the same after a resume, so
@@ -102,8 +103,8 @@ def warm_up(gradients: GradientAccumulator, packer: Packer, text: np.ndarray, lo
     started = time.monotonic()
     say("Compiling the model's layers, which can take minutes the first time.")
     for microbatch in _one_of_each_layout(packer, text, longest, wrapper.parallel.device.type == "cuda"):
-        plain = _trial_step(gradients, microbatch, is_compiled=False)
-        compiled = _trial_step(gradients, microbatch, is_compiled=True)
+        plain = _trial_step(gradients, microbatch, ranks, is_compiled=False)
+        compiled = _trial_step(gradients, microbatch, ranks, is_compiled=True)
         if plain.is_finite:
             _require_close(wrapper, "loss", plain.loss, compiled.loss)
             _require_close(wrapper, "grad_norm", plain.grad_norm, compiled.grad_norm)
@@ -113,18 +114,26 @@ def warm_up(gradients: GradientAccumulator, packer: Packer, text: np.ndarray, lo
     say(f"Compiled in {time.monotonic() - started:.0f} s. It passed the check against the uncompiled model.")
 
 
-def _trial_step(gradients: GradientAccumulator, microbatch: tree.MicroBatch, *, is_compiled: bool) -> StepMetrics:
-    """A forward and backward pass with no update. Every data rank runs the same micro-batch."""
+def _trial_step(
+    gradients: GradientAccumulator, microbatch: tree.MicroBatch, ranks: Ranks, *, is_compiled: bool
+) -> StepMetrics:
+    """A forward and backward pass with no update. Every data rank runs the same micro-batch, and fails if one does."""
     wrapper = gradients.wrapper
     wrapper.is_compiled = is_compiled
     torch.manual_seed(0)  # so that both trials get the same dropout
-    try:
-        return gradients.compute([microbatch], len(microbatch.target_ids) * wrapper.parallel.data_ranks)
-    except RuntimeError as error:
-        if is_machine_failure(error) or not is_compiled:
-            raise
-        needs = "a C++ compiler" if wrapper.parallel.device.type == "cpu" else "Triton and a C compiler"
-        raise InputError(f"--compile, which needs {needs}, failed: {first_line(error)}; leave it out") from error
+
+    def accumulate() -> None:
+        try:
+            gradients.accumulate([microbatch], len(microbatch.target_ids) * wrapper.parallel.data_ranks)
+        except RuntimeError as error:
+            if is_machine_failure(error) or not is_compiled:
+                raise
+            gradients.reduction.send_rest()  # or the first step's buckets would be added to another rank's trial
+            needs = "a C++ compiler" if wrapper.parallel.device.type == "cpu" else "Triton and a C compiler"
+            raise InputError(f"--compile, which needs {needs}, failed: {first_line(error)}; leave it out") from error
+
+    ranks.run_on_all(accumulate)
+    return gradients.reduce()
 
 
 def _require_close(wrapper: ModelWrapper, metric: str, plain: float, compiled: float) -> None:

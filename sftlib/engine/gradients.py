@@ -1,8 +1,8 @@
 """A step's gradient: scaled in fp16, added up over its micro-batches and ranks, measured and clipped."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,10 +14,9 @@ from sftlib.distributed.parallel_layout import all_reduce, copies, local
 from sftlib.engine import forking
 from sftlib.engine.loss import TargetLoss
 from sftlib.engine.objective import TERMS, Objective
+from sftlib.engine.reduction import Reduction
 from sftlib.model.tensor_parallel import PARTIAL_GRADIENT
 from sftlib.model.wrapper import ModelWrapper
-
-BUCKET = 2**24  # elements in one all-reduce
 
 
 @dataclass(frozen=True)
@@ -36,10 +35,9 @@ class StepMetrics:
 
 
 class GradientAccumulator:
-    """FSDP reduces the gradients of sharded parameters. The others live in one buffer, all-reduced once a step.
+    """FSDP reduces the gradients of sharded parameters. The others' are reduced once a step, by `Reduction`.
 
-    That stands in for DistributedDataParallel, which reorders its buckets after a process's first step, so that on
-    three ranks or more a resumed run would round differently. A parameter that a step does not use gets zeros.
+    A parameter that a step does not use gets zeros.
     """
 
     def __init__(self, wrapper: ModelWrapper, router_weight: float = 0.0, own_loss: TargetLoss | None = None) -> None:
@@ -47,15 +45,11 @@ class GradientAccumulator:
         self.objective = Objective(router_weight, own_loss)
         self.parameters = list(wrapper.trainable().values())
         self.sharded = [parameter for parameter in self.parameters if isinstance(parameter, DTensor)]
-        self.replicated = [parameter for parameter in self.parameters if not isinstance(parameter, DTensor)]
+        replicated = [parameter for parameter in self.parameters if not isinstance(parameter, DTensor)]
+        self.reduction = Reduction(wrapper, replicated)
         self.running: MicroBatch | None = None  # after a failure, the micro-batch that failed
         # FSDP takes the mean over the ranks where we need the sum, so the loss is multiplied by this beforehand.
         self._undo_mean = wrapper.parallel.data_ranks if self.sharded else 1
-
-    @cached_property
-    def buffer(self) -> Tensor:
-        """Made on first use, as the packing check before that may need the room for a gradient of its own."""
-        return torch.empty(sum(p.numel() for p in self.replicated), device=self.wrapper.parallel.device)
 
     def compute(self, microbatches: list[MicroBatch], target_tokens: int) -> StepMetrics:
         """Leave in `.grad` the gradient of the whole step's summed loss, divided by its `target_tokens`."""
@@ -65,30 +59,35 @@ class GradientAccumulator:
     def accumulate(
         self, microbatches: list[MicroBatch], target_tokens: int, loss_scale: float = 1.0, examples: int = 0
     ) -> None:
-        """This rank's part of `compute`. It starts from zero, so it can be called again if it fails.
+        """The passes of `compute`, and the start of its reduction. It starts from zero, so all ranks can repeat it.
 
         If the step's number of `examples` is given, each one's loss is measured too.
         """
         self.running = None
-        self._zero()
+        self.drop()
+        self.reduction.zero()
         totals = torch.zeros(len(TERMS), dtype=torch.float64, device=self.wrapper.parallel.device)
         self._by_example = totals.new_zeros(examples)
+        scale = loss_scale * self._undo_mean / target_tokens
         with self.wrapper.frozen_weights(), self.wrapper.gathered_once():
-            for microbatch in microbatches:
+            for number, microbatch in enumerate(microbatches, 1):
                 self.running = microbatch
-                totals += self._backward(microbatch, loss_scale * self._undo_mean / target_tokens)
-        if loss_scale != 1:
-            self._multiply(1 / loss_scale)
+                totals += self._backward(microbatch, scale, number == len(microbatches))
+        self.reduction.send_rest()
+        self._loss_scale = loss_scale
         self._losses = totals / target_tokens
         self._computed_tokens = sum(microbatch.computed_tokens for microbatch in microbatches)
 
     def reduce(self) -> StepMetrics:
         """The rest of `compute`, which every rank must call together."""
         parallel = self.wrapper.parallel
-        for bucket in self.buffer.split(BUCKET):
-            if self._undo_mean > 1:  # FSDP took no mean of these, so the factor comes out again
-                bucket.div_(self._undo_mean)
-            parallel.add_up(bucket)
+        self.reduction.wait()
+        # FSDP took no mean of these, so that factor comes out again. Tensor ranks have each sent the same share.
+        surplus = self._undo_mean * parallel.tensor_ranks
+        if surplus > 1:
+            self.reduction.buffer.div_(surplus)
+        if self._loss_scale != 1:
+            self._multiply(1 / self._loss_scale)
         for parameter in self.sharded:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
@@ -109,13 +108,13 @@ class GradientAccumulator:
     def _gradients(self) -> list[Tensor]:
         """The buffer, and the gradient of each sharded parameter that has one."""
         sharded = [parameter.grad for parameter in self.sharded if parameter.grad is not None]
-        return [self.buffer, *sharded]
+        return [self.reduction.buffer, *sharded]
 
     def _multiply(self, factor: float) -> None:
         for gradient in self._gradients():
             local(gradient).mul_(factor)
 
-    def _backward(self, microbatch: MicroBatch, scale: float) -> Tensor:
+    def _backward(self, microbatch: MicroBatch, scale: float, is_last: bool) -> Tensor:
         """Add the gradient of the micro-batch's loss times `scale`. Gives the unscaled sum of each of `TERMS`."""
         by_example = self._by_example if len(self._by_example) else None
         if microbatch.branches:  # a run with another term than the loss has no forks
@@ -123,7 +122,10 @@ class GradientAccumulator:
                 self.wrapper, microbatch, scale, by_example=by_example, own_loss=self.objective.own_loss
             )
             return functional.pad(loss[None], (0, len(TERMS) - 1))
-        with self.objective.forward(self.wrapper, microbatch, scale, by_example) as (loss, terms):
+        with (
+            self.objective.forward(self.wrapper, microbatch, scale, by_example) as (loss, terms),
+            self.reduction.sending_early() if is_last else nullcontext(),
+        ):
             (loss * scale).backward()
         return terms
 
@@ -142,13 +144,6 @@ class GradientAccumulator:
             gradient = all_reduce(local(parameter.grad), parallel.tensor_mesh)
             if self.wrapper.tensor_plan.get(name) != PARTIAL_GRADIENT:
                 gradient /= parallel.tensor_ranks
-
-    def _zero(self) -> None:
-        """Make each replicated parameter's `.grad` a view of the zeroed buffer, which autograd then adds into."""
-        self.drop()
-        views = self.buffer.zero_().split([parameter.numel() for parameter in self.replicated])
-        for parameter, view in zip(self.replicated, views, strict=True):
-            parameter.grad = view.view_as(parameter)
 
     def _measure(self, losses: Tensor, computed_tokens: int) -> StepMetrics:
         """One all-reduce, and the step's only wait for the device."""

@@ -68,7 +68,8 @@ def compile_if_due(module: Any, recorded: bool | None) -> None:
 def _compile(module: Any) -> None:
     train = module.data.prepared.train
     compiling.compile_blocks(module.wrapper)
-    compiling.warm_up(module.gradients, module.packer, auto_settings.sample_text(train), train.longest)
+    text = auto_settings.sample_text(train)
+    compiling.warm_up(module.gradients, module.packer, text, train.longest, module.strategy.ranks)
 
 
 def _would_pay(module: Any) -> bool:

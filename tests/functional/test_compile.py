@@ -130,3 +130,14 @@ def test_the_default_goes_on_without_a_compiler_that_is_missing_or_fails(tmp_pat
     monkeypatch.setenv("CXX", "missing-compiler")
     assert "needs a C++ compiler" in sftlib("train", *flags, tmp_path / "missing", before=broken).succeeded().out
     runs.assert_identical(tmp_path / "fails/final", tmp_path / "missing/final")
+
+
+def broken_on(ranks):
+    any_run_repays_compiling(is_broken=int(os.environ["RANK"]) in ranks)
+
+
+def test_a_compiler_that_fails_on_one_rank_is_left_out_on_all(tmp_path):
+    flags = ["train", *runs.tiny_run(tmp_path, "llama"), "--strategy", "ddp", "--ckpt-folder"]
+    assert "no such header" in sftlib(*flags, tmp_path / "one", before=partial(broken_on, [1]), ranks=2).succeeded().out
+    sftlib(*flags, tmp_path / "both", before=partial(broken_on, [0, 1]), ranks=2).succeeded()
+    runs.assert_identical(tmp_path / "one/final", tmp_path / "both/final")

@@ -124,7 +124,7 @@ def test_the_meta_device_counts_what_a_real_pass_allocates(tmp_path, name, check
     if checkpointing:
         real.enable_activation_checkpointing()
     microbatch, gradients = tree.alone(reference.sequence(range(250), 100)), GradientAccumulator(real)
-    gradients.buffer.zero_()  # made on first use, and no activation
+    gradients.reduction.buffer.zero_()  # made on first use, and no activation
     setup = Setup(on_gpu=True, precision="fp32", activation_checkpointing=checkpointing)
     counted = Estimator(real.source).footprint(setup, [microbatch]).activations
     assert counted == pytest.approx(allocated_at_peak(lambda: gradients.compute([microbatch], 100)), rel=0.1)

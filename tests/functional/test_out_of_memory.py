@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from sftlib.engine import gradients, model_checks
+from sftlib.engine import gradients, model_checks, reduction
 from tests import reference, runs, tiny
 from tests.fitting import fit
 from tests.processes import run_ranks, sftlib
@@ -16,17 +16,18 @@ from tests.processes import run_ranks, sftlib
 
 def run_out_above(tokens, rank=0, from_step=0):
     """On one rank, in the middle of the backward pass of any larger micro-batch, when part of its gradient is added."""
+    reduction.BUCKET = 1000  # and, under DDP, has been sent
     backward, reduce, steps = gradients.GradientAccumulator._backward, gradients.GradientAccumulator.reduce, []
 
     def fail(_gradient):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    def failing(self, microbatch, scale):
+    def failing(self, microbatch, *rest):
         if microbatch.size <= tokens or len(steps) < from_step or int(os.environ.get("RANK", 0)) != rank:
-            return backward(self, microbatch, scale)
+            return backward(self, microbatch, *rest)
         block = self.wrapper.model.model.layers[0]
         with block.register_forward_hook(lambda _, __, out: out.register_hook(fail) and None):
-            return backward(self, microbatch, scale)
+            return backward(self, microbatch, *rest)
 
     gradients.GradientAccumulator._backward = failing
     gradients.GradientAccumulator.reduce = lambda self: (steps.append(None), reduce(self))[1]

@@ -24,7 +24,7 @@ def accumulate_within_memory(
 ) -> Packer:
     """Call `accumulate` on the plan's micro-batches, or on smaller ones. Gives the packer that all ranks use next.
 
-    Without FSDP2 the passes hold no collective, so a rank starts its share again while the others wait for it.
+    If one rank runs out, all start again, as the buckets that they have reduced by then lack a part of its gradient.
     """
     packer, microbatches = plan.packer, plan.microbatches
     if gradients.wrapper.parallel.sharded:
@@ -32,27 +32,31 @@ def accumulate_within_memory(
             raise RankError(_cannot_repeat(gradients.running or microbatches[0], packer.micro_batch_tokens))
         return packer
 
-    own_size = packer.micro_batch_tokens
-    hopeless_tokens = 0  # the length of a sequence that does not fit even alone
-    while _runs_out(accumulate, microbatches):
-        failed = gradients.running or microbatches[0]
-        if failed.is_one_sequence or own_size == 1:
-            hopeless_tokens = failed.longest
+    while True:
+        size = packer.micro_batch_tokens
+        hopeless_tokens = 0  # the length of a sequence that does not fit even alone
+        if _runs_out(accumulate, microbatches):
+            gradients.reduction.send_rest()  # which the other ranks are waiting for
+            failed = gradients.running or microbatches[0]
+            if failed.is_one_sequence or size == 1:
+                hopeless_tokens = failed.longest
+            size = _smaller_size(failed, size)
+        # One collective serves for both, since the smallest size is the largest of the negated ones.
+        hopeless_tokens, negated_size = ranks.all_reduce_max([hopeless_tokens, -size])
+        if hopeless_tokens:
+            raise SftlibError(_too_long(hopeless_tokens))
+        if -negated_size == packer.micro_batch_tokens:
             break
-        own_size = _smaller_size(failed, own_size)
-        microbatches = replace(packer, micro_batch_tokens=own_size).make_microbatches(plan.share)
+        packer = replace(packer, micro_batch_tokens=-negated_size)
+        microbatches = packer.make_microbatches(plan.share)
 
-    # One collective serves for both, since the smallest size is the largest of the negated ones.
-    hopeless_tokens, negated_size = ranks.all_reduce_max([hopeless_tokens, -own_size])
-    size = -negated_size
-    if hopeless_tokens:
-        raise SftlibError(_too_long(hopeless_tokens))
-    if size < packer.micro_batch_tokens:
+    if packer != plan.packer:
         warn(
             f"out of memory, so the step was repeated in smaller passes, for the same gradient. From here on a pass "
-            f"has up to {size:,} tokens, not {packer.micro_batch_tokens:,}; checkpoints record that"
+            f"has up to {packer.micro_batch_tokens:,} tokens, not {plan.packer.micro_batch_tokens:,}; checkpoints "
+            "record that"
         )
-    return replace(packer, micro_batch_tokens=size)
+    return packer
 
 
 def _runs_out(accumulate: Callable[[list[MicroBatch]], None], microbatches: list[MicroBatch]) -> bool:
