@@ -7,20 +7,20 @@ from contextlib import contextmanager
 
 from sftlib.console import clock, say
 
-FIRST_WAIT = 4.0  # seconds
+WAIT = 4.0  # seconds between lines, or a twentieth of the time so far if that is more, which floods no log
 
 
 @contextmanager
 def waiting_for(work: str, speak: Callable[[str], None] = say) -> Iterator[None]:
-    """Name the `work` if it takes a few seconds, and again each time that has doubled, which floods no log."""
+    """Name the `work` if it takes a few seconds, and again every few."""
     started, done = time.monotonic(), threading.Event()
 
     def remind() -> None:
-        due = FIRST_WAIT
+        due = WAIT
         while not done.wait(started + due - time.monotonic()):
             seconds = time.monotonic() - started
             speak(f"  ... {work}, {clock(seconds)} so far")
-            due = 2 * seconds
+            due = seconds + max(WAIT, seconds / 20)
 
     thread = threading.Thread(target=remind, name="waiting", daemon=True)
     thread.start()

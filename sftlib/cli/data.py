@@ -22,6 +22,7 @@ from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import S
 from sftlib.settings.model import ModelSettings
 from sftlib.settings.steps import StepSettings
+from sftlib.version import __version__
 
 if TYPE_CHECKING:
     from sftlib.data.corpus.dataset import TokenizedDataset
@@ -65,6 +66,7 @@ def run(args: argparse.Namespace) -> None:
         from sftlib.data.corpus.first_look import check_first_rows
 
         check_first_rows(data, model, adapter)
+        tell(f"sftlib {__version__}: loading the tokenizer and reading the data.")
         with torch_hidden(unless=model.trust_remote_code):
             from sftlib.checkpoint.locate import find_model
             from sftlib.cli.data_view import render

@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 
 from sftlib.checkpoint import layout
-from sftlib.console import say
+from sftlib.console import say, tell
 from sftlib.errors import InputError
+from sftlib.version import __version__
 
 COMPARISON = "comparison.html"
 
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    tell(f"sftlib {__version__}: drawing the report.")
     from sftlib.reporting.comparison import comparison
     from sftlib.reporting.page import is_report, write_report
 
