@@ -6,58 +6,26 @@ taken up again. Without --contenders, it tries the Trainer's settings briefly, a
 
 import argparse
 import json
-import os
-import signal
-import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import figures
+import heat
+import psutil
 import torch
 from contenders import CONTENDERS, ON_PAPERS, RANKS, SEARCHED
+from heat import DEVICE
 from peak import matrix_product_peak
 from results import Results
 from workloads import BATCH, TITLES, WORKLOADS, batch_of, source_of, token_rows
 
 from sftlib.distributed.hardware import best_precision
-from sftlib.engine.compiling import is_repaid
 from sftlib.errors import SftlibError
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PRECISION = best_precision(torch.device(DEVICE))  # as `--precision auto` chooses
-
-
-@contextmanager
-def busy_process():
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
-        try:
-            yield
-        finally:
-            process.kill()
-
-
-def run(job, name):
-    """The contender's figures, or None if memory ran out."""
-    settings = dict(CONTENDERS[name])
-    has_ranks, is_busy = "strategy" in settings, settings.pop("busy", False)
-    if "library" not in settings:  # the timed run is short, so it is told what a whole one would choose
-        tokens = job["run_tokens"] / (2 if has_ranks else 1)
-        settings.setdefault("compile", is_repaid(figures.on_meta(job["model"]), tokens, DEVICE, job["lora"]))
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    script = [Path(__file__).with_name("one_run.py"), json.dumps(job | {"settings": settings})]
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
-    if not has_ranks:  # the Trainer would spread larger steps over all the GPUs that it sees
-        environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    with busy_process() if is_busy else nullcontext():
-        command = [sys.executable, *launcher * has_ranks, *script]
-        done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    if done.returncode == -signal.SIGKILL or (done.returncode and "OutOfMemoryError" in done.stderr):
-        return None
-    if done.returncode:
-        raise SystemExit(f"{name} failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.partition("FIGURES ")[2].splitlines()[0])
+PROCESS_MEMORY = 7e9  # bytes that a contender may take with the default model
 
 
 def setup_of(workload, options):
@@ -68,18 +36,18 @@ def setup_of(workload, options):
 
 @contextmanager
 def job_for(workload, options):
-    rows, run_tokens = token_rows(workload, options)
+    rows, sizes = token_rows(workload, options)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.jsonl")
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        job = {"rows": str(path), "lora": workload == "lora", "profile": options.profile, "run_tokens": run_tokens}
+        job = {"rows": str(path), "lora": workload == "lora", "profile": options.profile} | sizes
         yield setup_of(workload, options) | job | {"batch": batch_of(workload)}
 
 
 def profile(workload, options):
     with job_for(workload, options) as job:
         for name in options.contenders or ["sftlib"]:
-            found = run(job, name)
+            found = heat.run(job, [name])[name]
             if not found:
                 raise SystemExit(f"error: {name} was killed or ran out of memory")
             print(f"\n{TITLES[workload]}, {name}: {found['speed']:.2f} examples a second under the profiler")
@@ -90,10 +58,14 @@ def take_turns(workload, names, options, results):
     results.require_setup(workload, setup_of(workload, options))
     with job_for(workload, options) as job:
         for turn in range(1, options.rounds + 1):
-            for name in (name for name in names if results.is_due(workload, name, turn)):
-                results.add(workload, name, found := run(job, name))
-                outcome = f"{found['speed']:.2f} examples a second" if found else "killed or out of memory; left out"
-                print(f"{TITLES[workload]}, {name}, run {turn}: {outcome}", file=sys.stderr, flush=True)
+            for group in heat.heats(names, options.together):
+                if not any(results.is_due(workload, name, turn) for name in group[1:] or group):
+                    continue
+                found = heat.run(job, group)
+                results.add(workload, found)
+                for name, own in found.items():
+                    outcome = f"{own['speed']:.2f} examples a second" if own else "out of memory; see --together"
+                    print(f"{TITLES[workload]}, {name}, run {turn}: {outcome}", file=sys.stderr, flush=True)
 
 
 def fastest_settings(options, results):
@@ -136,11 +108,15 @@ def main():
     parser.add_argument("--warm-steps", type=int, default=2 if on_cpu else 6, help="that come before them")
     parser.add_argument("--warm-rows", type=int, default=2 if on_cpu else BATCH, help="left whole in a warm-up step")
     parser.add_argument("--rounds", type=int, default=1 if on_cpu else 3, help="runs of each contender")
+    together = min(3, max(1, int(psutil.virtual_memory().total / PROCESS_MEMORY))) if on_cpu else 1
+    parser.add_argument("--together", type=int, default=together, help="processes that are in memory, and take turns")
     parser.add_argument("--results", type=Path, default=Path("runs/speed.json"))
     parser.add_argument("--chart", type=Path, default=Path("runs/speed.svg"))
     parser.add_argument("--no-tables", action="store_true", help="only add runs")
     parser.add_argument("--profile", action="store_true", help="print where sftlib's steps spend their time instead")
     options = parser.parse_args()
+    if options.together < 1 or (options.together > 1 and not on_cpu):
+        parser.error("--together must be at least 1, and is 1 on a GPU")
     if options.profile:
         if any("library" in CONTENDERS[name] for name in options.contenders or []):
             parser.error("--profile is for sftlib's contenders; leave the peers out of --contenders")

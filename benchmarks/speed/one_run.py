@@ -6,19 +6,33 @@ fused AdamW, clipping and sftlib's settings of the allocator. The first steps ar
 
 import json
 import math
+import os
 import resource
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import peers
-import psutil
 from peers import LORA_R, RATE
+from turns import STEP
 
 
-def timed(job, ends):
-    return ends[-1] - ends[job["warm_steps"] - 1]
+def end_step(ends):
+    ends.append(time.time())
+    if os.environ.get("RANK", "0") == "0":
+        print(STEP, flush=True)
+
+
+@contextmanager
+def busy_process():
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def sftlib_steps(job, rows, ends, **settings):
@@ -29,7 +43,7 @@ def sftlib_steps(job, rows, ends, **settings):
 
     class Clock(lightning.Callback):
         def on_train_batch_start(self, *_):
-            self.entered = time.perf_counter()
+            self.entered = time.time()
 
         def on_before_optimizer_step(self, trainer, module, optimizer):
             if not ends:
@@ -38,11 +52,11 @@ def sftlib_steps(job, rows, ends, **settings):
         def left(self, *_):
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            inside.append(time.perf_counter() - self.entered)
+            inside.append((self.entered, time.time()))
 
         def on_train_batch_end(self, trainer, module, *_):
             computed.append(module.last_metrics["computed_tokens"])
-            ends.append(time.time())
+            end_step(ends)
             if job["profile"] and len(ends) == warm:
                 profiler.start()
             if job["profile"] and len(ends) == warm + job["steps"]:
@@ -61,9 +75,9 @@ def sftlib_steps(job, rows, ends, **settings):
         longest = max(len(row["input_ids"]) for row in rows)
         data = SFTDataModule(rows, global_batch_size=job["batch"], shuffle="none", max_length=longest)
         trainer.fit(module, datamodule=data)
-    figures = {"tokens": sum(computed[warm:]), "outside": 1 - sum(inside[warm:]) / timed(job, ends)}
+    figures = {"tokens": sum(computed[warm:]), "inside": inside[warm:]}
     if job["profile"]:
-        figures["profile"] = operator_shares(profiler, timed(job, ends))
+        figures["profile"] = operator_shares(profiler, ends[-1] - ends[warm - 1])
     return figures
 
 
@@ -97,24 +111,20 @@ def peer_steps(job, rows, ends, library, attention=None, batch=8, by_length=Fals
         "step": job["batch"],
         "batch": math.gcd(batch, job["batch"]),
     }  # no step is ragged
-    peers.train(library, model, job["model"], rows, lambda: ends.append(time.time()), **settings)
+    peers.train(library, model, job["model"], rows, lambda: end_step(ends), **settings)
     return {"tokens": computed[1]}
 
 
 def main():
     job, ends = json.loads(sys.argv[1]), []
     rows = [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
-    figures = (peer_steps if "library" in job["settings"] else sftlib_steps)(job, rows, ends, **job["settings"])
+    with busy_process() if job["settings"].pop("busy", False) else nullcontext():
+        figures = (peer_steps if "library" in job["settings"] else sftlib_steps)(job, rows, ends, **job["settings"])
 
     import torch
 
-    seconds, on_host = timed(job, ends), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    figures |= {
-        "speed": (len(rows) - job["warm_steps"] * job["batch"]) / seconds,
-        "tokens_per_second": figures.pop("tokens") / seconds,
-        "memory": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host,
-        "start": ends[0] - psutil.Process().create_time(),
-    }
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    figures |= {"ends": ends, "memory": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host}
     print("\nFIGURES " + json.dumps(figures), flush=True)
 
 

@@ -19,9 +19,12 @@ class Results:
                 "give another --results, or delete it"
             )
 
-    def add(self, workload, contender, figures):
-        """`figures` is None for a contender that ran out of memory."""
-        self.runs.append({"workload": workload, "contender": contender, "figures": figures})
+    def add(self, workload, heat):
+        """`heat` has each contender's figures, the leader's first, and None for one that ran out of memory."""
+        leader, of_leader = next(iter(heat.items()))
+        beside = {"leader": leader, "leader_speed": of_leader["speed"]} if of_leader else {}
+        for contender, figures in heat.items():
+            self.runs.append({"workload": workload, "contender": contender, "figures": figures} | beside)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.write_text(json.dumps({"setups": self.setups, "runs": self.runs, "peak": self.peak}, indent=1))
 
@@ -33,7 +36,7 @@ class Results:
         """{workload: {contender: figures}}"""
         grouped = defaultdict(lambda: defaultdict(list))
         for run in (run for run in self.runs if run["figures"]):
-            grouped[run["workload"]][run["contender"]].append(run["figures"])
+            grouped[run["workload"]][run["contender"]].append(self._without_drift(run))
         return {
             workload: {
                 name: {key: statistics.median(run[key] for run in found) for key in found[0]} | {"runs": len(found)}
@@ -41,3 +44,11 @@ class Results:
             }
             for workload, contenders in grouped.items()
         }
+
+    def _without_drift(self, run):
+        """The run's figures, had its heat's leader run at its median speed."""
+        if "leader" not in run:
+            return run["figures"]
+        led = [own for own in self.runs if (own["workload"], own["contender"]) == (run["workload"], run["leader"])]
+        factor = statistics.median(own["figures"]["speed"] for own in led if own["figures"]) / run["leader_speed"]
+        return run["figures"] | {key: run["figures"][key] * factor for key in ("speed", "tokens_per_second")}

@@ -29,15 +29,18 @@ def source_of(workload, options):
 
 
 def token_rows(workload, options):
-    """The warm-up steps' rows, then the timed steps'; and the tokens that a whole run could compile for."""
+    """The warm-up steps' rows, then the timed steps'.
+
+    With them come the tokens that a whole run could compile for, and the share of a step's tokens that its tree has.
+    """
     batch = batch_of(workload)
     if workload == "chat":
-        rows, _ = _typical_steps(options, list(_chats(options)), chat_template=CHAT_TEMPLATE)
+        rows, data = _typical_steps(options, list(_chats(options)), chat_template=CHAT_TEMPLATE)
         run_tokens = 0  # there are only as many chats as are timed
     elif workload == "papers":
         papers = paper_rows(options.papers, options.model)
         papers *= 1 + (options.warm_steps + options.steps) * batch // len(papers)  # there are few
-        rows, _ = _typical_steps(options, papers, batch, shuffle="none", max_length=PAPER_TOKENS.stop)
+        rows, data = _typical_steps(options, papers, batch, shuffle="none", max_length=PAPER_TOKENS.stop)
         run_tokens = 0  # a run that needs forks is not compiled by default
     else:
         rows, data = _typical_steps(options, source_of(workload, options))
@@ -46,7 +49,9 @@ def token_rows(workload, options):
     for number in range(options.warm_steps * batch):
         if number % batch not in whole:
             rows[number] = {"input_ids": rows[number]["input_ids"][-2:], "loss_mask": [0, 1]}
-    return rows, run_tokens
+    steps = [data.step_source.sequences(step) for step in range(options.warm_steps + options.steps)]
+    tree_share = sum(map(tree_size, steps)) / sum(len(ids) for step in steps for ids, _ in step)
+    return rows, {"run_tokens": run_tokens, "tree_share": tree_share}
 
 
 def paper_rows(source, model):
