@@ -18,7 +18,7 @@ def load_model(name, *, precision, lora, attention=None, compile=False):
     for block in model.modules():  # `torch_compile=True` would compile each layer anew
         if compile and isinstance(block, transformers.GradientCheckpointingLayer):
             block.compile(dynamic=True)
-    if compile and device == "cuda":
+    if compile:
         model.loss_function = torch.compile(model.loss_function, dynamic=True)
     if not lora:
         return model

@@ -61,8 +61,7 @@ def compile_blocks(wrapper: ModelWrapper) -> None:
     for block in blocks.values():
         _compile(wrapper, block)
     wrapper.has_compiled_blocks = True
-    if wrapper.parallel.device.type == "cuda":  # where moving fp32 logits takes longer than the head's product
-        wrapper.compiled_loss = torch.compile(cross_entropy, dynamic=True)
+    wrapper.compiled_loss = torch.compile(cross_entropy, dynamic=True)  # which makes no fp32 copy of the logits
 
 
 def _floats(block: torch.nn.Module) -> tuple[float, ...]:
@@ -109,7 +108,8 @@ def warm_up(gradients: GradientAccumulator, packer: Packer, text: np.ndarray, lo
             _require_close(wrapper, "loss", plain.loss, compiled.loss)
             _require_close(wrapper, "grad_norm", plain.grad_norm, compiled.grad_norm)
     gradients.drop()
-    if not counters["stats"]["unique_graphs"]:
+    graphs_of_loss = 0 if gradients.objective.own_loss else 1
+    if counters["stats"]["unique_graphs"] <= graphs_of_loss:
         raise InputError(f"--compile can trace no part of the blocks of {wrapper.source.name}; leave it out")
     say(f"Compiled in {time.monotonic() - started:.0f} s. It passed the check against the uncompiled model.")
 

@@ -13,10 +13,12 @@ from tests import reference, runs, tiny
 from tests.fitting import fit
 from tests.processes import run_ranks, sftlib
 
+GRAPHS = 3  # the block for a lone sequence, the block for a tree, and the loss
+
 
 def trace_only(backend):
     compile = torch.compile
-    torch.compile = lambda function, dynamic, options: compile(function, dynamic=dynamic, backend=backend)
+    torch.compile = lambda function, dynamic, options=None: compile(function, dynamic=dynamic, backend=backend)
 
 
 def fifty_steps(folder, compile, strategy="single", **settings):
@@ -67,7 +69,7 @@ def graphs_with_fp8(folder):
 
 
 def test_fp8_blocks_share_their_compiled_code(tmp_path):
-    assert run_ranks(graphs_with_fp8, tiny.save_model(tmp_path, num_hidden_layers=3)).succeeded().values == [2]
+    assert run_ranks(graphs_with_fp8, tiny.save_model(tmp_path, num_hidden_layers=3)).succeeded().values == [GRAPHS]
 
 
 def graphs_with_an_epsilon_for_each_layer(folder):
@@ -83,7 +85,7 @@ def graphs_with_an_epsilon_for_each_layer(folder):
 
 
 def test_blocks_that_differ_in_a_float_share_their_compiled_code(tmp_path):
-    assert run_ranks(graphs_with_an_epsilon_for_each_layer, tiny.save_model(tmp_path)).succeeded().values == [2]
+    assert run_ranks(graphs_with_an_epsilon_for_each_layer, tiny.save_model(tmp_path)).succeeded().values == [GRAPHS]
 
 
 def without_a_compiler(cache):
@@ -141,3 +143,15 @@ def test_a_compiler_that_fails_on_one_rank_is_left_out_on_all(tmp_path):
     assert "no such header" in sftlib(*flags, tmp_path / "one", before=partial(broken_on, [1]), ranks=2).succeeded().out
     sftlib(*flags, tmp_path / "both", before=partial(broken_on, [0, 1]), ranks=2).succeeded()
     runs.assert_identical(tmp_path / "one/final", tmp_path / "both/final")
+
+
+def blocks_that_cannot_be_traced():
+    real = torch.compile
+    torch.compile = lambda function, dynamic, options=None: (
+        function if options else real(function, backend="eager", dynamic=dynamic)
+    )
+
+
+def test_a_compiled_loss_does_not_pass_for_compiled_blocks(tmp_path):
+    flags = [*runs.tiny_run(tmp_path), "--compile", "--ckpt-folder", tmp_path / "run"]
+    sftlib("train", *flags, before=blocks_that_cannot_be_traced).refused("can trace no part of the blocks")

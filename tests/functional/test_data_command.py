@@ -88,7 +88,9 @@ def test_long_text_is_shortened_in_the_middle_unless_asked_for_whole(tmp_path, c
 
 def test_a_mistake_is_one_message_and_no_output(show):
     output = show([*ROWS, {"id": "bad"}], "--json", status=2)
-    assert output.out == "" and output.err.startswith("error: ") and "--on-bad-row skip" in output.err
+    first_line, message = output.err.splitlines()
+    assert output.out == "" and "reading the data" in first_line
+    assert message.startswith("error: ") and "--on-bad-row skip" in message
 
 
 def test_a_closed_pipe_ends_quietly(model, tmp_path):
