@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+# A CPU adds a 16-bit tensor by way of an fp32 copy, and one of a whole head seldom finds a hole in the heap.
+CPU_PIECE = 2**20  # elements
+
 
 class _Use(NamedTuple):
     """One place where a module holds a master weight. A tied weight has several."""
@@ -95,5 +98,8 @@ def _move_gradient(master: Tensor, stand_in: Tensor) -> None:
     if gradient.is_sparse:
         # It has a row for each input token, repeats included, which `index_add_` sums.
         master.grad.index_add_(0, gradient._indices()[0], gradient._values().float())
+    elif gradient.is_cpu and (pieces := gradient.numel() // CPU_PIECE) > 1:
+        for total, piece in zip(master.grad.chunk(pieces), gradient.chunk(pieces), strict=True):
+            total.add_(piece)
     else:
         master.grad.add_(gradient)

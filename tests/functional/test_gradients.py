@@ -4,7 +4,9 @@ from collections import Counter
 
 import lightning
 import pytest
+import torch
 
+from sftlib.model import mixed_precision
 from tests import reference, tiny
 from tests.fitting import fit
 from tests.processes import run_ranks
@@ -109,6 +111,14 @@ def test_bf16_differs_only_by_rounding(tmp_path, strategy, ranks):
     )
     ((packing, scalars, gradient),) = outcome.succeeded().values[0]
     assert packing == "tree" and scalars < 5e-3 and 1e-4 < gradient < 3e-2
+
+
+def test_a_large_weight_gets_its_bf16_gradient_in_pieces_with_the_same_bits(tmp_path, monkeypatch):
+    folder, rows = tiny.save_model(tmp_path, "tied"), reference.as_rows(reference.awkward_step())
+    settings = {"precision": "bf16", "micro_batch_tokens": 48}
+    whole = fit(folder, rows, module=settings)[1].gradients[0]
+    monkeypatch.setattr(mixed_precision, "CPU_PIECE", 100)
+    torch.testing.assert_close(fit(folder, rows, module=settings)[1].gradients[0], whole, rtol=0, atol=0)
 
 
 def test_rope_that_changes_with_length_is_never_shared_across_its_threshold(tmp_path):
