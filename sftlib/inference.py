@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from sftlib.checkpoint.locate import find_model
-from sftlib.console import say
+from sftlib.console import say, tell
 from sftlib.data.batching.packing import Packer
 from sftlib.data.corpus.prepare import prepare_evaluation
 from sftlib.data.encoding import PromptFormat
@@ -47,6 +47,7 @@ from sftlib.settings.keywords import in_python
 from sftlib.settings.lora import DEFAULT_GRID
 from sftlib.settings.model import ModelSettings
 from sftlib.settings.steps import StepSettings
+from sftlib.waiting import waiting_for
 
 
 class InMemory(NamedTuple):
@@ -238,7 +239,8 @@ class LoadedModel:
         dataset = prepare_evaluation(scored.data, scored.encoder, seed, offline=offline)
         evaluator = Evaluator.of(dataset, ScoringSettings(**scoring))
         evaluator.warn()
-        evaluation = scored.run(evaluator)
+        with waiting_for("evaluating", tell):
+            evaluation = scored.run(evaluator)
         answers = evaluation.predictions
         scores = evaluation.counts_and_losses(dataset) | totals(answers) | totals_by_source(answers)
         return scores | {"answers": [answer.as_row() for answer in answers]}

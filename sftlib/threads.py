@@ -5,7 +5,7 @@ import sys
 
 # Turns of a busy loop before a thread sleeps. With libgomp's 300,000, a thread whose partner has lost its core to
 # another process keeps its own core from it. With none, every operator pays to wake its threads.
-SPINS = 5000
+SPINS = 4000
 
 
 def spin_briefly() -> None:

@@ -16,6 +16,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, LlamaForSequenceClassification, T5Config
 
+from sftlib import waiting
 from sftlib.cli.flags import Parser
 from sftlib.cli.main import COMMANDS, main
 from sftlib.cli.train import run_recipe
@@ -311,3 +312,12 @@ def test_the_best_checkpoint_is_kept_beside_the_latest_and_named(flags, tmp_path
     out = sftlib("train", *flags, "--lr", 1, "--lr-schedule", "constant").succeeded().out  # which wrecks the model
     best = min(runs.metrics(run, "val_loss"), key=lambda row: row["val_loss"])["step"]
     assert runs.saved_steps(run) == [best, 24] and f"kept in {runs.checkpoint(run, best)}" in out
+
+
+def impatient():
+    waiting.WAIT = 0.001
+
+
+def test_the_first_step_is_named_until_there_is_progress_to_show(flags):
+    before, _, after = sftlib("train", *flags, before=impatient).succeeded().out.partition("Step 1/")
+    assert "... running the first step" in before and "Step " in after and "first step" not in after

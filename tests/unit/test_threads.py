@@ -10,7 +10,7 @@ import pytest
 
 @pytest.mark.skipif(sys.platform != "linux", reason="torch has libgomp only there")
 @pytest.mark.parametrize(
-    ("own", "spins"), [({}, 5000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0), ({"GOMP_SPINCOUNT": "7"}, 7)]
+    ("own", "spins"), [({}, 4000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0), ({"GOMP_SPINCOUNT": "7"}, 7)]
 )
 def test_idle_threads_spin_briefly_unless_the_user_has_chosen(own, spins):
     inherited = {name: value for name, value in os.environ.items() if "OMP_" not in name}

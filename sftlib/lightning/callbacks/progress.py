@@ -4,6 +4,7 @@ import html
 import sys
 import time
 from collections import deque
+from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -11,6 +12,7 @@ from lightning.pytorch.callbacks import RichProgressBar
 from rich import progress
 
 from sftlib.console import clock, counted, in_notebook, is_first_rank, printable, say, warn
+from sftlib.waiting import waiting_for
 
 SECONDS_BETWEEN_LINES = 10
 SECONDS_BETWEEN_DRAWINGS = 0.25  # in a notebook, whose server drops a flood of messages
@@ -22,6 +24,7 @@ class Progress(Callback):
         self._bar: progress.Progress | None = None
         self._display: Any = None  # in a notebook
         self._last_line = float("-inf")
+        self._first_step = ExitStack()  # open until there is progress to show
         self.examples, self.seconds = 0, 0.0  # of the steps that this process trained
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -41,8 +44,11 @@ class Progress(Callback):
             )
             self._bar.add_task("", total=pl_module.data.steps, completed=trainer.global_step)
             self._bar.start()
+        if not self._recent:
+            self._first_step.enter_context(waiting_for("running the first step"))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        self._first_step.close()
         row, steps = pl_module.last_metrics, pl_module.data.steps
         self._recent.append(row)
         self.examples += row["examples"]
@@ -75,6 +81,7 @@ class Progress(Callback):
             self._last_line = time.monotonic()
 
     def on_train_end(self, *_: Any) -> None:
+        self._first_step.close()
         if self._display:
             self._display.update(self._drawing, raw=True)
         if self._bar:
