@@ -37,6 +37,12 @@ def _how_it_finished(training: Any, step: int) -> list[str]:
     if step < training.data.steps:
         waited = counted(validations.waited, "validation")
         lines.append(f"Stopped by --patience after {waited} without a new best; a higher one goes on from here.")
+    wrapper = training.module.wrapper
+    if not wrapper.adapter and wrapper.source.dtype.itemsize < 4 and wrapper.source.dtype != wrapper.compute_dtype:
+        lines.append(
+            f"{layout.FINAL}/ has the base model's 16 bits, which round away part of a short run's training. For the "
+            f"weights as trained: sftlib export {shlex.quote(str(training.folder.path))} --dtype fp32 --output FOLDER"
+        )
     if training.saving.final_step != step:
         return [*lines, f"Finished at step {step}. The model of step {training.saving.final_step} is in {final}"]
     if better := validations.better_than_last(training.folder.path):

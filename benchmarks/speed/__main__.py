@@ -6,6 +6,7 @@ taken up again. Without --contenders, it tries the Trainer's settings briefly, a
 
 import argparse
 import json
+import signal
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -58,13 +59,15 @@ def take_turns(workload, names, options, results):
     results.require_setup(workload, setup_of(workload, options))
     with job_for(workload, options) as job:
         for turn in range(1, options.rounds + 1):
-            for group in heat.heats(names, options.together):
+            for group in heat.heats(names, options.together, names[0] if workload == "search" else "sftlib"):
                 if not any(results.is_due(workload, name, turn) for name in group[1:] or group):
                     continue
                 found = heat.run(job, group)
+                if len(group) > 1 and None in found.values():
+                    raise SystemExit(f"error: memory ran out for {' with '.join(group)}; lower --together")
                 results.add(workload, found)
                 for name, own in found.items():
-                    outcome = f"{own['speed']:.2f} examples a second" if own else "out of memory; see --together"
+                    outcome = f"{own['speed']:.2f} examples a second" if own else "killed or out of memory; left out"
                     print(f"{TITLES[workload]}, {name}, run {turn}: {outcome}", file=sys.stderr, flush=True)
 
 
@@ -115,8 +118,12 @@ def main():
     parser.add_argument("--no-tables", action="store_true", help="only add runs")
     parser.add_argument("--profile", action="store_true", help="print where sftlib's steps spend their time instead")
     options = parser.parse_args()
-    if options.together < 1 or (options.together > 1 and not on_cpu):
-        parser.error("--together must be at least 1, and is 1 on a GPU")
+    for name in ("steps", "warm_steps", "together"):
+        if getattr(options, name) < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1")
+    if options.together > 1 and not on_cpu:
+        parser.error("--together must be 1 on a GPU, which cannot be paused")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # which ends the paused contenders too
     if options.profile:
         if any("library" in CONTENDERS[name] for name in options.contenders or []):
             parser.error("--profile is for sftlib's contenders; leave the peers out of --contenders")

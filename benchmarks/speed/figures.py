@@ -1,6 +1,7 @@
 """From the runs' figures to tables and a chart."""
 
 import torch
+from contenders import RANKS
 from workloads import TITLES, WORKLOADS
 
 
@@ -27,7 +28,9 @@ def table(workload, contenders, peak, parameters):
     for name, row in sorted(contenders.items(), key=lambda item: -item[1]["speed"]):
         share = row["tokens_per_second"] * (4 if workload == "lora" else 6) * parameters / peak
         outside = f"{row['outside']:.1%}" if "outside" in row else ""
-        ratio = f"{row['speed'] / peer['speed']:.1f}x" if peer else ""
+        ratio = f"{row['speed'] / peer['speed']:.2f}x" if peer and name not in RANKS else ""
+        if name in RANKS[1:] and RANKS[0] in contenders:  # which ran beside it, and no peer did
+            ratio = f"({row['speed'] / contenders[RANKS[0]]['speed']:.2f}x one thread)"
         lines.append(
             f"| {name} | {row['runs']} | {row['speed']:.3g} | {ratio} | "
             f"{row['memory'] / 1e9:.2f} GB | {share:.0%} | {row['start']:.0f} s | {outside} |"

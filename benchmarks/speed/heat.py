@@ -18,15 +18,16 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAUNCHER = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
-def heats(names, processes):
-    """In heats of at most so many processes. Those with ranks are led by one thread, and the rest by the first."""
+def heats(names, processes, leader):
+    """In heats of at most so many processes. Those with ranks are led by one thread, and all others by `leader`."""
     found = []
-    for leader, *others in filter(None, ([n for n in names if n not in RANKS], [n for n in RANKS if n in names])):
-        room = (processes - 1) // max((_ranks(name) for name in others), default=1)
+    for first, own in ((leader, [n for n in names if n not in RANKS]), (RANKS[0], [n for n in names if n in RANKS])):
+        others = [name for name in own if name != first]
+        room = (processes - 1) // max(map(_ranks, others), default=1)
         if room and others:
-            found += [[leader, *others[start : start + room]] for start in range(0, len(others), room)]
+            found += [[first, *others[start : start + room]] for start in range(0, len(others), room)]
         else:
-            found += [[name] for name in (leader, *others)]
+            found += [[name] for name in own]
     return found
 
 

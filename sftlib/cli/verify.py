@@ -5,9 +5,11 @@ from pathlib import Path
 
 from sftlib.checkpoint import layout, store
 from sftlib.cli.flags import add_flags, settings_from
-from sftlib.console import say
+from sftlib.cli.libraries import loading_libraries
+from sftlib.console import say, tell
 from sftlib.errors import InputError
 from sftlib.settings.model import ModelSettings
+from sftlib.waiting import waiting_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,11 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     folders = _folders_to_verify(layout.enclosing_checkpoint(arguments.path))
 
-    from sftlib.checkpoint.verify import verify  # only now, as torch takes seconds to import
+    with loading_libraries(tell):
+        from sftlib.checkpoint.verify import verify
 
     settings = settings_from(arguments, ModelSettings)
     for folder in folders:
-        manifest = verify(folder, settings)
+        with waiting_for(f"verifying {folder}", tell):
+            manifest = verify(folder, settings)
         what: str = manifest.kind
         if manifest.step is not None:
             what += f" of step {manifest.step}"

@@ -46,9 +46,7 @@ class Reduction:
     def zero(self) -> None:
         """Make each parameter's `.grad` a view of the zeroed buffer, which autograd then adds into."""
         self.wait()
-        for parameter, view in zip(self.parameters, self.buffer.zero_().split(self._sizes), strict=True):
-            parameter.grad = view.view_as(parameter)
-        if self.wrapper.parallel.all_ranks > 1:
+        if self.wrapper.parallel.all_ranks > 1:  # first, as the buckets are owed even if making the buffer fails
             self._unsent = self._order()
             self._uses = [
                 (module, name, parameter)
@@ -56,6 +54,8 @@ class Reduction:
                 for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
                 if parameter in self._buckets_of
             ]
+        for parameter, view in zip(self.parameters, self.buffer.zero_().split(self._sizes), strict=True):
+            parameter.grad = view.view_as(parameter)
 
     @contextmanager
     def sending_early(self) -> Iterator[None]:
@@ -86,7 +86,7 @@ class Reduction:
         """From the model's end to its start. The head's come last, as a chunked loss leaves it out of the last pass."""
         head = self.wrapper.model.get_output_embeddings().parameters()
         of_head = {bucket for parameter in head for bucket in self._buckets_of.get(parameter, ())}
-        buckets = range((len(self.buffer) - 1) // BUCKET, -1, -1)
+        buckets = range((sum(self._sizes) - 1) // BUCKET, -1, -1)
         return sorted(buckets, key=lambda bucket: bucket in of_head)
 
     def _arrive(self, awaited: dict[int, set[Tensor]], buckets: range, leaf: Tensor) -> None:

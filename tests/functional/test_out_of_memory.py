@@ -60,6 +60,25 @@ def test_the_gradient_is_that_of_an_undisturbed_step(tmp_path, strategy, ranks, 
     assert outcome.err.count("the step was repeated in smaller passes") == 1
 
 
+def step_whose_buffer_fails_once(folder):
+    make, failures = reduction.Reduction.buffer.func, [torch.OutOfMemoryError()] * int(os.environ["RANK"])
+
+    def failing(self):
+        if failures:
+            raise failures.pop()
+        return make(self)
+
+    reduction.Reduction.buffer.func = failing
+    step = reference.awkward_step()
+    _, watch = fit(folder, reference.as_rows(step), "ddp")
+    return reference.relative_error(watch.gradients[0], reference.plain_gradients(reference.load(folder), step)[1])
+
+
+def test_ranks_stay_in_step_if_one_runs_out_before_its_first_pass(tmp_path):
+    outcome = run_ranks(step_whose_buffer_fails_once, tiny.save_model(tmp_path), ranks=2, timeout=100).succeeded()
+    assert max(outcome.values) < 1e-4 and "the step was repeated" in outcome.err
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_resume_keeps_the_lower_micro_batch_size_and_is_exact(tmp_path, ranks):
     flags = ["train", *runs.tiny_run(tmp_path), "--micro-batch-tokens", 400, "--global-batch-size", 12, "--epochs", 5]

@@ -218,7 +218,8 @@ def second_run(run, command, tmp_path):
             sequences = [{"input_ids": list(ids), "loss_mask": list(mask)} for ids, mask in train.sequences(index)]
             assert json.loads(line) == {"sequences": sequences}
         said = [*data.prepared.summary(), *(f"warning: {warning}" for warning in data.prepared.warnings)]
-        assert shown.err.splitlines() == said
+        first_line, *lines = shown.err.splitlines()
+        assert "reading the data" in first_line and lines == said
         return texts(train), "\n".join(line for line in said if "tuned" in line.replace(str(tmp_path), ""))
 
     return prepare_both

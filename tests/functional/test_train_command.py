@@ -73,10 +73,19 @@ def test_final_is_the_trained_model_as_transformers_would_save_it(tmp_path, name
 
 def test_a_bf16_base_trains_in_fp32_and_is_exported_in_bf16(tmp_path):
     flags, run = runs.tiny_run(tmp_path, dtype=torch.bfloat16), tmp_path / "run"
-    sftlib("train", *flags, "--precision", "bf16", "--ckpt-folder", run).succeeded()
+    assert "round away" not in sftlib("train", *flags, "--precision", "bf16", "--ckpt-folder", run).succeeded().out
     for folder, dtype in ((run / "final", "bfloat16"), (runs.checkpoint(run, 3) / "hf_weights", "float32")):
         assert {str(tensor.dtype) for tensor in runs.tensors(folder).values()} == {f"torch.{dtype}"}
         assert json.loads((folder / "config.json").read_text())["dtype"] == dtype
+
+
+def test_a_run_that_final_rounds_names_the_export_that_keeps_its_weights(tmp_path):
+    flags, run = runs.tiny_run(tmp_path, dtype=torch.bfloat16), tmp_path / "run"
+    said = sftlib("train", *flags, "--precision", "fp32", "--ckpt-folder", run).succeeded().out
+    advice = said.partition("weights as trained: sftlib ")[2].partition(" FOLDER")[0]
+    sftlib(*advice.split(), tmp_path / "exact").succeeded()
+    trained = runs.tensors(runs.checkpoint(run, 3) / "hf_weights")
+    torch.testing.assert_close(runs.tensors(tmp_path / "exact"), trained, rtol=0, atol=0)
 
 
 def test_a_memorised_answer_is_generated_and_ends(tmp_path):

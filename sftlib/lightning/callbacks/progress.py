@@ -14,7 +14,7 @@ from rich import progress
 from sftlib.console import clock, counted, in_notebook, is_first_rank, printable, say, warn
 from sftlib.waiting import waiting_for
 
-SECONDS_BETWEEN_LINES = 10
+SECONDS_BETWEEN_LINES = 10  # at most, unless one step takes longer
 SECONDS_BETWEEN_DRAWINGS = 0.25  # in a notebook, whose server drops a flood of messages
 
 
@@ -63,7 +63,7 @@ class Progress(Callback):
             self._bar.update(self._bar.task_ids[0], completed=row["step"], description=printable(status))
         elif in_notebook():
             self._draw(row["step"], steps, status)
-        elif row["step"] == steps or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
+        elif row["step"] == steps or time.monotonic() + row["seconds"] - self._last_line >= SECONDS_BETWEEN_LINES:
             say(f"Step {row['step']}/{steps}  {status}")
             self._last_line = time.monotonic()
 
