@@ -124,7 +124,7 @@ class GradientAccumulator:
             return functional.pad(loss[None], (0, len(TERMS) - 1))
         with (
             self.objective.forward(self.wrapper, microbatch, scale, by_example) as (loss, terms),
-            self.reduction.sending_early() if is_last else nullcontext(),
+            self.reduction.sending_early(loss) if is_last else nullcontext(),
         ):
             (loss * scale).backward()
         return terms

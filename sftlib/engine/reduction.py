@@ -58,9 +58,10 @@ class Reduction:
             parameter.grad = view.view_as(parameter)
 
     @contextmanager
-    def sending_early(self) -> Iterator[None]:
+    def sending_early(self, loss: Tensor) -> Iterator[None]:
         """The context of a step's last backward pass. A weight that it does not reach holds up the buckets after it."""
-        if not self._unsent or self.wrapper.parallel.sharded:  # FSDP's collectives would fall between ours by chance
+        is_sharded = self.wrapper.parallel.sharded  # FSDP's collectives would fall between ours by chance
+        if not self._unsent or is_sharded or _has_reentrant_checkpoint(loss):
             yield
             return
         # In mixed precision a module holds a stand-in now, whose own hook moves its gradient before ours runs.
@@ -94,7 +95,7 @@ class Reduction:
             if bucket not in awaited:
                 raise RankError(
                     "a weight got a second gradient in one backward pass, after DDP had sent its first; if the model "
-                    "has gradient checkpointing of its own, switch that off and use --activation-checkpointing"
+                    "runs backward passes of its own, switch those off and use --activation-checkpointing"
                 )
             awaited[bucket].discard(leaf)
         while self._unsent and not awaited[self._unsent[0]]:
@@ -105,3 +106,16 @@ class Reduction:
         start = self._unsent[0] * BUCKET
         self._sent.append(dist.all_reduce(self.buffer[start : start + BUCKET], async_op=True))
         del self._unsent[0]
+
+
+def _has_reentrant_checkpoint(loss: Tensor) -> bool:
+    """Each of those runs a backward pass of its own, so a weight's first gradient may not be its last."""
+    seen: set[Any] = {None}
+    nodes: list[Any] = [loss.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            nodes += [source for source, _ in node.next_functions]
+    return False

@@ -5,7 +5,7 @@ from functools import partial
 import lightning
 import pytest
 import torch.distributed as dist
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction
 
 from sftlib.engine import loss, reduction
 from sftlib.errors import RankError
@@ -91,19 +91,37 @@ def test_a_resume_on_three_ranks_is_exact(tmp_path):
     runs.assert_identical(tmp_path / "unbroken/final", tmp_path / "resumed/final")
 
 
+class OwnCheckpoint(CheckpointFunction):
+    """Has a backward pass of its own too, under a name that sftlib does not know."""
+
+
 class RepeatLastNorm(lightning.Callback):
-    """Each call is under reentrant checkpointing, which has a backward pass of its own."""
+    def __init__(self, checkpoint):
+        self.checkpoint = checkpoint
 
     def on_train_batch_start(self, trainer, module, *_):
         norm = module.model.model.norm
-        once = partial(checkpoint, norm.forward, use_reentrant=True)
+        once = partial(self.checkpoint.apply, norm.forward, False)
         norm.forward = lambda states: once(once(states))
 
 
-def second_gradient(folder):
+def error_with_a_repeated_norm(folder, checkpoint):
     reduction.BUCKET = 32  # the norm's size
+    step, model = reference.awkward_step(), reference.load(folder)
+    _, watch = fit(folder, reference.as_rows(step), "ddp", callbacks=[RepeatLastNorm(checkpoint)])
+    once = model.model.norm.forward
+    model.model.norm.forward = lambda states: once(once(states))
+    return reference.relative_error(watch.gradients[0], reference.plain_gradients(model, step)[1])
+
+
+def test_a_layer_that_runs_twice_under_reentrant_checkpointing_gets_both_gradients(tmp_path):
+    outcome = run_ranks(error_with_a_repeated_norm, tiny.save_model(tmp_path, "tied"), CheckpointFunction, ranks=2)
+    assert max(outcome.succeeded().values) < 1e-4
+
+
+def second_gradient(folder):
     with pytest.raises(RankError, match="second gradient"):
-        fit(folder, reference.as_rows(reference.awkward_step()), "ddp", callbacks=[RepeatLastNorm()])
+        error_with_a_repeated_norm(folder, OwnCheckpoint)
 
 
 def test_a_gradient_that_comes_after_its_bucket_has_gone_is_refused(tmp_path):
