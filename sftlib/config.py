@@ -16,6 +16,7 @@ import fiddle as fdl
 from fiddle.experimental import serialization
 
 from sftlib.errors import InputError, did_you_mean
+from sftlib.paths import HIDDEN, without_credentials
 from sftlib.settings.fields import alternatives, as_keywords, as_plain, hints
 from sftlib.settings.run import GROUPS, Run
 
@@ -74,6 +75,8 @@ def recorded(config: fdl.Config[Run]) -> fdl.Config[Run]:
     for name, settings in GROUPS.items():
         values = as_keywords(getattr(run, name))
         setattr(record, name, fdl.Config(settings, **as_plain(values)))
+    if run.output.ckpt_mirror:
+        record.output.ckpt_mirror = without_credentials(run.output.ckpt_mirror)
     for name in EXTRAS:
         setattr(record, name, [_describe(item) for item in getattr(config, name)])
     return record
@@ -93,6 +96,14 @@ def as_dict(config: fdl.Config[Run]) -> dict[str, Any]:
         else:
             plain[str(name)] = fdl.ordered_arguments(part)
     return plain
+
+
+def as_flat_dict(config: fdl.Config[Run]) -> dict[str, Any]:
+    """The same by field name alone, as a run's record and W&B have it."""
+    flat: dict[str, Any] = {}
+    for name, part in as_dict(config).items():
+        flat |= {name: part} if name in EXTRAS else part
+    return flat
 
 
 def _configured(path: str, item: Any) -> fdl.Config[Any]:
@@ -151,7 +162,9 @@ def _without_secrets(arguments: dict[Any, Any]) -> dict[str, Any]:
     for key, value in arguments.items():
         name = str(key)
         if _SECRET.search(name):
-            redacted[name] = "<hidden>"
+            redacted[name] = HIDDEN
+        elif isinstance(value, str):  # such as a tracking server's URL
+            redacted[name] = without_credentials(value)
         elif isinstance(value, dict):
             redacted[name] = _without_secrets(value)
         else:

@@ -6,15 +6,12 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import TextIO
 
 # C0 and C1 controls except tab and newline, the marks that reorder text, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-wording: Callable[[str], str] = str  # of every line; a caller in Python gets keywords in place of flags
 
 
 def printable(text: str) -> str:
@@ -88,13 +85,13 @@ def discard_output(stream: TextIO) -> None:
 def say(message: str) -> None:
     """Print a line on standard output, on the first rank only."""
     if is_first_rank():
-        show(wording(message), sys.stdout)
+        show(message, sys.stdout)
 
 
 def tell(message: str) -> None:
     """Like `say` but on standard error, for commands whose standard output is their result."""
     if is_first_rank():
-        show(wording(message), sys.stderr)
+        show(message, sys.stderr)
 
 
 def warn(message: str) -> None:

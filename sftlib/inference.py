@@ -125,7 +125,8 @@ class LoadedModel:
         self.data = prompting.as_trained(data, saved, sources)
         self.encoder = prompting.encoder_as_trained(self.source, self.data, saved, system)
         self.parallel, self.ranks = (live.wrapper.parallel, live.ranks) if live else place(settings)
-        self.choices = auto_settings.resolve_auto_settings(settings, {}, self.parallel, self.ranks)
+        in_use = {"threads": torch.get_num_threads()} if live else {}
+        self.choices = auto_settings.resolve_auto_settings(settings, in_use, self.parallel, self.ranks)
         self._generator: Generator | None = None
         self._checked_length = 0  # the longest sequence that the packing check has covered
 

@@ -25,10 +25,10 @@ from sftlib.console import in_notebook, tell
 from sftlib.errors import InputError, did_you_mean
 from sftlib.inference import LoadedModel, load_model
 from sftlib.lightning.overrides import OTHER_NAMES
+from sftlib.resuming import inherit
 from sftlib.run import Training
 from sftlib.settings.fields import hints
 from sftlib.settings.keywords import in_python
-from sftlib.settings.model import ModelSettings
 from sftlib.settings.run import GROUPS, Run
 
 _FOR_LOADING = ("trust_remote_code", "offline", "attn_implementation", "accelerator", "precision", "threads")
@@ -64,22 +64,22 @@ class TrainedRun:
 
 
 @in_python()
-def train(
-    model: Any = ModelSettings.model, data: Any = (), *, tokenizer: Any = None, loss: Any = None, **settings: Any
-) -> TrainedRun:
+def train(model: Any = None, data: Any = (), *, tokenizer: Any = None, loss: Any = None, **settings: Any) -> TrainedRun:
     """The keywords are the flags of `sftlib train`, `callbacks` and `loggers`. `model` may be loaded already.
 
     An interrupt saves a checkpoint and then raises KeyboardInterrupt. With `auto_resume`, the same call goes on.
     """
     objects = {"tokenizer": tokenizer, "loss": loss}
-    config = _config({"data": data} | settings)
+    if not (isinstance(data, tuple) and not data):
+        settings["data"] = data
     if hasattr(model, "save_pretrained"):
         objects["model"] = model
-    else:
-        config.model.model = model
+    elif model is not None:
+        settings["model"] = model
+    config = _config(settings)
     try:
         with _leaving_the_process_as_it_is():
-            return _train(config, objects, {name: settings[name] for name in _FOR_LOADING if name in settings})
+            return _train(config, objects, settings)
     finally:
         gc.collect()  # the Trainer and the module refer to each other, and hold the optimizer's state
         torch.cuda.empty_cache()
@@ -114,8 +114,10 @@ def _lightning_objects(name: str, given: Any) -> list[Any]:
     return items
 
 
-def _train(config: fdl.Config[Run], objects: dict[str, Any], loading: dict[str, Any]) -> TrainedRun:
-    training = Training(config, objects)
+def _train(config: fdl.Config[Run], objects: dict[str, Any], settings: dict[str, Any]) -> TrainedRun:
+    flags = [*settings, *["model"] * ("model" in objects), *["devices"] * in_notebook()]
+    training = Training(config, objects, flags, inherit(config, flags))
+    loading = {name: settings[name] for name in _FOR_LOADING if name in settings}
     training.train()
     stop, folder, step = training.stopping.agreed, training.folder.path, training.saving.final_step
     rows = training.validation.history.rows

@@ -2,11 +2,14 @@
 
 import os
 import re
+import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 from sftlib.console import warn
 from sftlib.errors import InputError
 
+HIDDEN = "<hidden>"  # in place of a secret
 LONGEST_NAME = 230  # bytes. File systems take 255, and a folder is written under a longer name first
 
 
@@ -17,8 +20,8 @@ def is_url(name: object) -> bool:
 
 def without_credentials(text: str) -> str:
     """With the login and the query of each URL in it hidden."""
-    text = re.sub(r"(?<=://)([^/\s]*:\S*|[^/\s]+)@", "<hidden>@", text)  # a password may hold any character
-    return re.sub(r"(://[^\s?]*\?)[^\s'\"]+", r"\1<hidden>", text)
+    text = re.sub(r"(?<=://)([^/\s]*:\S*|[^/\s]+)@", f"{HIDDEN}@", text)  # a password may hold any character
+    return re.sub(r"(://[^\s?]*\?)[^\s'\"]+", rf"\1{HIDDEN}", text)
 
 
 def require_local(flag: str, name: object, fix: str = "give a path on this machine") -> None:
@@ -51,6 +54,16 @@ def require_model_name(flag: str, name: str) -> None:
 def stays_inside(name: str) -> bool:
     """Whether a name from a manifest is a path within its folder."""
     return not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
+def are_private(files: Iterable[Path], folder: Path) -> bool:
+    """Whether anyone who can get into `folder` is kept from one of `files`. What quotes them there is then private."""
+    folder = folder.resolve()
+    for file in (file.resolve() for file in files if file.exists()):
+        on_the_way = [parent for parent in file.parents if not folder.is_relative_to(parent)]
+        if not file.stat().st_mode & stat.S_IROTH or not all(way.stat().st_mode & stat.S_IXOTH for way in on_the_way):
+            return True
+    return False
 
 
 def belongs_to(path: Path, folder: Path) -> bool:

@@ -4,7 +4,8 @@ import contextlib
 import logging
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,20 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from sftlib import config as run_config
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.run_folder import RunFolder, recorded_revision
+from sftlib.checkpoint.locate import as_it_was
+from sftlib.checkpoint.record import RunRecord
+from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.console import say
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError, SftlibError
 from sftlib.evaluation.scores import title
 from sftlib.failures import explaining_machine_failures
+from sftlib.lightning.agreement import require_same_on_all
 from sftlib.lightning.callbacks.benchmark import Benchmark
 from sftlib.lightning.callbacks.early_stopping import KeepEarlyStop
 from sftlib.lightning.callbacks.guard import Guard
-from sftlib.lightning.callbacks.mark_as_own import MarkAsOwn
 from sftlib.lightning.callbacks.progress import Progress
+from sftlib.lightning.callbacks.recording import KeepRecord
 from sftlib.lightning.callbacks.reporting import Report
 from sftlib.lightning.callbacks.restore_check import ValidateCheckpointRestoreCallback
 from sftlib.lightning.callbacks.saving import SaveAndStop
@@ -37,17 +41,18 @@ from sftlib.lightning.callbacks.worst_rows import WorstRows
 from sftlib.lightning.datamodule import SFTDataModule
 from sftlib.lightning.metrics_file import MetricsFile
 from sftlib.lightning.module import CausalLMModule
-from sftlib.lightning.resume_guard import require_same_on_all
+from sftlib.lightning.run_description import plan_of
 from sftlib.lightning.strategies import make_strategy
-from sftlib.run_summary import resume_flags, summary
+from sftlib.run_summary import resume_flags, set_aside_lines, summary
 from sftlib.settings.evaluation import ScoringSettings
 from sftlib.settings.fields import as_flag, as_keywords, as_plain, part_of
+from sftlib.settings.model import ModelSettings
 from sftlib.settings.run import Run
 
 
-def train(config: fdl.Config[Run]) -> int:
+def train(config: fdl.Config[Run], flags: Sequence[str] = (), earlier: RunRecord | None = None) -> int:
     """The exit status: 0, or 128 plus the signal that stopped the run."""
-    return Training(config).train()
+    return Training(config, None, flags, earlier).train()
 
 
 def benchmark(config: fdl.Config[Run]) -> int:
@@ -56,37 +61,47 @@ def benchmark(config: fdl.Config[Run]) -> int:
 
 
 class Training:
-    """`objects` are the module's keywords that no config can hold. Only `sftlib.train` gives them, if only as {}."""
+    """`objects` are the module's keywords that no config can hold. Only `sftlib.train` gives them, if only as {}.
 
-    def __init__(self, config: fdl.Config[Run], objects: dict[str, Any] | None = None) -> None:
+    `flags` names the settings that the user gave, and `earlier` is the record of the run that is to be resumed.
+    """
+
+    def __init__(
+        self,
+        config: fdl.Config[Run],
+        objects: dict[str, Any] | None = None,
+        flags: Sequence[str] = (),
+        earlier: RunRecord | None = None,
+    ) -> None:
         self.started = time.monotonic()
         self.run = run = run_config.build(config)
+        self.earlier = earlier
         self.strategy = make_strategy(**as_keywords(run.execution))
         scoring = part_of(run.evaluation, ScoringSettings)
         keywords = as_keywords(run.model, run.optimizer, run.compute, run.lora, scoring)
-        if "model" not in (objects or {}):
-            keywords["revision"] = run.model.revision or recorded_revision(run.output, run.model.model)
-        self.module = CausalLMModule(**keywords | (objects or {}))
+        if earlier and "model" not in (objects or {}):
+            keywords |= _base_as_it_was(run.model, earlier)
+        self.module = CausalLMModule(**keywords | (objects or {}), wandb_answers=run.tracking.wandb_answers)
         if self.module.holder.loaded is not None:
             config.model.model = self.module.settings.model  # its name, for the records
-        self._owns_process = objects is None
+        self.owns_process = objects is None
         self.module.run_config = run_config.as_json(config)
         self.data = SFTDataModule(**as_keywords(run.data, run.steps))
         self.folder = RunFolder(run.output)
 
-        settings = run_config.as_dict(config)
-        self.stopping = StopOnSignal(self._owns_process)
+        settings = run_config.as_flat_dict(config)
+        self.stopping = StopOnSignal(self.owns_process)
         self.progress = Progress()
         self.validation = ValidationSchedule(run.evaluation, ValidationCallback(), self.stopping, self.folder)
         self.early_stop = KeepEarlyStop(run.callbacks)
         self.tracking = []
         if run.tracking.wandb_project:
             self.tracking.append(WandbCallback(run.tracking.wandb_project, self.folder, settings))
-        self.report = Report(self.folder, settings, self.validation)
+        flags = sorted({*flags, *(earlier.flags if earlier else ())})
+        self.record = KeepRecord(self.folder, settings, flags, self.validation)
+        self.report = Report(self.folder)
         self.guard = Guard()
-        self.saving = SaveAndStop(
-            self.folder, self.stopping, self.validation, self.started, self.report.export_extras, self.guard
-        )
+        self.saving = SaveAndStop(self.record, self.stopping, self.validation, self.started, self.guard)
 
     def train(self) -> int:
         trainer = self._trainer(self._callbacks())
@@ -109,13 +124,13 @@ class Training:
         own = [
             self.guard,
             self.stopping,
-            MarkAsOwn(self.folder, self.report.config),
             *self.tracking,
             ValidateCheckpointRestoreCallback(),
             self.progress,
             WorstRows(self.folder),
             self.validation.history,
             self.validation,
+            self.record,
             self.report,
             self.early_stop,
         ]
@@ -124,7 +139,7 @@ class Training:
         return [*own, *self.run.callbacks, self.saving]
 
     def _trainer(self, callbacks: list[Callback]) -> Trainer:
-        self.data.prepare_for(self.module.source)  # so that bad input is refused before a folder or a rank exists
+        self._prepare_data()  # so that bad input is refused before a folder or a rank exists
         # Lightning's notices repeat the run's own summary, and its hints are about Trainer arguments.
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
@@ -150,6 +165,31 @@ class Training:
             **validation,
         )
 
+    def _prepare_data(self) -> None:
+        """A run that goes on calls its sources what it has called them, and so does the metric that it goes by."""
+        self.module.holder.resumed = self.earlier
+        self.data.prepare_for(self.module.source, self.earlier)
+        if self.earlier is None:
+            return
+        names, wanted = self.data.keep_names(self.earlier), self.run.evaluation.best_metric
+        metric, _, source = wanted.partition("/")
+        if source and wanted == self.earlier.settings.get("best_metric"):
+            wanted = self.earlier.in_use()["best_metric"]
+        elif source in names:
+            wanted = f"{metric}/{names[source]}"
+        self.validation.settings = replace(self.run.evaluation, best_metric=wanted)
+
+    def _claim_folder(self) -> None:
+        """Another run's checkpoint or mirror is refused here, before any weights are loaded or fetched."""
+        holder, ranks, output = self.module.holder, self.strategy.ranks, self.run.output
+        if self.earlier:
+            holder.go_on_with(self.earlier, ranks)
+        elif output.ckpt_mirror and output.resumes_newest:
+            holder.read_base(ranks)
+        self.folder.claim(ranks, plan_of(self.module, self.data))
+        if self.folder.resume_from is None:
+            holder.resumed = None
+
     def _launch(self, work: Callable[[], None]) -> None:
         """Run `work` in every rank, starting the others first unless a launcher has."""
 
@@ -159,7 +199,7 @@ class Training:
             require_same_on_all({as_flag(name): agreed[name] for name in agreed}, self.strategy.ranks)
             work()
             self.strategy.ranks.gather(None)  # a launcher ends all ranks when one exits, so rank 0 must have spoken
-            if dist.is_initialized() and self._owns_process:
+            if dist.is_initialized() and self.owns_process:
                 dist.destroy_process_group()
 
         with explaining_machine_failures():
@@ -171,12 +211,12 @@ class Training:
     def _fit(self, trainer: Trainer) -> None:
         try:
             self._refuse_clashing_paths()
-            self.folder.claim(self.strategy.ranks)
+            self._claim_folder()
             checkpoint = self.folder.resume_from
             self.strategy.checkpoint_io.just_verified = checkpoint
             resuming = f", resuming from {checkpoint}" if checkpoint else ""
             say(f"Folder: {self.folder.path}{resuming}")
-            metrics_file = MetricsFile(self.folder.path, self.folder.resumed_run, self.folder.resumed_step)
+            metrics_file = MetricsFile(self.folder.path)
             trainer.loggers = [metrics_file, *self.run.loggers]
             for callback in self.run.callbacks:
                 if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
@@ -191,6 +231,8 @@ class Training:
                 checkpoint = layout.checkpoint_path(self.folder.path, best["step"])
                 if checkpoint.is_dir():
                     say(f"The best step by {title(self.validation.best_metric)} is kept in {checkpoint}")
+            for line in set_aside_lines(self.folder):
+                say(line)
             raise
         finally:
             self.folder.release()
@@ -227,3 +269,13 @@ class Training:
             self.folder.finish_mirror(ranks)
         saved = f"The run is saved in {self.saving.latest}; to go on, run it again with {resume_flags(self)}"
         self.guard.raise_failure(ranks, saved)
+
+
+def _base_as_it_was(model: ModelSettings, earlier: RunRecord) -> dict[str, Any]:
+    """A hub model's branch may have moved since the run began, and another run's final/ may have been replaced."""
+    if model.model != earlier.settings.get("model") or earlier.base is None:
+        return {}
+    found = {"revision": model.revision or earlier.chosen.get("revision")}
+    if (base := as_it_was(earlier.base, earlier.identity.get("base"))) != earlier.base:
+        found["model"] = base
+    return found

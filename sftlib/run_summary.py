@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from sftlib.checkpoint import layout
+from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.console import clock, counted
 from sftlib.evaluation.scores import title
 
@@ -26,9 +27,22 @@ def summary(training: Any, step: int) -> list[str]:
             lines.append(f"ModelCheckpoint's best is {callback.best_model_path}")
     if training.report.is_written:
         lines.append(f"The report is in {training.folder.path / layout.REPORT}")
+    lines += set_aside_lines(training.folder)
     if training.saving.final_step is None:
         return lines + _how_it_stopped(training, step)
     return lines + _how_it_finished(training, step)
+
+
+def set_aside_lines(folder: RunFolder) -> list[str]:
+    """What has had to make room, and best steps that later ones could not be compared with."""
+    lines = []
+    for step in folder.record.earlier_bests:
+        if (path := layout.checkpoint_path(folder.path, step)).is_dir():
+            lines.append(f"The best step before the validation was changed is kept in {path}")
+    if folder.set_aside:
+        names = ", ".join(path.name for path in folder.set_aside)
+        lines.append(f"Set aside in {folder.path / layout.SET_ASIDE}, to delete when you like: {names}")
+    return lines
 
 
 def _how_it_finished(training: Any, step: int) -> list[str]:
@@ -37,11 +51,10 @@ def _how_it_finished(training: Any, step: int) -> list[str]:
     if step < training.data.steps:
         waited = counted(validations.waited, "validation")
         lines.append(f"Stopped by --patience after {waited} without a new best; a higher one goes on from here.")
-    wrapper = training.module.wrapper
-    if not wrapper.adapter and wrapper.source.dtype.itemsize < 4 and wrapper.source.dtype != wrapper.compute_dtype:
+    if training.saving.final_step != step and training.run.evaluation.final == "auto":
         lines.append(
-            f"{layout.FINAL}/ has the base model's 16 bits, which round away part of a short run's training. For the "
-            f"weights as trained: sftlib export {shlex.quote(str(training.folder.path))} --dtype fp32 --output FOLDER"
+            f"The last step is clearly worse than step {training.saving.final_step}. To have it all the same, run the "
+            f"same command with --final last {resume_flags(training)}"
         )
     if training.saving.final_step != step:
         return [*lines, f"Finished at step {step}. The model of step {training.saving.final_step} is in {final}"]
@@ -51,6 +64,8 @@ def _how_it_finished(training: Any, step: int) -> list[str]:
 
 
 def resume_flags(training: Any) -> str:
+    if not training.owns_process:
+        return f"ckpt_folder={str(training.folder.path)!r}, auto_resume=True"
     return f"--ckpt-folder {shlex.quote(str(training.folder.path))} --auto-resume"
 
 

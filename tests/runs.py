@@ -1,6 +1,8 @@
 """A tiny run's flags, and what it leaves on disk, read without sftlib."""
 
+import contextlib
 import json
+import re
 
 import torch
 from safetensors.torch import load_file
@@ -51,3 +53,11 @@ def assert_identical(folder, other):
     ours, theirs = tensors(folder), tensors(other)
     assert ours and ours.keys() == theirs.keys()
     assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
+
+
+def run_snippet(card, folder, base=None):
+    """The variables that a model card's Python leaves, run in the model's `folder` and given a local `base`."""
+    code, variables = re.search(r"```python\n(.*?)\n```", card, re.DOTALL)[1], {}
+    with contextlib.chdir(folder):
+        exec(code.replace('"BASE"', repr(str(base))), variables)
+    return variables

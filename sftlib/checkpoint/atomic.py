@@ -84,11 +84,12 @@ def scratch(target: Path) -> Iterator[Path]:
         _delete(folder)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, is_private: bool = False) -> None:
     """Replace one file, so that a reader finds either the old text or the new. It never writes through a link."""
     staged = path.with_name(f".sftlib-{secrets.token_hex(4)}.partial")
     try:
-        with staged.open("x", encoding="utf-8", errors="backslashreplace") as file:
+        descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if is_private else 0o666)
+        with os.fdopen(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
         flush(staged)
         staged.replace(path)

@@ -2,15 +2,20 @@
 
 import math
 import shlex
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.metrics import read_metrics
-from sftlib.checkpoint.run_info import RunInfo
+from sftlib.checkpoint.record import RunRecord
 
 Row = dict[str, Any]
+
+CLEARLY = 0.1  # the share by which a loss is higher, or a score lower, if a step is clearly worse
+CLEARLY_NATS = 0.05  # and the least that the loss has risen by, as a share of a loss near zero says little
+_MAIN_SCORES = ("tool_call", "chrf", "f1")  # the first that a run has stands for its scores, unless it names one
 
 
 def is_loss(metric: str) -> bool:
@@ -24,11 +29,11 @@ class Validations:
     metric: str  # that they are judged by
 
     @classmethod
-    def of_run(cls, info: RunInfo, metrics: list[Row]) -> Self:
+    def of_run(cls, record: RunRecord, metrics: list[Row]) -> Self:
         """From a run's files. Validations on data that a resume has since replaced are left out."""
-        since = info.chosen.get("validated_since", 0)
+        since = record.chosen.get("validated_since", 0)
         rows = [row for row in metrics if "val_loss" in row and row["step"] >= since]
-        metric = info.in_use().get("best_metric", "auto")
+        metric = record.in_use().get("best_metric", "auto")
         if metric == "auto":  # sftlib 0.1.0 did not record its choice
             is_all_squad = any("f1" in row and "chrf" not in row for row in rows)
             metric = "f1" if is_all_squad else "val_loss"
@@ -61,6 +66,27 @@ class Validations:
     def is_better(self, row: Row, other: Row) -> bool:
         return self._is_finite(row) and (not self._is_finite(other) or self._cost(row) < self._cost(other))
 
+    def is_clearly_worse(self, row: Row, best: Row) -> bool:
+        """In both the loss and the score. A run that generates no answers goes by its loss alone."""
+        if not _is_number(row["val_loss"]):
+            return True
+        if row["val_loss"] - best["val_loss"] <= max(CLEARLY * best["val_loss"], CLEARLY_NATS):
+            return False
+        for name in _MAIN_SCORES if is_loss(self.metric) else (self.metric,):
+            if _is_number(row.get(name)) and _is_number(best.get(name)):
+                return row[name] <= best[name] - CLEARLY * abs(best[name])
+        return True
+
+    def step_for_final(self, wanted: str, last_step: int, kept: Collection[int]) -> int:
+        """The step that --final `wanted` means, among the last and those whose weights are `kept`."""
+        best = next((row for row in self.ranked if row["step"] in (last_step, *kept)), None)
+        if best is None or wanted == "last":
+            return last_step
+        last = self.rows[-1]
+        if wanted == "best" or (last["step"] == last_step and self.is_clearly_worse(last, best)):
+            return best["step"]
+        return last_step
+
     def better_than_last(self, run: Path) -> str | None:
         """A sentence on the best step whose checkpoint is kept, if the last validation was worse."""
         for row in self.ranked:
@@ -85,8 +111,9 @@ class Validations:
 
 def better_than_last(run: Path) -> str | None:
     """`Validations.better_than_last` for a run's folder. A model may well come without its run's files."""
+    record = RunRecord.of_run(run)
     try:
-        return Validations.of_run(RunInfo.parse(run), read_metrics(run)).better_than_last(run)
+        return Validations.of_run(record, read_metrics(run)).better_than_last(run) if record else None
     except (OSError, ValueError, TypeError, KeyError):
         return None
 

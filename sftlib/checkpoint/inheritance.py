@@ -9,17 +9,26 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sftlib.checkpoint import layout, shards
-from sftlib.checkpoint.conversion import read_model_settings
 from sftlib.checkpoint.locate import find_model
-from sftlib.checkpoint.manifest import Manifest
+from sftlib.checkpoint.manifest import Damaged, Manifest, read_model_settings, read_verified
 from sftlib.checkpoint.model_files import untrained_weights
 from sftlib.checkpoint.portable import as_bytes, portable_config, portable_tokenizer
-from sftlib.checkpoint.run_info import RunInfo
+from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.untrained import Untrained
 from sftlib.console import say, warn
 from sftlib.data.encoding import load_tokenizer
 from sftlib.errors import InputError
-from sftlib.model.base_files import CODE, CONFIG, LICENCES, PROCESSOR, TOKENIZER, BaseFiles, saved_files, write_files
+from sftlib.model.base_files import (
+    CODE,
+    CONFIG,
+    LICENCES,
+    PROCESSOR,
+    TOKENIZER,
+    UNTRAINED_STEM,
+    BaseFiles,
+    saved_files,
+    write_files,
+)
 from sftlib.settings.model import ModelSettings
 
 
@@ -31,44 +40,36 @@ class Inheritance:
 
     @classmethod
     def of(cls, base: BaseFiles | None, untrained: Untrained, old_tokenizer: Any = None) -> "Inheritance":
-        """It says what becomes of the `untrained` weights."""
-        if not untrained.names:
-            return cls(base, untrained, old_tokenizer)
-        if reason := untrained.why_lost(base):
-            warn(f"the exported model lacks its base's {untrained.describe()}, as {reason}")
-            return cls(base, Untrained(), old_tokenizer)
-        say(f"The base's {untrained.describe()}, which did not train, is carried over as it is.")
+        """It refuses a base that cannot give the `untrained` weights."""
+        if untrained.names:
+            if reason := untrained.why_lost(base):
+                raise InputError(
+                    f"the model needs its base's {untrained.describe()}, which no checkpoint holds, but {reason}; "
+                    "run `sftlib export` with --base-model and the base that it was trained on, unquantized"
+                )
+            say(f"The base's {untrained.describe()}, which did not train, is carried over as it is.")
         return cls(base, untrained, old_tokenizer)
 
     @classmethod
-    def of_live(cls, checkpoint: Path, base: BaseFiles | None) -> "Inheritance":
-        """For the run that is to export its `checkpoint`, which an earlier release may have written."""
-        recorded = read_model_settings(checkpoint)
-        if base and "base" not in recorded:
-            return cls._of_old(layout.weights_of(checkpoint), base, base.settings.trust_remote_code)
-        return cls.of(base, Untrained(**recorded.get("base", {}).get("untrained", {})))
-
-    @classmethod
-    def of_saved(cls, source: Path, settings: ModelSettings) -> "Inheritance":
-        """For a checkpoint or a model folder. `settings` say how to load, and where the base is if it has moved."""
+    def of_saved(cls, source: Path, settings: ModelSettings, base: BaseFiles | None = None) -> "Inheritance":
+        """For a checkpoint or a model folder. Without its `base`, `settings` say how to load it and where it is."""
         if layout.is_checkpoint(source):
             recorded = read_model_settings(source)
         elif (source / layout.MANIFEST).exists() and "on_base_files" not in Manifest.read(source).run:
-            recorded = _run_settings(source.resolve().parent)
+            recorded = (RunRecord.beside(source) or RunRecord()).settings
         else:
             return cls()
         if "base" not in recorded:
-            base = _find_base(recorded.get("model"), recorded.get("revision"), settings)
+            base = base or _find_base(recorded.get("model"), recorded.get("revision"), settings)
             if base is None:
-                warn(
-                    "the base model was not found, so its own files, such as its licence, and any weights that "
-                    "transformers does not load are left out; name it with --base-model"
-                )
+                warn("the base model was not found, so its licence is left out; name it with --base-model")
             return cls._of_old(layout.model_folder(source), base, settings.trust_remote_code)
         untrained = Untrained(**recorded["base"]["untrained"])
-        if not untrained.names:
-            return cls()
-        return cls.of(_find_base(recorded["base"]["name"], recorded["base"]["revision"], settings), untrained)
+        if untrained.names and not settings.base_model:
+            base = _finished_model(source, untrained, settings) or base
+        if untrained.names or "own_dtypes" not in recorded:
+            base = base or _find_base(recorded["base"]["name"], recorded["base"]["revision"], settings)
+        return cls.of(base, untrained)
 
     @classmethod
     def _of_old(cls, folder: Path, base: BaseFiles | None, trust_remote_code: bool) -> "Inheritance":
@@ -82,6 +83,10 @@ class Inheritance:
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
         saved = {name for name, _ in shards.read_folder(folder)}
         return cls.of(base, untrained_weights(model, base, saved=saved), tokenizer)
+
+    @property
+    def own_dtypes(self) -> dict[str, str]:
+        return self.base.own_dtypes if self.base else {}
 
     def rewrite_files(self, folder: Path) -> None:
         """`folder` holds a copy of all but the source's weights."""
@@ -103,8 +108,17 @@ class Inheritance:
             write_files(folder, base.matching(*LICENCES, *processor, *code))
 
 
-def _run_settings(run: Path) -> dict[str, Any]:
-    return RunInfo.read(run).settings if (run / layout.RUN_INFO).exists() else {}
+def _finished_model(source: Path, untrained: Untrained, settings: ModelSettings) -> BaseFiles | None:
+    """The run's final/, if it has the `untrained` weights. Unlike the base's, its copy cannot have been replaced."""
+    run = layout.run_of(source)
+    if run is None or not any((run / layout.FINAL).glob(f"{UNTRAINED_STEM}-*")):
+        return None
+    try:
+        read_verified(run / layout.FINAL)
+    except Damaged:
+        return None
+    final = BaseFiles.read(replace(settings, model=str(run / layout.FINAL), revision=None))
+    return None if untrained.why_lost(final) else final
 
 
 def _find_base(name: str | None, revision: str | None, settings: ModelSettings) -> BaseFiles | None:

@@ -1,16 +1,20 @@
 """Find the weights that a path means, be it a model, a checkpoint or a run."""
 
 import contextlib
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 
-from sftlib.checkpoint import layout, store
+from sftlib.checkpoint import atomic, layout, store
 from sftlib.checkpoint.best import better_than_last
-from sftlib.checkpoint.manifest import Damaged, read_verified
+from sftlib.checkpoint.manifest import Damaged, Manifest, read_verified
+from sftlib.checkpoint.record import RunRecord
 from sftlib.console import warn
+from sftlib.data.corpus.cache import cache_folder
+from sftlib.data.readers.files import file_checksum
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
 from sftlib.model import adapter_files
@@ -21,7 +25,7 @@ from sftlib.settings.model import ModelSettings
 
 def newest_whole(run: Path, ranks: Ranks = Ranks()) -> Path | None:
     """The newest checkpoint that matches its manifest, or None if the run has none. If all are damaged, it raises."""
-    checkpoints = ranks.run_on_rank0(lambda: store.checkpoints(run))  # so that all ranks check the same ones
+    checkpoints = ranks.run_on_rank0(lambda: layout.checkpoints(run))  # so that all ranks check the same ones
     problems = []
     for path in reversed(checkpoints.values()):
         try:
@@ -41,11 +45,11 @@ def newest_whole(run: Path, ranks: Ranks = Ranks()) -> Path | None:
 
 
 def _chosen_checkpoint(run: Path) -> Path | None:
-    """The earlier step that --final best has made the run's finished model, or that model if the step is gone."""
+    """The earlier step that has become the run's finished model, or that model if the step is gone."""
     final = store.standing_final(run)
     if final is None or final.step == final.last_step:
         return None
-    return store.checkpoints(run).get(final.step or 0, run / layout.FINAL)
+    return layout.checkpoints(run).get(final.step or 0, run / layout.FINAL)
 
 
 def _note_better_step(path: Path) -> None:
@@ -77,7 +81,7 @@ def exportable(path: Path) -> Path:
         read_verified(path)
         return path
     has_config = (path / "config.json").is_file() or is_adapter(path)
-    if not has_config or not any(path.glob("*.safetensors")):
+    if not has_config or not layout.weight_files(path):
         raise InputError(f"{path} holds no model in safetensors; give a run's folder, a checkpoint or a model folder")
     return path
 
@@ -102,8 +106,12 @@ def find_model(settings: ModelSettings, adapter: str | None = None) -> ModelSour
         from sftlib.checkpoint.conversion import Conversion  # with torch, which `sftlib data` otherwise does without
 
         conversion = Conversion.of(checkpoint)
-        source.config.dtype = conversion.dtype  # not the master weights' fp32
-        source = replace(source, grid=conversion.grid)
+        source.config.dtype = conversion.dtype  # not the masters' fp32
+        source = replace(source, checkpoint=checkpoint, grid=conversion.grid, known_dtypes=conversion.own_dtypes)
+        source = replace(source, is_finer_than_bf16=conversion.precision != "bf16")
+    elif folder and store.is_own(folder) and "bfloat16" not in str(source.config.dtype):
+        facts = Manifest.read(folder).run
+        source = replace(source, is_finer_than_bf16=facts.get("precision") != "bf16" and not facts.get("on_grid"))
     if adapter:
         source = replace(source, adapter=_find_adapter(adapter, settings))
     return source
@@ -112,6 +120,8 @@ def find_model(settings: ModelSettings, adapter: str | None = None) -> ModelSour
 def base_of(folder: Path, settings: ModelSettings) -> ModelSource:
     """The base of the adapter in `folder`, with the adapter to put on it."""
     saved = SavedAdapter.open(folder)
+    if not settings.base_model:
+        saved = replace(saved, base=_where_the_base_is(saved))
     if not (saved.base or settings.base_model):
         raise InputError(f"the adapter {folder} names no base; give the model that it was trained on with --base-model")
     try:
@@ -121,6 +131,38 @@ def base_of(folder: Path, settings: ModelSettings) -> ModelSource:
         return replace(find_model(base), adapter=saved, grid=saved.note.grid)
     except InputError as error:
         raise InputError(f"the base of the adapter {folder} is needed; give it with --base-model ({error})") from None
+
+
+def as_it_was(base: str, fingerprint: str | None) -> str:
+    """`base`, unless it is a run's final/ that has been replaced. Then it is where that one was set aside."""
+    path = Path(base)
+    earlier = sorted((path.parent / layout.SET_ASIDE).glob(f"{layout.FINAL}*")) if path.name == layout.FINAL else []
+    if not earlier or fingerprint is None:
+        return base
+    from sftlib.model.fingerprints import of_files
+
+    return next((str(one) for one in (path, *earlier) if of_files(ModelSettings(str(one))) == fingerprint), base)
+
+
+def remember_base(adapter: Path, base: str) -> None:
+    """A published adapter holds no local path. So that it opens outside its run too, its user's cache has that."""
+    with contextlib.suppress(OSError, InputError):  # then --base-model gives it
+        note = _note_in_cache(adapter)
+        note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        atomic.write_text(note, base, is_private=True)
+
+
+def _note_in_cache(adapter: Path) -> Path:
+    return cache_folder() / f"bases-{os.getuid()}" / file_checksum(adapter / adapter_files.WEIGHTS)
+
+
+def _where_the_base_is(saved: SavedAdapter) -> str:
+    record = RunRecord.beside(saved.folder) or RunRecord()
+    base = saved.base
+    if saved.note.has_local_base:
+        with contextlib.suppress(OSError):
+            base = record.base or _note_in_cache(saved.folder).read_text(encoding="utf-8")
+    return as_it_was(base, record.identity.get("base"))
 
 
 def _find_adapter(name: str, settings: ModelSettings) -> SavedAdapter:
@@ -145,6 +187,7 @@ def _weights_folder(name: str, settings: ModelSettings) -> tuple[Path | None, Pa
     _note_better_step(path)
     if layout.is_run(path) and not (path / "config.json").exists():
         path = latest_of(path)
+    path = layout.enclosing_checkpoint(path)
     if not layout.is_checkpoint(path):
         return path, None
     read_verified(path)

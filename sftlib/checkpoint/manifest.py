@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import xxhash
+import yaml
 
 from sftlib.checkpoint import atomic, layout
 from sftlib.distributed.ranks import Ranks
@@ -19,7 +20,7 @@ from sftlib.errors import InputError
 from sftlib.paths import stays_inside
 from sftlib.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _READ_BYTES = 2**22
 
 MODEL_CARD = "README.md"  # its owner's to edit, so a change to it is no damage
@@ -39,7 +40,7 @@ class Manifest:
     written_by: str = f"sftlib {__version__}"
     kind: Literal["checkpoint", "export"]
     step: int | None  # None for the export of a model that no run's manifest came with
-    # A checkpoint's ResumeMetadata, or an export's `on_grid`, `qat_grid` and `last_step`.
+    # A checkpoint's `RunRecord`, or an export's `precision`, `on_grid`, `qat_grid` and `last_step`.
     run: dict[str, Any] = field(default_factory=dict)
     files: Files = field(default_factory=dict)
     tensors: dict[str, dict[str, str]] = field(default_factory=dict)  # checksums of the "weights" and the "optimizer"
@@ -51,8 +52,8 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         content = dataclasses.asdict(self)
-        (folder / layout.MANIFEST).write_text(json.dumps(content | {"checksum": _content_checksum(content)}, indent=1))
-        atomic.flush(folder / layout.MANIFEST)
+        content["checksum"] = _content_checksum(content)
+        atomic.write_text(folder / layout.MANIFEST, json.dumps(content, indent=1))
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -76,6 +77,11 @@ class Manifest:
         if checksum != _content_checksum(content):
             raise Damaged(f"{folder} is damaged: {layout.MANIFEST} has changed since it was written")
         return cls(**content)
+
+
+def read_model_settings(checkpoint: Path) -> dict[str, Any]:
+    """The content of its model.yaml."""
+    return yaml.safe_load((checkpoint / layout.MODEL_SETTINGS).read_text())
 
 
 def checksum_files(folder: Path, paths: Iterable[Path]) -> Files:
@@ -103,6 +109,14 @@ def added_files(folder: Path) -> list[Path]:
     own = {*Manifest.read(folder).files, layout.MANIFEST}
     found = [path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
     return [path for path in found if path.as_posix() not in own]
+
+
+def is_as_written(folder: Path, name: str) -> bool:
+    """Whether sftlib wrote this file, and nobody has edited it."""
+    try:
+        return Manifest.read(folder).files[name]["xxh3_128"] == _file_checksum(folder / name)
+    except (Damaged, KeyError, OSError):
+        return False
 
 
 def has_foreign_work(folder: Path) -> bool:

@@ -31,13 +31,17 @@ def merged(source: ModelSource, output: Path) -> Iterator[tuple[Path, Conversion
     keep_in_fp32 = sorted(model._keep_in_fp32_modules_strict or ())
     grid = source.adapter.note.grid
     rounded = published_rounding(model, grid) if grid else {}
-    conversion = Conversion(source.dtype, keep_in_fp32, rounded, grid)
+    conversion = Conversion(
+        dtype=source.dtype, own_dtypes=source.own_dtypes, keep_in_fp32=keep_in_fp32, rounded=rounded, grid=grid
+    )
     inheritance = Inheritance.of(source.base_files, untrained_weights(model, source.base_files))
     with atomic.scratch(output) as folder:
         with atomic.writing(output):
             write_model_files(folder, wrapper, tokenizer, PromptFormat.load(source.adapter.folder))
             for shard in shards.split(wrapper.weights(), "model", 1, partial(as_published, model)):
                 shard.write(folder)
+            shards.write_index(folder)
+        del wrapper, model  # before the export's check loads it again
         yield folder, conversion, inheritance
 
 

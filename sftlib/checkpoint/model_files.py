@@ -20,6 +20,8 @@ from sftlib.model.quantization import rounded_parameters
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.lora import Grid
 
+GENERATION_CONFIG = "generation_config.json"
+
 
 def write_model_files(folder: Path, wrapper: ModelWrapper, tokenizer: Any, prompt_format: PromptFormat | None) -> None:
     """Everything but the weights that `from_pretrained` needs, for the model and for its tokenizer."""
@@ -57,13 +59,22 @@ def write_prompting_files(
     if generation.pad_token_id is None:
         generation.pad_token_id = tokenizer.pad_token_id or first_stop
     # Not `save_pretrained`, which refuses the loose settings that many published models have.
-    generation.to_json_file(folder / "generation_config.json")
+    settings = json.loads(generation.to_json_string())
+    is_greedy = prompt_format is not None and prompt_format.greedy
+    (folder / GENERATION_CONFIG).write_bytes(as_bytes(greedy(settings) if is_greedy else settings))
     base = wrapper.source.base_files
     write_files(folder, portable_tokenizer(saved_files(tokenizer), base))
     if base:
         write_files(folder, base.matching(*LICENCES))
     if prompt_format:
         prompt_format.save(folder)
+
+
+def greedy(generation: dict[str, Any]) -> dict[str, Any]:
+    """A generation config with nothing that samples, searches, or penalizes a token. Only its tokens and limit stay."""
+    kept = ("bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens", "transformers_version")
+    caching = ("use_cache", "cache_implementation", "cache_config")
+    return {name: generation[name] for name in (*kept, *caching) if name in generation} | {"do_sample": False}
 
 
 def _stop_tokens(eos_token_id: int | list[int] | None, trained: tuple[int | None, ...]) -> list[int]:

@@ -4,19 +4,22 @@ A folder there is whole once it has its manifest, which is written last and dele
 another name says which files are sftlib's own.
 """
 
+import itertools
 import json
+import os
 import re
 import shutil
-import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 from sftlib.checkpoint import atomic, layout
 from sftlib.checkpoint.manifest import MODEL_CARD, Damaged, Manifest, read_verified
 from sftlib.errors import InputError
 from sftlib.failures import first_line
-from sftlib.paths import belongs_to, is_url, stays_inside, without_credentials
+from sftlib.paths import HIDDEN, belongs_to, is_url, stays_inside, without_credentials
 
 _BLOCK_BYTES = 2**24
 _UNFINISHED = "manifest.unfinished.json"
@@ -39,14 +42,20 @@ class RemoteFolder:
             fsspec.get_filesystem_class(protocol)
         except (ImportError, ValueError) as error:
             raise InputError(f"--ckpt-mirror {self.shown}: {error}; fsspec needs a package for each store") from None
+        self._fs: Any = None
         self.files: dict[str, int] = {}  # their sizes as of the last listing, with this process's own changes
 
-    def connect(self) -> None:
-        """Connect anew, and list the files."""
+    def disconnect(self) -> None:
+        """After a failure, the next listing makes a new connection."""
+        self._fs = None
+
+    def refresh(self) -> None:
+        """List the files."""
         import fsspec
 
-        self._fs, root = fsspec.url_to_fs(self._url, use_listings_cache=False, skip_instance_cache=True)
-        self._root = root.rstrip("/")
+        if self._fs is None:
+            self._fs, root = fsspec.url_to_fs(self._url, use_listings_cache=False, skip_instance_cache=True)
+            self._root = root.rstrip("/")
         found = self._fs.find(self._root, detail=True, withdirs=not self._fs.async_impl)
         if found.get(self._root, {}).get("type") == "file":
             raise InputError(f"--ckpt-mirror {self.shown} is a file; give a folder")
@@ -60,7 +69,7 @@ class RemoteFolder:
         text = without_credentials(first_line(error))
         login = self._url.partition("://")[2].rpartition("@")[0]
         for secret in filter(None, (login.partition(":")[2], self._url.partition("?")[2])):
-            text = text.replace(secret, "<hidden>").replace(unquote(secret), "<hidden>")
+            text = text.replace(secret, HIDDEN).replace(unquote(secret), HIDDEN)
         return text
 
     def checkpoints(self, *, whole: bool = True) -> dict[int, str]:
@@ -73,9 +82,14 @@ class RemoteFolder:
                 found[int(match[2])] = match[1]
         return dict(sorted(found.items()))
 
-    @property
-    def has_final(self) -> bool:
-        return f"{layout.FINAL}/{layout.MANIFEST}" in self.files
+    def answers(self) -> dict[int, str]:
+        matches = (re.fullmatch(rf"{layout.ANSWERS}/step-(\d+)\.jsonl", name) for name in self.files)
+        return {int(match[1]): match[0] for match in matches if match}
+
+    def step_of_final(self) -> int | None:
+        with suppress(ValueError, KeyError):
+            return json.loads(self.read(f"{layout.FINAL}/{layout.MANIFEST}") or b"")["step"]
+        return None
 
     def has(self, name: str, manifest: bytes) -> bool:
         """Whether the folder is there with this manifest, and each of its files at its size."""
@@ -86,21 +100,24 @@ class RemoteFolder:
     def read(self, name: str) -> bytes | None:
         return self._fs.cat_file(self._path(name)) if name in self.files else None
 
-    def write(self, name: str, content: bytes) -> None:
-        """A reader finds the old content or the new."""
+    def write(self, name: str, content: bytes, is_private: bool = False) -> None:
+        """A reader finds the old content or the new. An object store decides by itself who may read."""
         path = self._prepared(name)
         if self._fs.async_impl:  # an object store, where a write is atomic
             self._fs.pipe_file(path, content)
         else:
             staged = f"{path}.sftlib.partial"
+            if is_private and hasattr(self._fs, "chmod"):
+                self._fs.touch(staged)
+                self._fs.chmod(staged, 0o600)
             self._fs.pipe_file(staged, content)
             self._fs.mv(staged, path)
         self.files[name] = len(content)
 
-    def upload(self, folder: Path, name: str) -> None:
+    def upload(self, folder: Path, name: str, confirm: Callable[[], object]) -> None:
         """A checkpoint or an export. Its files are opened first, so that pruning cannot take them meanwhile.
 
-        It raises `Damaged` if one is not there.
+        It raises `Damaged` if one is not as it was written. `confirm` is called last, and may raise.
         """
         with ExitStack() as stack:
             try:
@@ -110,14 +127,20 @@ class RemoteFolder:
                 sources = {own: stack.enter_context((folder / own).open("rb")) for own in names}
             except FileNotFoundError as error:
                 raise Damaged(f"{error.filename} is missing") from None
+            for own, entry in json.loads(manifest)["files"].items():
+                if own != MODEL_CARD and (
+                    own not in sources or os.fstat(sources[own].fileno()).st_size != entry["size"]
+                ):
+                    raise Damaged(f"{own} has changed")
             self.remove(name)
             self.write(f"{name}/{_UNFINISHED}", manifest)
             for own, source in sources.items():
                 with self._fs.open(self._prepared(f"{name}/{own}"), "wb") as target:
                     shutil.copyfileobj(source, target, _BLOCK_BYTES)
                 self.files[f"{name}/{own}"] = source.tell()
+        confirm()
         self.write(f"{name}/{layout.MANIFEST}", manifest)
-        self._delete(f"{name}/{_UNFINISHED}")
+        self.delete(f"{name}/{_UNFINISHED}")
 
     def download(self, name: str, folder: Path) -> None:
         """`folder` appears only if it matches its manifest. Otherwise this raises `Damaged`."""
@@ -147,22 +170,24 @@ class RemoteFolder:
             listed = list(json.loads(manifest)["files"])
         paths = [f"{name}/{own}" for own in (layout.MANIFEST, *listed, _UNFINISHED)]
         for path in [path for path in paths if path in self.files]:
-            self._delete(path)
+            self.delete(path)
         if not self._fs.async_impl:
             for folder in sorted({str(PurePosixPath(path).parent) for path in paths if ".." not in path}, reverse=True):
                 with suppress(OSError):  # it is not empty
                     self._fs.rmdir(self._path(folder))
 
-    def _delete(self, name: str) -> None:
+    def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._fs.rm_file(self._path(name))
-        del self.files[name]
+        self.files.pop(name, None)
 
     def set_aside(self, name: str) -> None:
-        aside = f"{layout.SET_ASIDE}/{PurePosixPath(name).name}.{int(time.time())}"
+        stem = f"{layout.SET_ASIDE}/{PurePosixPath(name).name}"
+        numbered = (f"{stem}.{number}" for number in itertools.count(1))
+        aside = next(place for place in itertools.chain([stem], numbered) if not self._inside(place))
         for own in sorted(self._inside(name), key=lambda own: not own.endswith(layout.MANIFEST)):
             self._fs.mv(self._path(own), self._prepared(aside + own.removeprefix(name)))
-            del self.files[own]
+            self.files[aside + own.removeprefix(name)] = self.files.pop(own)
 
     def _inside(self, name: str) -> set[str]:
         return {own for own in self.files if f"{own}/".startswith(f"{name}/")}

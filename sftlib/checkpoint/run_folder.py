@@ -8,22 +8,26 @@ no flag           the folder must not hold a run yet
 
 import contextlib
 import itertools
+import json
+import secrets
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import filelock
 
-from sftlib.checkpoint import layout, store
+from sftlib.checkpoint import atomic, layout, metrics, store
+from sftlib.checkpoint.best import Validations
 from sftlib.checkpoint.locate import newest_whole
-from sftlib.checkpoint.manifest import Damaged, Manifest, has_foreign_work, read_verified
+from sftlib.checkpoint.manifest import Manifest, read_verified
 from sftlib.checkpoint.mirror import Mirror
 from sftlib.checkpoint.mirror_link import MirrorLink
-from sftlib.checkpoint.mirror_restore import mirrored_revision, restore
-from sftlib.checkpoint.run_info import RunInfo
-from sftlib.console import say, warn
-from sftlib.distributed.node import ask_hub_once
+from sftlib.checkpoint.mirror_restore import restore
+from sftlib.checkpoint.record import UPDATE, RunRecord
+from sftlib.console import say
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
 from sftlib.settings.output import OutputSettings
@@ -37,16 +41,14 @@ class RunFolder:
     def __init__(self, settings: OutputSettings) -> None:
         self.settings = settings
         self.resume_from: Path | None = None
-        self.mirror: Mirror | None = None  # on rank 0
+        self.resumed_run: Path | None = None  # whose metrics lead up to `resume_from`; another one for a branch
+        self.is_private = False  # whether the files that quote rows are
+        # These are rank 0's alone.
+        self.record = RunRecord()  # as in run.json, once the run has started
+        self.mirror: Mirror | None = None
+        self.set_aside: list[Path] = []  # where what had to make room is now
         self._lock: filelock.BaseFileLock | None = None
         self._made: list[Path] = []  # folders that did not exist, innermost first
-
-    @property
-    def resumed_run(self) -> Path | None:
-        """The folder whose metrics and answers lead up to `resume_from`. It is another one for a run that branches."""
-        if self.resume_from is None:
-            return None
-        return self.resume_from.resolve().parent.parent
 
     @property
     def resumed_step(self) -> int:
@@ -55,13 +57,16 @@ class RunFolder:
             return 0
         return Manifest.read(self.resume_from).step or 0
 
-    def claim(self, ranks: Ranks) -> None:
-        """Make the folder, lock it and choose `resume_from`. Every rank must call this."""
+    def claim(self, ranks: Ranks, planned: RunRecord) -> None:
+        """Make the folder, lock it and choose `resume_from` for the `planned` run. Every rank must call this."""
         self.path = ranks.run_on_rank0(self._acquire)
         ranks.run_on_all(lambda: self._require_shared(ranks.rank))
         if self.settings.ckpt_mirror:
-            _while_waiting(ranks, self._restore_from_mirror)
-        self.resume_from = self._choose_checkpoint(ranks)
+            _while_waiting(ranks, lambda: self._restore_from_mirror(planned))
+        self.resume_from = checkpoint = self._choose_checkpoint(ranks)
+        if checkpoint:
+            ranks.run_on_rank0(lambda: planned.require_same_run(RunRecord.of_checkpoint(checkpoint), checkpoint))
+            self.resumed_run = self.path if self._holds(checkpoint) else layout.run_of(checkpoint)
 
     def release(self) -> None:
         """Unlock the folder. A run that failed before it wrote anything leaves no folder behind."""
@@ -73,9 +78,9 @@ class RunFolder:
             with contextlib.suppress(OSError):  # it is not empty
                 folder.rmdir()
 
-    def _restore_from_mirror(self) -> None:
+    def _restore_from_mirror(self, planned: RunRecord) -> None:
         self.mirror = Mirror(MirrorLink(self.settings, self.path))
-        restore(self.mirror.link, resumes=self.settings.auto_resume or self.settings.resume == "latest")
+        self.set_aside += restore(self.mirror.link, planned)
 
     def finish_mirror(self, ranks: Ranks) -> None:
         """Return once the mirror has all that the folder has. Every rank must call this."""
@@ -91,36 +96,77 @@ class RunFolder:
         if self.settings.ckpt_mirror and ranks.run_on_rank0(lambda: self.mirror is not None):
             _while_waiting(ranks, finish)
 
-    def start_at(self, step: int, best: int | None = None) -> None:
-        """Move what is later out of the way: it is damaged, or belongs to a future that this run replaces."""
+    def start(self, record: RunRecord, validations: Validations, sample: Any) -> None:
+        """Make the folder that of `record` at the step that it goes on from. What lies past that is set aside."""
+        step, own = self.resumed_step, RunRecord.of_run(self.path) or RunRecord()
+        earlier = (self.resumed_run and RunRecord.of_run(self.resumed_run)) or RunRecord()
         store.clear_leftovers(self.path)
-        steps = {path: number for number, path in store.checkpoints(self.path).items()}
-        with contextlib.suppress(Damaged):
-            steps[self.path / layout.FINAL] = Manifest.read(self.path / layout.FINAL).last_step
-        for path, saved_step in steps.items():
-            if saved_step > step:
-                self._set_aside(path, f"the run goes on from step {step}")
+        later = store.weights_after(self.path, step)
+        # A plain resume computes the lost steps' rows again, to the same bits.
+        if later or self.settings.names_checkpoint or record.differences(own) or record.changes_since(own, UPDATE):
+            self.set_aside += metrics.set_aside_after(self.path, step)
+        self.set_aside += [store.set_aside(self.path, folder) for folder in later]
+
+        adopted = self.mirror.link.adopted if self.mirror else RunRecord()
+        rows = [row for row in metrics.read_metrics(self.resumed_run or self.path) if row["step"] <= step]
+        before = Validations.of_run(earlier, rows)
+        self.record = replace(
+            record,
+            owner=adopted.owner or own.owner or secrets.token_hex(8),
+            starts=own.starts | adopted.starts | {secrets.token_hex(4): step},
+            best_step=before.best["step"] if before.best else None,
+            earlier_bests=[kept for kept in earlier.earlier_bests if kept <= step],
+        )
+        self.note_best(validations, has_changed_metric=before.metric != validations.metric)
+        self.record.write(self.path, self.is_private)
+        metrics.rewind(self.path, step, self.resumed_run, self.is_private)
+        with atomic.writing(self.path / layout.SAMPLE):
+            atomic.write_text(self.path / layout.SAMPLE, json.dumps(sample), self.is_private)
+        if self.resumed_run not in (None, self.path):
+            self._bring_best(self.resumed_run)
         if self.mirror:
-            self.mirror.start(step, best)
+            self.mirror.start(self.record)
 
-    def spare_final(self) -> None:
-        """Set `final/` aside if someone has added or changed a file there, which replacing it would lose."""
-        if has_foreign_work(self.path / layout.FINAL):
-            self._set_aside(self.path / layout.FINAL, "it was changed after it was written, and a new one is due")
+    def note_best(self, validations: Validations, has_changed_metric: bool = False) -> None:
+        """A best step that can no longer be compared with the new ones has not been beaten, so it stays."""
+        record, best = self.record, validations.best
+        best_step = best["step"] if best else None
+        is_comparable = not has_changed_metric and any(row["step"] == record.best_step for row in validations.ranked)
+        earlier = record.earlier_bests
+        if record.best_step and record.best_step not in (best_step, *earlier) and not is_comparable:
+            earlier = [*earlier, record.best_step]
+        self.record = replace(record, best_step=best_step, earlier_bests=earlier)
 
-    def _set_aside(self, folder: Path, reason: str) -> None:
-        aside = store.set_aside(self.path, folder)
-        warn(f"{folder.name} was moved to {aside}, as {reason}; delete it when you like")
+    def _bring_best(self, earlier: Path) -> None:
+        """A branch has its own copy of a best step that lies in the `earlier` run, which may prune it or go."""
+        step = self.record.best_step
+        if step is None:
+            return
+        if layout.checkpoint_path(earlier, step).is_dir():
+            store.copy(layout.checkpoint_path(earlier, step), layout.checkpoint_path(self.path, step))
+        elif store.step_of_final(earlier) == step:
+            store.copy(earlier / layout.FINAL, self.path / layout.FINAL)
 
-    def prune(self, protected: Collection[int] = ()) -> None:
-        """Remove all checkpoints but the newest `keep_last` and those of the `protected` steps, in the mirror too."""
+    def kept_weights(self) -> dict[int, Path]:
+        """Where each step's weights are: in its checkpoint, or else only in final/."""
+        in_final = {step: self.path / layout.FINAL for step in [store.step_of_final(self.path)] if step}
+        resumed = {self.resumed_step: self.resume_from} if self.resume_from and self.resume_from.exists() else {}
+        return in_final | resumed | layout.checkpoints(self.path)
+
+    def make_room_for_final(self) -> None:
+        if (self.path / layout.FINAL).exists() and not atomic.is_empty(self.path / layout.FINAL):
+            self.set_aside.append(store.set_aside(self.path, self.path / layout.FINAL))
+
+    def after_saving(self, record: RunRecord) -> None:
+        """Remove all checkpoints but the newest `keep_last` and those that `record` keeps, in the mirror too."""
+        record.write(self.path, self.is_private)
         if self.settings.keep_last != "all":
-            oldest_first = list(store.checkpoints(self.path).items())
+            oldest_first = list(layout.checkpoints(self.path).items())
             for step, path in oldest_first[: -self.settings.keep_last]:
-                if step not in protected:
+                if step not in record.kept_steps:
                     store.remove(path)
         if self.mirror:
-            self.mirror.request(protected)
+            self.mirror.request(record)
 
     def require_space(self, checkpoint_bytes: int, saves: int, final_bytes: int, keeps_best: bool) -> None:
         """Refuse a run whose `saves` further checkpoints, after pruning, and whose export would not fit on the disk."""
@@ -129,7 +175,7 @@ class RunFolder:
             peak = self.settings.keep_last + 1  # a new checkpoint is whole before an old one goes
             if keeps_best:
                 peak += 1
-            existing = len(store.checkpoints(self.path))
+            existing = len(layout.checkpoints(self.path))
             extra = min(saves, max(1, peak - existing))
         needed = extra * checkpoint_bytes + final_bytes
         free = store.free_bytes(self.path)
@@ -198,16 +244,21 @@ class RunFolder:
         """The verified checkpoint that the settings ask to resume from, or None to start afresh."""
         resume = self.settings.resume
         holds_run = ranks.run_on_rank0(lambda: layout.is_run(self.path))
-        if self.settings.auto_resume or resume == "latest":
+        if self.settings.resumes_newest:
             return self._own_newest_checkpoint(ranks)
         if resume is None:
             if holds_run:
                 raise InputError(f"{self.path} already holds a run; add --auto-resume, or choose another --ckpt-folder")
             return None
         given = Path(resume).expanduser()
-        if holds_run and not given.resolve().is_relative_to(self.path.resolve()):
+        if holds_run and not self._holds(given):
             raise InputError(f"{self.path} holds another run than {given}'s; choose a new --ckpt-folder")
         return _named_checkpoint(given, ranks)
+
+    def _holds(self, path: Path) -> bool:
+        """Whether it is this folder or lies in it, also by way of a link to another disk."""
+        places = (self.path, self.path / layout.CHECKPOINTS, self.path / layout.MODEL_CHECKPOINTS)
+        return any(path.resolve().is_relative_to(place.resolve()) for place in places)
 
     def _own_newest_checkpoint(self, ranks: Ranks) -> Path | None:
         if newest := newest_whole(self.path, ranks):
@@ -233,23 +284,6 @@ def _while_waiting(ranks: Ranks, work: Callable[[], None]) -> None:
     while ranks.run_on_rank0(lambda: bool(wait([job], timeout=5).not_done)):
         pass
     ranks.run_on_rank0(job.result)
-
-
-def recorded_revision(settings: OutputSettings, model: str) -> str | None:
-    """The hub commit that the run to be resumed began with, as the model's branch may have moved since."""
-    if settings.resume not in (None, "latest"):
-        given = Path(str(settings.resume)).expanduser()
-        run = given.resolve().parent.parent if layout.is_checkpoint(given) else given
-    elif settings.resume or settings.auto_resume:
-        run = Path(str(settings.ckpt_folder)).expanduser()
-    else:
-        return None
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        info = RunInfo.parse(run)
-        return info.chosen.get("revision") if info.settings["model"] == model else None
-    if settings.ckpt_mirror and not Path(model).exists():
-        return ask_hub_once([model, "in the mirror"], lambda: mirrored_revision(str(settings.ckpt_mirror), model))
-    return None
 
 
 def _named_checkpoint(given: Path, ranks: Ranks) -> Path:

@@ -72,7 +72,7 @@ class LiveState:
         (folder / layout.OPTIMIZER_INDEX).write_text(json.dumps(self._describe_optimizer(), indent=1))
 
     def _describe_model(self) -> dict[str, Any]:
-        """The content of model.yaml. An export reads its last four keys, as it converts without building the model."""
+        """The content of model.yaml. An export reads its last five keys, as it converts without building the model."""
         model, source = self.wrapper.model, self.wrapper.source
         rounded = {}
         untrained = Untrained()
@@ -85,6 +85,7 @@ class LiveState:
             "architecture": type(model).__name__,
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
             "base_dtype": str(self.wrapper.source.dtype).removeprefix("torch."),
+            "own_dtypes": {} if self.wrapper.adapter else source.own_dtypes,
             "keep_in_fp32": sorted(model._keep_in_fp32_modules_strict or ()),
             "rounded": rounded,
             "base": {"name": source.lasting_name, "revision": source.settings.revision, "untrained": asdict(untrained)},
@@ -118,12 +119,6 @@ def checkpoint_size(wrapper: ModelWrapper, optimizer: str) -> int:
     """An estimate in bytes of the weights and the optimizer's state, which is known before the first step."""
     trained = sum(parameter.numel() for parameter in wrapper.trainable().values())
     return shards.size_of(wrapper.weights()) + OPTIMIZERS[optimizer].state_bytes * trained
-
-
-def saved_prompt_format(checkpoint: Path) -> PromptFormat:
-    saved = PromptFormat.load(layout.weights_of(checkpoint))
-    assert saved is not None  # the manifest lists it
-    return saved
 
 
 def restore_weights(wrapper: ModelWrapper, checkpoint: Path) -> None:

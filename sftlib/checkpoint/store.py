@@ -1,14 +1,13 @@
 """Where checkpoints are kept: locking a run's folder, and listing, publishing and removing what it holds.
 
 The store is a file system that every rank can see. This file has the operations and no policy. `run_folder.py` decides
-what to keep and where to resume, `writer.py` and `export.py` fill the folders that are published here, and `atomic.py`
+what to keep and where to resume, `writer.py` fills the folders that are published here, and `atomic.py`
 makes each change safe against a kill.
 """
 
 import contextlib
 import itertools
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import filelock
 
 from sftlib.checkpoint import atomic, layout
 from sftlib.checkpoint.manifest import Damaged, Manifest, added_files
-from sftlib.checkpoint.run_info import RunInfo
+from sftlib.checkpoint.record import RunRecord
 from sftlib.console import warn
 from sftlib.errors import InputError
 from sftlib.locks import lock_for, seconds_to_outwait
@@ -59,24 +58,17 @@ def is_own(folder: Path) -> bool:
 
 def foreign_files(run: Path) -> list[str]:
     """In a folder that is no run of sftlib's, what has a name that a run would write to or delete."""
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        if "sftlib" in RunInfo.parse(run).versions:
-            return []
-    if not run.is_dir() or any(map(is_own, [*checkpoints(run).values(), run / layout.FINAL])):
+    record = RunRecord.of_run(run)
+    if not run.is_dir() or (record and "sftlib" in record.versions):
         return []
-    found = [path for pattern in layout.RUN_FILES for path in run.glob(pattern) if not path.is_dir()]
+    if any(map(is_own, [*layout.checkpoints(run).values(), run / layout.FINAL])):
+        return []
+    # W&B starts before the record is written, so a run that was killed in between has only its file.
+    patterns = [pattern for pattern in layout.RUN_FILES if pattern != layout.WANDB_RUN]
+    found = [path for pattern in patterns for path in run.glob(pattern) if not path.is_dir()]
     folders = (layout.FINAL, f"{layout.CHECKPOINTS}/*", ".final.partial", ".final.deleted")
     found += [path for pattern in folders for path in run.glob(pattern)]
     return [path.relative_to(run).as_posix() for path in found]
-
-
-def checkpoints(run: Path) -> dict[int, Path]:
-    """The run's checkpoints by step, oldest first, whole or not."""
-    found = {}
-    for path in (run / layout.CHECKPOINTS).glob("step-*"):
-        if match := re.fullmatch(r"step-(\d+)", path.name):
-            found[int(match[1])] = path
-    return dict(sorted(found.items()))
 
 
 def free_bytes(run: Path) -> int:
@@ -125,12 +117,47 @@ def _unused(path: Path) -> Path:
     return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
 
 
+def aside_path(run: Path, name: str) -> Path:
+    """A free place for what is to make room, such as set-aside/final, and then set-aside/final.1."""
+    aside = _unused(run / layout.SET_ASIDE / name)
+    aside.parent.mkdir(parents=True, exist_ok=True)
+    return aside
+
+
 def set_aside(run: Path, folder: Path) -> Path:
     """Move `folder` out of the run's way without deleting it. Gives its new path."""
-    aside = _unused(run / layout.SET_ASIDE / folder.name)
-    aside.parent.mkdir(exist_ok=True)
+    aside = aside_path(run, folder.name)
     shutil.move(folder, aside)  # a linked checkpoints/ may be on another disk
     return aside
+
+
+def weights_after(run: Path, step: int) -> list[Path]:
+    """The checkpoints and the finished model that hold a later step."""
+    later = [path for saved_step, path in layout.checkpoints(run).items() if saved_step > step]
+    if (step_of_final(run) or 0) > step:
+        later.append(run / layout.FINAL)
+    return later
+
+
+def step_of_final(run: Path) -> int | None:
+    with contextlib.suppress(Damaged):
+        return Manifest.read(run / layout.FINAL).step
+    return None
+
+
+def copy(source: Path, target: Path) -> None:
+    """A checkpoint or an export. Where both are on one disk, they share their tensors' files."""
+
+    def link_or_copy(file: str, copied: str) -> None:
+        with contextlib.suppress(OSError):
+            if file.endswith(".safetensors"):
+                return os.link(file, copied)
+        shutil.copy2(file, copied)
+        atomic.flush(Path(copied))
+
+    with atomic.writing(target):
+        shutil.copytree(source, atomic.begin(target), symlinks=True, copy_function=link_or_copy, dirs_exist_ok=True)
+        atomic.publish(target)
 
 
 def clear_leftovers(run: Path) -> None:
@@ -143,6 +170,6 @@ def standing_final(run: Path) -> Manifest | None:
     """The manifest of the run's finished model, unless the run has gone on since."""
     with contextlib.suppress(Damaged):
         final = Manifest.read(run / layout.FINAL)
-        if final.last_step == max(checkpoints(run), default=final.last_step):
+        if final.last_step == max(layout.checkpoints(run), default=final.last_step):
             return final
     return None

@@ -32,7 +32,7 @@ class Untrained:
 
         From a model that `is_loaded` by the user, weights may have been removed on purpose.
         """
-        published = base.weight_files().keys()
+        published = base.weight_files.keys()
         prefixes = ["", *sorted({name.partition(".")[0] + "." for name in published})]
         prefix = max(prefixes, key=lambda start: sum(start + name in published for name in saved))
         trained = {prefix + name for name in saved}
@@ -62,12 +62,12 @@ class Untrained:
 
     def why_lost(self, base: BaseFiles | None) -> str | None:
         """What keeps them from being carried over, if anything."""
-        if base is None:
-            return "the base was not found; name it with `sftlib export --base-model`"
-        if not base.weight_files().keys() >= set(self.names):
-            return f"{base.settings.model} has no such weights; give `sftlib export --base-model` the real base"
+        if base is None or not all(path.exists() for path in base.weight_files.values()):
+            return "the base is no longer where it was"
+        if not base.weight_files.keys() >= set(self.names):
+            return f"{base.settings.model} has no such weights"
         if base.json(CONFIG).get("quantization_config"):
-            return "the base holds them quantized; name an unquantized one with `sftlib export --base-model`"
+            return "the base holds them quantized"
         return None
 
     def copy(self, base: BaseFiles, folder: Path, convert: Callable[[str, Tensor], Tensor]) -> None:
@@ -76,9 +76,9 @@ class Untrained:
         old_rows = base.config.get_text_config().vocab_size
         rows = config.get("text_config", config).get("vocab_size", old_rows)
         wanted = set(self.names)
-        files = sorted({file for name, file in base.weight_files().items() if name in wanted})
+        files = sorted({file for name, file in base.weight_files.items() if name in wanted})
         for number, file in enumerate(files, 1):
-            found = shards.read_tensors(base.path_of(file))
+            found = shards.read_tensors(file)
             tensors = {
                 name: convert(name, _resized(tensor, old_rows, rows)) for name, tensor in found if name in wanted
             }

@@ -59,12 +59,13 @@ def _require_saved_tensors(checkpoint: Path, weights: shards.Tensors, manifest: 
             raise Damaged(f"{checkpoint} does not load as it was saved: {wrong[0]}")
 
 
-def load_plain(folder: Path, trust_remote_code: bool = False) -> Any:
+def load_plain(folder: Path, trust_remote_code: bool = False, dtype: torch.dtype | str = "auto") -> Any:
     """Load the tokenizer and the model as any user of transformers would. The weights stay memory-mapped."""
     load_tokenizer(str(folder), trust_remote_code=trust_remote_code, offline=True)
     with quietly(), explaining_failures(ModelSettings(str(folder))), hub_kernels(allowed=trust_remote_code):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
+            dtype=dtype,
             use_safetensors=True,
             use_kernels=False,
             trust_remote_code=trust_remote_code,

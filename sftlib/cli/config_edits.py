@@ -33,17 +33,18 @@ FROM_OTHER_TRAINERS = {
 }
 
 
-def apply_edit(config: "fdl.Config[Any]", path: str, value: Any) -> None:
-    """Set one field of the config, from a value that may still be text."""
+def apply_edit(config: "fdl.Config[Any]", path: str, value: Any) -> str:
+    """Set one field of the config, from a value that may still be text. Gives the field's name."""
     from sftlib import config as run_config
 
     refuse_foreign(path)
     if path in run_config.EXTRAS:
-        value = from_yaml(value, path)
+        name, value = path, from_yaml(value, path)
     else:
         group, name = run_config.find_field(path)
         value = _typed(value, hints(GROUPS[group])[name])
     run_config.set_field(config, path, value)
+    return name
 
 
 def _typed(value: Any, hint: Any) -> Any:

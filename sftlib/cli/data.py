@@ -72,9 +72,12 @@ def run(args: argparse.Namespace) -> None:
             from sftlib.cli.data_view import render
             from sftlib.cli.step_view import step_lines
             from sftlib.data.batching.steps import StepSource
+            from sftlib.data.encoding import PromptFormat
             from sftlib.generation.training_prompts import prepare_training
 
-            training = prepare_training(find_model(model, adapter), data, steps.seed)
+            saved = recorded.info.prompt_format if recorded else None
+            resumed = PromptFormat.from_json(saved) if saved else None
+            training = prepare_training(find_model(model, adapter), data, steps.seed, resumed)
     prepared = training.prepared
     source = StepSource(prepared.train, steps)
     if recorded:

@@ -15,6 +15,7 @@ from sftlib.cli.model_flags import MODEL_FLAGS, add_model_and_data_flags
 from sftlib.cli.output import Write, results_only
 from sftlib.console import counted, is_first_rank, say, warn
 from sftlib.errors import InputError
+from sftlib.paths import are_private
 from sftlib.settings.data import DataSettings
 from sftlib.settings.evaluation import ScoringSettings
 from sftlib.settings.fields import as_flag
@@ -68,7 +69,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: Write) -> None:
+    from sftlib.data.corpus.first_look import files_of
     from sftlib.data.corpus.prepare import examples
+    from sftlib.evaluation import table
     from sftlib.evaluation.own_scores import load_metrics, own_scores
     from sftlib.evaluation.prediction_files import read_predictions
 
@@ -80,6 +83,8 @@ def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: 
     scores, failures = own_scores(load_metrics(settings_from(args, ScoringSettings).metric), answers)
     answers = [replace(answer, own_scores=own) for answer, own in zip(answers, scores, strict=True)]
     _report(args, {"examples": len(answers), "missing": missing}, answers, write)
+    if "save_answers" in args:
+        _save(args.save_answers, table.as_lines(answers), are_private(files_of(data), args.save_answers.parent))
     if failures:
         raise InputError("\n".join(failures))
 
@@ -91,7 +96,9 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
     scoring = settings_from(args, ScoringSettings)
 
     with loading_libraries():
+        from sftlib.evaluation import table
         from sftlib.evaluation.evaluator import Evaluator
+        from sftlib.evaluation.prediction_files import as_predictions
 
     model, dataset = _model_and_dataset(args, settings, data, seed)
     _refuse_overwriting(args, model.data, model.source.name)  # which may be the run's own data, and an adapter's base
@@ -99,8 +106,6 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
     _require_answers_to_save(args, evaluator, is_turned_off=scoring.max_new_tokens == 0)
     if "save_losses" in args and not len(dataset):
         raise InputError("--save-losses has nothing to write, as every example is overlong; use --overlong truncate")
-    if Path(model.source.name).name == layout.FINAL and model.source.dtype.itemsize < 4 and not model.source.adapter:
-        say(f"Weights: {model.source.name}, in 16 bits, where training scored its checkpoints' fp32 weights")
     if evaluator.tool_warning:
         warn(evaluator.tool_warning)
     for kind in dict.fromkeys(prompt.kind for prompt in evaluator.prompts):
@@ -122,6 +127,9 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
     if line := evaluation.shortfall():
         say(line)
     _report(args, evaluation.counts_and_losses(dataset), evaluation.predictions, write)
+    for name, text_of in {"save_answers": table.as_lines, "save_predictions": as_predictions}.items():
+        if path := getattr(args, name, None):
+            _save(path, text_of(evaluation.predictions), dataset.is_private(path.parent))
     if "save_losses" in args and evaluation.losses:
         _save(args.save_losses, "".join(json.dumps(row) + "\n" for row in evaluation.losses.worst_first()))
     model.close()
@@ -183,11 +191,13 @@ def _model_and_dataset(
 ) -> "tuple[LoadedModel, TokenizedDataset]":
     """The data is --data, else the validation data of the model's own run, else the bundled sample."""
     from sftlib.data.corpus.prepare import prepare_evaluation
-    from sftlib.evaluation.own_validation import OwnValidation, run_of
+    from sftlib.evaluation.own_validation import OwnValidation
     from sftlib.inference import LoadedModel
 
     system = getattr(args, "system", None)
-    if not data.data and (run := run_of(settings.model)):
+    path = Path(settings.model).expanduser()
+    run = layout.run_of(path) if settings.model and path.is_dir() else None
+    if not data.data and run and (run / layout.RUN_INFO).is_file():
         own, flags = OwnValidation.read(run), given(args, DataSettings)
         if "seed" in args and seed != own.seed:
             raise InputError(
@@ -205,7 +215,7 @@ def _model_and_dataset(
 
 
 def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Prediction]", write: Write) -> None:
-    from sftlib.evaluation import prediction_files, scores, table
+    from sftlib.evaluation import scores, table
 
     result = result | scores.totals(answers) | scores.totals_by_source(answers)
     if args.json:
@@ -216,17 +226,14 @@ def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Pre
             write(table.render(answers, args.show) + "\n\n")
         in_words = scores.in_words(result | {"questions": len(answers)})
         write(f"{counted(result['examples'], 'example')}: {in_words}\n")
-    for name, text_of in {"save_answers": table.as_lines, "save_predictions": prediction_files.as_predictions}.items():
-        if name in args:
-            _save(getattr(args, name), text_of(answers))
 
 
-def _save(path: Path, text: str) -> None:
+def _save(path: Path, text: str, is_private: bool = False) -> None:
     from sftlib.checkpoint import atomic
 
     if is_first_rank():
         with atomic.writing(path):
-            atomic.write_text(path, text)
+            atomic.write_text(path, text, is_private)
 
 
 def _outputs(args: argparse.Namespace) -> dict[str, Path]:

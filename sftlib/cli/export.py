@@ -3,7 +3,6 @@
 import argparse
 import shlex
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -97,28 +96,36 @@ def _to_folder(given: Path, output: Path, settings: ModelSettings, dtype_name: s
     import torch  # only now, as it takes seconds
 
     from sftlib.checkpoint.conversion import Conversion
-    from sftlib.checkpoint.export import export
+    from sftlib.checkpoint.export import Export, export
     from sftlib.checkpoint.inheritance import Inheritance
     from sftlib.checkpoint.locate import base_of, exportable
     from sftlib.checkpoint.merge import merged
+    from sftlib.checkpoint.rounding_check import saved_sample
     from sftlib.checkpoint.verify import load_plain
     from sftlib.model.base_files import TOKENIZER
-    from sftlib.reporting.model_card import export_extras
+    from sftlib.reporting.model_card import card_for_export
 
-    source = exportable(given)
-    dtype = getattr(torch, dtype_name) if dtype_name else None
-    check = partial(load_plain, trust_remote_code=settings.trust_remote_code)
-    card = partial(export_extras, source, output=output, trust_remote_code=settings.trust_remote_code)
-    write = partial(export, output=output.resolve(), check=check)
+    source, trusts = exportable(given), settings.trust_remote_code
     weights = layout.model_folder(source)
     if not all(can_copy(path, weights) for pattern in TOKENIZER for path in weights.glob(pattern)):
         raise InputError(f"a file of the tokenizer in {weights} is a link out of it, so nothing was exported")
+
+    def write(folder: Path, conversion: Conversion, inheritance: Inheritance) -> None:
+        job = Export(
+            source=folder,
+            conversion=conversion.to(getattr(torch, dtype_name) if dtype_name else None),
+            inheritance=inheritance,
+            card=card_for_export(source, layout.model_folder(folder), trusts),
+            sample=saved_sample(source),
+            trust_remote_code=trusts,
+        )
+        export(job, output.resolve(), lambda staged, _: load_plain(staged, trusts))
+
     if is_adapter(weights):
-        with merged(base_of(weights, settings), output.resolve()) as (folder, conversion, inheritance):
-            write(folder, conversion=conversion.to(dtype), extras=card(folder), inheritance=inheritance)
+        with merged(base_of(weights, settings), output.resolve()) as parts:
+            write(*parts)
         return f"{source}, merged into its base,"
-    conversion = Conversion.of(source).to(dtype)
-    write(source, conversion=conversion, extras=card(weights), inheritance=Inheritance.of_saved(source, settings))
+    write(source, Conversion.of(source), Inheritance.of_saved(source, settings))
     return str(source)
 
 
@@ -162,7 +169,7 @@ def _examples(source: Path, given: list[str] | None, model: "LoadedModel", offli
     """The first rows of --data or else of the run's training data, with an equal share from each source."""
     from sftlib.data.corpus.prepare import examples_of
     from sftlib.data.readers.train_val_sources import training_sources
-    from sftlib.evaluation.own_validation import recorded_data, run_of
+    from sftlib.evaluation.own_validation import recorded_data
     from sftlib.generation.prompting import as_trained
     from sftlib.settings.data import DataSettings
 
@@ -175,7 +182,7 @@ def _examples(source: Path, given: list[str] | None, model: "LoadedModel", offli
     if given:
         return first_rows(DataSettings(tuple(given)))
     try:
-        if run := run_of(str(source)):
+        if run := layout.run_of(source):
             return first_rows(recorded_data(run))
         cause = "the model lies in no run"
     except InputError as error:

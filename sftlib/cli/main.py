@@ -11,7 +11,6 @@ from pathlib import Path
 from sftlib.cli.flags import Parser
 from sftlib.console import is_first_rank, show
 from sftlib.errors import InputError, RankError, SftlibError, did_you_mean
-from sftlib.settings.keywords import in_command
 from sftlib.version import __version__
 
 # Each is a module of this folder, with `add_arguments(parser)` and `run(arguments)`. Only the chosen one is imported.
@@ -61,8 +60,7 @@ def go_offline() -> None:
 def exit_status_of(command: Callable[[], int | None]) -> int:
     """Run `command`. A known failure is printed as one line, and any other keeps its traceback."""
     try:
-        with in_command():
-            return command() or 0
+        return command() or 0
     except SftlibError as error:
         if _is_first_to_report(error):
             show(f"error: {error}", sys.stderr)

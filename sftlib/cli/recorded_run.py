@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.metrics import read_metrics
-from sftlib.checkpoint.run_info import DataCounts, RunInfo
+from sftlib.checkpoint.record import DataRecord, RunRecord
 from sftlib.errors import InputError
 from sftlib.settings.fields import S, hints
 from sftlib.settings.sources import names_objects
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class RecordedRun:
     folder: Path
-    info: RunInfo
+    info: RunRecord
 
     @property
     def adapter(self) -> str | None:
@@ -32,9 +32,8 @@ class RecordedRun:
 
     def require_same_data(self, source: "StepSource", step: int | None) -> None:
         """Or other rows than the run's would be blamed."""
-        then, now = self.info.training, DataCounts.of(source.dataset)
-        prints_date = source.dataset.encoder.prompt_format.date  # then the tokens differ from day to day
-        if then and not then.matches(now) and not (prints_date and then.examples == now.examples):
+        then, now = self.info.training, DataRecord.of(source.dataset)
+        if then and not then.matches(now):
             raise self._changed(f"from {then} to {now}")
         if step is None:
             return
@@ -60,13 +59,12 @@ def recorded_run(args: argparse.Namespace) -> RecordedRun | None:
     if folder is None:
         return None
     folder = folder.expanduser()
-    try:
-        info = RunInfo.parse(folder)
-    except (OSError, ValueError, TypeError, KeyError):
+    info = RunRecord.of_run(folder)
+    if info is None or "data" not in info.settings:
         raise InputError(
             f"{folder} is no run's folder with a whole {layout.RUN_INFO}; "
             f"to show a file, give it as --data {shlex.quote(str(folder))}"
-        ) from None
+        )
     if names_objects(info.settings, info.settings.get("data", ())):
         raise InputError(f"the data of the run {folder} was given as Python objects, so it cannot be read again")
     return RecordedRun(folder, info)

@@ -1,6 +1,7 @@
 """`sftlib train` and the recipes: edit a run's config from a file and from flags, then train.
 
-A field takes the last of these that sets it: its default, the recipe, `--config`, its flag, `--set`.
+A field takes the last of these that sets it: its default, the recipe, `--config`, its flag, `--set`. A resume adds the
+run's own values, as `resuming` says.
 Imports of fiddle and torch are inside the functions, so that `--help` and `--dry-run` never wait for torch.
 """
 
@@ -60,12 +61,13 @@ def run(arguments: argparse.Namespace, config: "fdl.Config[Any] | None" = None) 
 
     from sftlib import config as run_config
     from sftlib.data.corpus.first_look import check_first_rows
+    from sftlib.resuming import inherit
 
     if arguments.estimate and arguments.benchmark:
         raise InputError("--estimate loads no weights and --benchmark runs real steps; give one at a time")
     config = config or run_config.default_config()
-    for path, value in _edits(arguments):
-        apply_edit(config, path, value)
+    flags = [apply_edit(config, path, value) for path, value in _edits(arguments)]
+    earlier = inherit(config, flags, waits=not (arguments.dry_run or arguments.estimate or arguments.benchmark))
     checked = run_config.build(config, with_extras=False)  # a mistake is refused before the slow imports
     if checked.model.offline:
         go_offline()
@@ -83,7 +85,7 @@ def run(arguments: argparse.Namespace, config: "fdl.Config[Any] | None" = None) 
         return 0
     if arguments.benchmark:
         return benchmark(config)
-    return train(config)
+    return train(config, flags, earlier)
 
 
 def _card_size(text: str) -> float:

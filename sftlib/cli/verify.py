@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from sftlib.checkpoint import layout, store
+from sftlib.checkpoint import layout
 from sftlib.cli.flags import add_flags, settings_from
 from sftlib.cli.libraries import loading_libraries
 from sftlib.console import say, tell
@@ -43,7 +43,7 @@ def _folders_to_verify(path: Path) -> list[Path]:
         )
     if not layout.is_run(path):
         return [path]
-    folders = [*store.checkpoints(path).values(), *path.glob(layout.FINAL)]
+    folders = [*layout.checkpoints(path).values(), *path.glob(layout.FINAL)]
     if not folders:
         raise InputError(f"{path} has no checkpoint and no finished model; train it further first")
     return folders

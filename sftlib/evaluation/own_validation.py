@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.run_info import DataCounts, RunInfo
+from sftlib.checkpoint.record import DataRecord, RunRecord
 from sftlib.console import say, warn
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.prepare import prepare, prepare_evaluation
@@ -19,32 +19,15 @@ from sftlib.settings.sources import COLUMN_KEYS, names_objects
 _SAVED_WITH_THE_MODEL = {"prompt_style", "chat_template", "chat_template_kwargs", "tools_as_text"}
 
 
-def run_of(model: str) -> Path | None:
-    """The run that `model` is, or whose final model or checkpoint it is."""
-    path = Path(model).expanduser()
-    if not model or not path.is_dir():
-        return None
-    path = path.resolve()
-    if path.name in (layout.WEIGHTS, layout.ADAPTER):
-        path = path.parent
-    if path.name == layout.FINAL:
-        path = path.parent
-    elif path.parent.name in (layout.CHECKPOINTS, layout.MODEL_CHECKPOINTS):
-        path = path.parent.parent
-    if layout.is_run(path) and (path / layout.RUN_INFO).is_file():
-        return path
-    return None
-
-
 def recorded_data(run: Path) -> DataSettings:
     """The settings that read the run's training data again."""
-    values = _data_settings(RunInfo.read(run))
-    if not values or names_objects(values, values.get("data", ())):
+    values = _data_settings(RunRecord.of_run(run) or RunRecord())
+    if "data" not in values or names_objects(values, values.get("data", ())):
         raise InputError(f"{layout.RUN_INFO} does not name its files")
     return DataSettings(**values)
 
 
-def _data_settings(info: RunInfo) -> dict[str, Any]:
+def _data_settings(info: RunRecord) -> dict[str, Any]:
     # A setting that is newer than the run keeps its default, which is how the run behaved.
     names = hints(DataSettings).keys() - _SAVED_WITH_THE_MODEL
     values = {name: value for name, value in info.settings.items() if name in names}
@@ -57,21 +40,19 @@ class OwnValidation:
     run: Path
     data: DataSettings
     seed: int
-    counts: DataCounts  # as they were in the run
+    counts: DataRecord  # as they were in the run
 
     @classmethod
     def read(cls, run: Path) -> Self:
-        try:
-            info = RunInfo.parse(run)
-            seed = int(info.settings["seed"])
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise _refusal(run, f"its {layout.RUN_INFO} is damaged ({type(error).__name__}: {error})") from error
+        info = RunRecord.of_run(run)
+        if info is None or "seed" not in info.settings:
+            raise _refusal(run, f"its {layout.RUN_INFO} is damaged")
         if info.validation is None:
             raise InputError(f"the run {run} had no validation data; give --data to score it on")
         values = _data_settings(info)
         if names_objects(values, values.get("val_data") or values.get("data", ())):
             raise _refusal(run, "it was given as Python objects")
-        return cls(run, DataSettings(**values), seed, info.validation)
+        return cls(run, DataSettings(**values), info.settings["seed"], info.validation)
 
     def with_flags(self, flags: dict[str, Any]) -> DataSettings:
         """The run's settings, but for these. A prompt or a split that is given replaces the run's way to one."""
@@ -93,7 +74,7 @@ class OwnValidation:
             dataset = self._rebuilt(data, encoder, offline)
         except InputError as error:
             raise _refusal(self.run, str(error)) from error
-        counts = DataCounts.of(dataset)
+        counts = DataRecord.of(dataset)
         if as_run and not self.counts.matches(counts):
             raise _refusal(self.run, f"its files have changed, from {self.counts} to {counts}")
         return dataset

@@ -3,21 +3,17 @@
 import io
 import itertools
 import json
-import re
 import shutil
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sftlib.checkpoint import atomic, layout
 from sftlib.console import printable, shortened
 from sftlib.evaluation.scores import TITLES, Prediction, shown_names, title
-from sftlib.paths import can_copy
 
 CELL_CHARACTERS = 100
 
@@ -54,33 +50,6 @@ def for_logger(answers: Sequence[Prediction]) -> dict[str, Any]:
 
 def as_lines(answers: Sequence[Prediction]) -> str:
     return "".join(json.dumps(answer.as_row()) + "\n" for answer in answers)
-
-
-def answer_files(run: Path) -> dict[int, Path]:
-    """By step, oldest first."""
-    matches = {path: re.fullmatch(r"step-(\d+)\.jsonl", path.name) for path in (run / layout.ANSWERS).glob("step-*")}
-    return dict(sorted((int(match[1]), path) for path, match in matches.items() if match and can_copy(path, run)))
-
-
-def save_answers(run: Path, step: int, lines: str) -> None:
-    path = run / layout.ANSWERS / f"step-{step:06d}.jsonl"
-    with atomic.writing(path):
-        path.parent.mkdir(exist_ok=True)
-        atomic.write_text(path, lines)
-
-
-def rewind_answers(run: Path, step: int, earlier: Path | None) -> None:
-    """Leave the answers up to `step`, those of the `earlier` run that this one resumes included."""
-    own = answer_files(run)
-    for number, path in own.items():
-        if number > step:
-            with atomic.writing(path):
-                path.unlink()
-    if earlier is None:
-        return
-    for number, path in answer_files(earlier).items():
-        if number <= step and number not in own:
-            save_answers(run, number, path.read_text(encoding="utf-8"))
 
 
 def _score_names(answers: Sequence[Prediction]) -> list[str]:

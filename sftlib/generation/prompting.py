@@ -108,12 +108,8 @@ def encoder_as_trained(
 
     `system` replaces any system prompt, the saved one and an example's own alike.
     """
-    date = None
-    preamble = NO_PREAMBLE
-    if saved:
-        date = saved.date
-        preamble = saved.preamble
-    encoder = source.encoder(data, date).with_preamble(preamble.with_system(system))
+    preamble = saved.preamble if saved else NO_PREAMBLE
+    encoder = source.encoder(data, saved).with_preamble(preamble.with_system(system))
 
     reused = encoder.preamble
     if system is not None:

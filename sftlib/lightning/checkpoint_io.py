@@ -36,8 +36,10 @@ class HFCheckpointIO(CheckpointIO):
             raise InputError("HFCheckpointIO saves a CausalLMModule under a strategy from make_strategy; use those")
         require_local("a checkpoint", path, "save locally, or use --ckpt-mirror")
         loop_state = {key: value for key, value in checkpoint.items() if key not in ("live_state", "record")}
-        manifest = Manifest(kind="checkpoint", step=checkpoint["global_step"], run=checkpoint["record"].to_stored())
-        self.writer.save(Path(path), checkpoint["live_state"], loop_state, manifest, **storage_options or {})
+        options = dict(storage_options or {})
+        record = options.pop("record", checkpoint["record"])  # a run's folder knows more than its module
+        manifest = Manifest(kind="checkpoint", step=checkpoint["global_step"], run=record.to_json())
+        self.writer.save(Path(path), checkpoint["live_state"], loop_state, manifest, **options)
 
     def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         """Lightning's loop state, with the `folder` and its `manifest`. The strategy reads the tensors from there."""

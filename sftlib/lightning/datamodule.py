@@ -4,12 +4,14 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
 from numpy.typing import NDArray
 
+from sftlib.checkpoint.record import DataRecord, RunRecord
 from sftlib.data.batching.microbatcher import MicroBatcher, RankPlan
 from sftlib.data.batching.steps import StepSource
 from sftlib.data.corpus.dataset import TokenizedDataset
@@ -84,17 +86,30 @@ class SFTDataModule(LightningDataModule):
         return self.step_source.steps
 
     @in_python()
-    def prepare_for(self, source: ModelSource, date: str | None = None) -> None:
-        """Read and encode the data, once. `date` is the day for a chat template to print, if it is not today."""
-        if source is self._prepared_for and date in (None, self.encoder.prompt_format.date):
+    def prepare_for(self, source: ModelSource, resumed: RunRecord | None = None) -> None:
+        """Read and encode the data, once. A run that goes on keeps to the prompt format that it has `resumed`."""
+        saved = PromptFormat.from_json(resumed.prompt_format) if resumed and resumed.prompt_format else None
+        if source is self._prepared_for and (saved is None or saved.encodes_like(self.prompt_format)):
             return
-        training = prepare_training(source, part_of(self.settings, DataSettings), self.settings.seed, date)
+        training = prepare_training(source, part_of(self.settings, DataSettings), self.settings.seed, saved)
         self.encoder = training.encoder
         self.prepared = training.prepared
         self.prompt_format = training.prompt_format
         self.reused_flags = training.reused_flags
         self.step_source = StepSource(self.prepared.train, self.settings)
         self._prepared_for = source
+
+    def keep_names(self, resumed: RunRecord) -> dict[str, str]:
+        """Call each validation source what the run has called it, though its file is renamed. Gives those names."""
+        if not (self.prepared.val and resumed.validation):
+            return {}
+        names = resumed.validation.names_for(DataRecord.of(self.prepared.val))
+        self.prepared.val.rename_sources(names)
+        return names
+
+    def is_private(self, folder: Path) -> bool:
+        """Whether a file in `folder` that quotes rows must be."""
+        return any(dataset.is_private(folder) for dataset in (self.prepared.train, self.prepared.val) if dataset)
 
     def summary(self) -> list[str]:
         return self.prepared.summary() + self.step_source.mix_lines(self.steps)

@@ -14,15 +14,12 @@ from sftlib.checkpoint.metrics import read_metrics
 
 
 class MetricsFile(Logger):
-    """Keeps the rows of `earlier` up to `step`, so that a resumed run still has one training row a step.
+    """Rows wait for `start`, so that a resume that is refused changes nothing."""
 
-    The file is untouched until the first new row, so a resume that is refused changes nothing.
-    """
-
-    def __init__(self, folder: Path, earlier: Path | None, step: int) -> None:
+    def __init__(self, folder: Path) -> None:
         super().__init__()
         self.path = folder / layout.METRICS
-        self._start: tuple[Path | None, int] | None = earlier, step
+        self._waiting: list[dict[str, Any]] | None = []
         self._kept_validations: list[dict[str, Any]] = []  # of the step that the run resumes from
 
     @property
@@ -41,24 +38,22 @@ class MetricsFile(Logger):
         if "step" not in metrics:
             return  # from another callback
         row = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
-        with atomic.writing(self.path):
-            if self._start:
-                self._rewind(*self._start)
-                self._start = None
-            if row in self._kept_validations:
-                return  # an earlier resume from the same checkpoint has made this validation already
-            with self.path.open("a") as file:
+        if self._waiting is not None:
+            self._waiting.append(row)
+        elif row not in self._kept_validations:  # or an earlier resume from the same checkpoint has made it already
+            with atomic.writing(self.path), self.path.open("a") as file:
                 file.write(json.dumps(row) + "\n")
+
+    def start(self, step: int) -> None:
+        """The file now ends at `step`."""
+        rows = read_metrics(self.path.parent)
+        self._kept_validations = [row for row in rows if row["step"] == step and "val_loss" in row]
+        waiting, self._waiting = self._waiting or [], None
+        for row in waiting:
+            self.log_metrics(row)
 
     @rank_zero_only
     def flush(self) -> None:
         """A checkpoint must not reach the disk ahead of its steps' rows."""
         with atomic.writing(self.path):
             atomic.flush(self.path)
-
-    def _rewind(self, earlier: Path | None, step: int) -> None:
-        rows = []
-        if earlier:
-            rows = [row for row in read_metrics(earlier) if row["step"] <= step]
-        self._kept_validations = [row for row in rows if row["step"] == step and "val_loss" in row]
-        atomic.write_text(self.path, "".join(json.dumps(row) + "\n" for row in rows))

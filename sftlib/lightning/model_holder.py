@@ -8,19 +8,21 @@ an object   borrowed, as the user has left it        handed back, with the train
 import copy
 import weakref
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from sftlib.checkpoint.locate import find_model
+from sftlib.checkpoint.record import RunRecord
 from sftlib.console import say
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.memory.estimate import Estimator
 from sftlib.errors import InputError
 from sftlib.inference import InMemory
 from sftlib.lightning import acceleration
-from sftlib.model import assembly, borrowed
+from sftlib.model import assembly, borrowed, fingerprints
 from sftlib.model.borrowed import Borrowed, Returned
 from sftlib.model.loading import grow_embeddings, must_grow
-from sftlib.model.new_tokens import warn_if_it_cannot_stop
+from sftlib.model.new_tokens import unseen_tokens
 from sftlib.model.source import ModelSource, is_peft_model, source_of_loaded
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.fields import as_flag, part_of
@@ -31,13 +33,22 @@ _FOR_LOADING = ("base_model", "revision", "attn_implementation", "init_adapter",
 _FOR_A_NEW_ADAPTER = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets")
 
 
+class Base(NamedTuple):
+    """The model that a run began from."""
+
+    name: str | None  # a hub id or an absolute path
+    revision: str | None
+    fingerprint: str | None  # of its files; None for a loaded model, and until they have been read
+
+
 class ModelHolder:
     """It is no `nn.Module`, so that a loaded model does not become the module's child a second time."""
 
     def __init__(self, settings: ModuleSettings) -> None:
         self.loaded = None if isinstance(settings.model, str) else settings.model
         self.frozen: Any = None  # what a resume compares of a loaded model's frozen weights
-        self.trains_markers = True  # a run that sftlib 0.1.0 began goes on without
+        self.resumed: RunRecord | None = None  # of the run that it goes on with, once that is known
+        self._base: Base | None = None
         self._tokenizer = settings.tokenizer
         self._source: ModelSource | None = None
         self._borrowed: Borrowed | None = None
@@ -60,6 +71,36 @@ class ModelHolder:
             self._source = replace(found, own_tokenizer=self._tokenizer)
         return self._source
 
+    @property
+    def base(self) -> Base:
+        return self._base or Base(self.source.lasting_name, self.source.settings.revision, None)
+
+    def read_base(self, ranks: Ranks) -> None:
+        """Take the fingerprint of the base's files, once. Every rank must call this."""
+        if self._base is None and self.loaded is None:
+            self._base = self.base._replace(fingerprint=fingerprints.of_files(self.source.settings, ranks))
+
+    def go_on_with(self, saved: RunRecord, ranks: Ranks) -> RunRecord:
+        """Gives the record of the run that is resumed, with its base's fingerprint if that can be had."""
+        self.resumed = saved
+        checkpoint = self.source.checkpoint
+        if checkpoint and RunRecord.of_checkpoint(checkpoint).identity == saved.identity:
+            # It is one of the run's own, as after `load_from_checkpoint`, and so no other base.
+            self._base = Base(saved.base, saved.chosen.get("revision"), saved.identity.get("base"))
+        self.read_base(ranks)
+        has_moved = self.base.fingerprint and saved.base not in (None, self.base.name)
+        if "base" in saved.identity or not all(ranks.gather(bool(has_moved) and Path(str(saved.base)).is_dir())):
+            return saved
+        fingerprint = fingerprints.of_files(ModelSettings(str(saved.base)), ranks)  # format 1 stored none
+        return replace(saved, identity=saved.identity | {"base": fingerprint}) if fingerprint else saved
+
+    @property
+    def adapter_plan(self) -> assembly.AdapterPlan | None:
+        if self.resumed is None:
+            return None
+        chosen = self.resumed.chosen
+        return assembly.AdapterPlan(chosen.get("lora_tokens", []), chosen.get("rounds_base", False))
+
     def tokenizer(self) -> Any:
         """One that is handed out is the one that trains, so that a change to it takes effect."""
         if self._data is not None:
@@ -75,7 +116,7 @@ class ModelHolder:
         if module.settings is not self.settings:  # the user has assigned others
             if self._data is not None or not isinstance(module.settings.model, str):
                 raise InputError("settings cannot be replaced after a fit; make a new CausalLMModule")
-            self.settings, self._source = module.settings, None
+            self.settings, self._source, self._base = module.settings, None, None
         self._is_new_data = data is not self._data
         if self._data is not None and self._is_new_data:  # the weights know the tokens that the last fit added
             self._tokenizer = self.tokenizer()
@@ -84,18 +125,22 @@ class ModelHolder:
             _require_same_layout(module)
             _refuse_foreign_adapter(module)
         else:
-            self._take_as_it_is_now(strategy.settings.tensor_parallel, data.settings.seed)
+            self._take_as_it_is_now(strategy.settings.tensor_parallel, data)
         assembly.require_possible(self.source, self.settings, sharded=strategy.parallel.sharded)
-        data.prepare_for(self.source)  # outside any collective, since one rank may encode for a long time
+        data.prepare_for(self.source, self.resumed)  # outside any collective, since one rank may encode for a long time
         self._data = data
         if self.loaded is None and self.is_placed(module):
             _fit_vocabulary(module.wrapper, len(data.encoder.tokenizer))
 
-    def _take_as_it_is_now(self, tensor_ranks: int, seed: int) -> None:
+    def _take_as_it_is_now(self, tensor_ranks: int, data: Any) -> None:
         if tensor_ranks > 1:
             raise InputError("--tensor-parallel splits a model as it loads; give the model's name, or drop it")
         if self.settings.lora_r and not is_peft_model(self.loaded):
-            self.loaded = assembly.import_lora("own_adapter").with_adapter(self.loaded, self.settings, seed)
+            data.prepare_for(self.source, self.resumed)
+            plan = self.adapter_plan
+            tokens = plan.tokens if plan else unseen_tokens(self.loaded, data.prepared.train)
+            with_adapter = assembly.import_lora("own_adapter").with_adapter
+            self.loaded = with_adapter(self.loaded, self.settings, data.settings.seed, tokens)
         if self.settings.qat4 and is_peft_model(self.loaded):
             raise InputError("--qat4 with an adapter needs the base as it is published; give the model's name")
         if self._source and (self._source.loaded is not self.loaded or self._source.dtype != self.loaded.dtype):
@@ -128,23 +173,17 @@ class ModelHolder:
         if self.loaded is None:
             seed = module.data.settings.seed
             say(f"Loading the weights of {self.source.name}.")
+            data, ranks = module.data.prepared.train, strategy.ranks
             module.wrapper = assembly.for_training(
-                self.source,
-                self.settings,
-                encoder,
-                strategy.parallel,
-                precision,
-                seed,
-                strategy.ranks,
-                trains_markers=self.trains_markers,
+                self.source, self.settings, data, strategy.parallel, precision, seed, ranks, self.adapter_plan
             )
+            self.read_base(ranks)
             _redirect_saving(module)
         else:
             self._borrowed = Borrowed(
                 self.source, strategy.parallel, precision, len(encoder.tokenizer), self.settings.grid
             )
             module.wrapper, self.frozen = self._borrowed.wrapper, self._borrowed.frozen
-            warn_if_it_cannot_stop(module.wrapper, encoder)
         acceleration.apply(module.wrapper, self.settings)
 
     def give_back(self, module: Any, has_failed: bool = False) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -12,8 +12,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 
 from sftlib.checkpoint import layout, own_optimizer
-from sftlib.checkpoint.resume_metadata import ResumeMetadata, fingerprint
-from sftlib.checkpoint.state import LiveState, saved_prompt_format
+from sftlib.checkpoint.record import CHOICES, LAYOUT, RunRecord
+from sftlib.checkpoint.state import LiveState
 from sftlib.console import say, warn
 from sftlib.data.batching.packing import Packer
 from sftlib.data.batching.tree import dummy_microbatch
@@ -21,11 +21,13 @@ from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.engine import auto_settings
 from sftlib.engine.gradients import GradientAccumulator, LossScale
 from sftlib.engine.objective import check_own_loss
+from sftlib.errors import InputError
 from sftlib.evaluation.evaluator import Evaluation, Evaluator
 from sftlib.evaluation.example_losses import ExampleLosses
 from sftlib.generation.generator import Generator
 from sftlib.inference import InMemory
 from sftlib.lightning import acceleration, overrides, updates
+from sftlib.lightning.agreement import require_ranks_agree
 from sftlib.lightning.callbacks.progress import notebook_bars
 from sftlib.lightning.callbacks.restore_check import ValidateCheckpointRestoreCallback
 from sftlib.lightning.callbacks.validation import NO_DRAW, Draw, ValidationCallback, evaluator_for
@@ -34,13 +36,14 @@ from sftlib.lightning.memory_check import can_keep_gathered, micro_batch_tokens_
 from sftlib.lightning.model_holder import ModelHolder
 from sftlib.lightning.overrides import marks_its_run
 from sftlib.lightning.pretrained import save_pretrained
-from sftlib.lightning.resume_guard import require_ranks_agree, resume_metadata_of
+from sftlib.lightning.run_description import record_of
 from sftlib.lightning.strategies import SFTStrategy
 from sftlib.lightning.trainer_check import adopt_trainer, require_monitored_metrics, require_unused
 from sftlib.lightning.training_step import train_step
 from sftlib.model import assembly
 from sftlib.model.adapter_files import SavedAdapter
 from sftlib.model.layout_view import describe_layout
+from sftlib.model.new_tokens import require_learnable
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.optim.optimizer import make_optimizer
@@ -100,7 +103,6 @@ class CausalLMModule(LightningModule):
         self.evaluator: Evaluator | None = None  # None without validation data
         self.last_evaluation: Evaluation | None = None
         self._generator: Generator | None = None
-        self._saved: ResumeMetadata | None = None
         self._packer: Packer | None = None
 
     @classmethod
@@ -193,7 +195,7 @@ class CausalLMModule(LightningModule):
         self._device = self.strategy.root_device  # which only `to` would set, and the model is never moved as a whole
         acceleration.require_possible(self.settings, self.strategy)
         self.holder.start(self)
-        self._saved, self.skipped_in_a_row = None, 0
+        self.skipped_in_a_row = 0
         require_ranks_agree(self.settings, self.source, self.data, self.strategy)
         if self.choose_evaluator() is None:
             self.trainer.limit_val_batches = 0
@@ -211,7 +213,7 @@ class CausalLMModule(LightningModule):
     @marks_its_run
     def teardown(self, stage: str) -> None:
         self.holder.give_back(self)
-        self._generator = None
+        self._generator = self.holder.resumed = None
 
     def configure_optimizers(self) -> Any:
         optimizer = make_optimizer(self.wrapper, self.settings)
@@ -227,7 +229,9 @@ class CausalLMModule(LightningModule):
         self.gradients = GradientAccumulator(self.wrapper, self.settings.router_aux_loss, self.settings.loss)
         if self.settings.show_layout:
             say(describe_layout(self.wrapper, self.strategy.ranks))
-        self.strategy.ranks.run_on_rank0(lambda: bool(self.source.base_files))  # read now, and not hours on
+        if not self.holder.resumed:
+            require_learnable(self.wrapper, self.data.prepared.train)
+        self.strategy.ranks.run_on_rank0(self.source.read_ahead)
         _ = self.packer  # runs the packing check now, on every rank
         for logger in self.loggers:
             logger.log_hyperparams(as_plain(as_keywords(self.settings, self.data.settings, self.strategy.settings)))
@@ -236,8 +240,9 @@ class CausalLMModule(LightningModule):
         self.train()  # `from_pretrained` leaves a model in eval mode, and so would Lightning
         if self.settings.router_aux_loss:  # so that a model which has none is refused before any validation
             self.gradients.compute([dummy_microbatch()], 1)
-        acceleration.compile_if_due(self, self._saved.tuning.get("compile") if self._saved else None)
-        if self._saved and (changes := self.resume_metadata().changes_since(self._saved)):
+        saved = self.holder.resumed
+        acceleration.compile_if_due(self, saved.chosen.get("compile") if saved else None)
+        if saved and (changes := record_of(self).changes_since(saved)):
             say(f"Changed since the checkpoint: {'; '.join(changes)}.")
 
     def training_step(self, step: Step, batch_idx: int = 0) -> None:
@@ -272,35 +277,12 @@ class CausalLMModule(LightningModule):
             if name in ("loss", "val_loss"):
                 self.trainer.progress_bar_metrics[name] = value
 
-    def resume_metadata(self) -> ResumeMetadata:
-        """What a checkpoint of this step would record."""
-        lr = None
-        if self.trainer.optimizers:  # there are none yet while a checkpoint is being loaded
-            lr = float(self.trainer.optimizers[0].param_groups[0]["lr"])
-        position = {
-            "lr": lr,
-            "examples": fingerprint(self.data.step_source.indices(self.global_step).tolist()),
-            "skipped_in_a_row": self.skipped_in_a_row,
-            "loss_scale": asdict(self.loss_scale) if self.loss_scale else None,
-            "oom_micro_batch_tokens": self.oom_micro_batch_tokens,
-        }
-        return resume_metadata_of(
-            settings=self.settings,
-            wrapper=self.wrapper,
-            data=self.data,
-            strategy=self.strategy,
-            schedule=self.schedule,
-            choices=self.choices,
-            position=position,
-            frozen=self.holder.frozen,
-        )
-
     @marks_its_run
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         optimizer = self.trainer.optimizers[0] if "optimizer_states" in checkpoint else None
         if optimizer and updates.is_own(self):
             checkpoint["own_optimizer"] = own_optimizer.describe(self.wrapper, optimizer)
-        checkpoint["record"] = self.resume_metadata()
+        checkpoint["record"] = record_of(self)
         checkpoint["live_state"] = self.live_state(self.wrapper, optimizer)
 
     def live_state(self, wrapper: ModelWrapper, optimizer: torch.optim.Optimizer | None) -> LiveState:
@@ -319,20 +301,23 @@ class CausalLMModule(LightningModule):
         if self.trainer.state.fn != "fit":
             return
         folder = checkpoint["folder"]
-        self._saved = saved = ResumeMetadata.from_stored(checkpoint["manifest"].run, str(folder))
-        self.data.prepare_for(self.source, saved_prompt_format(folder).date)
-        if self.wrapper.adapter and self.wrapper.adapter.tokens and "lora_tokens" not in saved.identity:
-            self.holder.trains_markers = False
-            self.holder.place(self)
-        now = self.resume_metadata()
-        now.require_same_run(saved, str(folder), checkpoint["global_step"], self.data.steps)
+        saved = self.holder.go_on_with(RunRecord.of_checkpoint(folder), self.strategy.ranks)
+        self.data.prepare_for(self.source, saved)
+        now = record_of(self)
+        now.require_same_run(saved, folder)
+        if checkpoint["global_step"] > self.data.steps:
+            raise InputError(f"{folder} is past this run's last step, {self.data.steps}; raise --max-steps or --epochs")
+        adapter = self.wrapper.adapter
+        if adapter and self.holder.loaded is None:
+            if assembly.AdapterPlan(adapter.tokens, adapter.note.rounds_base) != self.holder.adapter_plan:
+                self.holder.place(self)
+            assembly.require_quantized_base(
+                self.wrapper, SavedAdapter.open(folder / layout.ADAPTER), self.strategy.ranks
+            )
         self.skipped_in_a_row = saved.position["skipped_in_a_row"]
-        if self.wrapper.adapter and self.holder.loaded is None:
-            adapter = SavedAdapter.open(folder / layout.ADAPTER)
-            assembly.require_quantized_base(self.wrapper, adapter, self.strategy.ranks)
-        if now.layout == saved.layout:  # then the same choices give the same bits
+        if now.values(LAYOUT) == saved.values(LAYOUT):  # then the same choices give the same bits
             self.oom_micro_batch_tokens = saved.position.get("oom_micro_batch_tokens")
-            self._build(saved.choices)
+            self._build(saved.values(CHOICES))
         if self.loss_scale and saved.position.get("loss_scale"):
             self.loss_scale = LossScale(**saved.position["loss_scale"])
 

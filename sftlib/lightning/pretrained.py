@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from sftlib.checkpoint import atomic, layout
-from sftlib.checkpoint.export import export_final
+from sftlib.checkpoint.export import export_live
 from sftlib.checkpoint.manifest import Manifest, has_foreign_work
+from sftlib.checkpoint.rounding_check import sample_of
 from sftlib.checkpoint.writer import CheckpointWriter
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
 from sftlib.lightning.callbacks.validation import ValidationCallback
-from sftlib.lightning.run_description import describe_run, model_card_of
-from sftlib.settings.fields import as_keywords, as_plain
+from sftlib.lightning.run_description import card_of, record_of
 
 
 def save_pretrained(module: Any, folder: Path) -> None:
@@ -36,12 +36,11 @@ def _require_free(folder: Path) -> None:
 def _export(module: Any, wrapper: Any, folder: Path, ranks: Ranks) -> None:
     """By way of a checkpoint with no optimizer."""
     step = module.global_step
-    settings = as_plain(as_keywords(module.settings, module.data.settings, module.strategy.settings))
     histories = [callback for callback in module.trainer.callbacks if isinstance(callback, ValidationCallback)]
-    run = describe_run(module, {"settings": settings})
+    prepared, record = module.data.prepared, record_of(module)
     with ExitStack() as stack:
         weights = ranks.run_on_rank0(lambda: stack.enter_context(atomic.scratch(folder))) / "checkpoint"
         state = module.live_state(wrapper, None)
         CheckpointWriter(ranks).save(weights, state, {}, Manifest(kind="checkpoint", step=step))
-        card = model_card_of(module, run, histories[0].rows, folder, step)
-        export_final(weights, folder, wrapper, ranks, card, step)
+        card = card_of(module, record, histories[0].rows, step)
+        export_live(weights, folder, wrapper, ranks, card=card, sample=sample_of(prepared.val or prepared.train))

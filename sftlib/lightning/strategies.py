@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from contextlib import ExitStack
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
@@ -97,15 +96,6 @@ class SFTStrategy(Strategy):
     def setup(self, trainer: Trainer) -> None:
         Strategy.setup(self, trainer)  # not the parallel strategies', which would wrap the module
 
-    def connect(self, model: Any) -> None:
-        """Lightning calls this first in every run, and `teardown` last."""
-        super().connect(model)
-        self._in_python.enter_context(keywords.in_python())
-
-    @cached_property
-    def _in_python(self) -> ExitStack:
-        return ExitStack()
-
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.lightning_module
         step = module.global_step
@@ -114,7 +104,7 @@ class SFTStrategy(Strategy):
         return output
 
     def on_exception(self, exception: BaseException) -> None:
-        keywords.respell(exception)
+        keywords.note_keywords(exception)
         if holder := getattr(self.lightning_module, "holder", None):
             holder.give_back(self.lightning_module, has_failed=True)
         super().on_exception(exception)
@@ -159,7 +149,6 @@ class SFTStrategy(Strategy):
 
     def teardown(self) -> None:
         """The model stays where it is: moving every rank's copy to the host could exhaust its memory."""
-        self._in_python.close()
         self.checkpoint_io.teardown()
         assert self.accelerator is not None
         self.accelerator.teardown()

@@ -24,16 +24,15 @@ class BaseNote:
     qat4: bool = False
     load_in_4bit: bool = False
     qat_grid: Grid = DEFAULT_GRID
+    rounds_base: bool = False  # whether a base that is finer than bf16 was rounded to it as an export rounds
+    has_local_base: bool = False  # whose path the adapter's config does not give away
 
     @property
     def grid(self) -> Grid | None:
         return self.qat_grid if self.qat4 else None
 
     def save(self, folder: Path) -> None:
-        saved = asdict(self)
-        if self.qat_grid == DEFAULT_GRID:
-            del saved["qat_grid"]  # so that a release which knows one grid can still read the file
-        (folder / BASE_NOTE).write_text(json.dumps(saved, indent=2) + "\n")
+        (folder / BASE_NOTE).write_text(json.dumps(asdict(self), indent=2) + "\n")
 
 
 @dataclass(frozen=True)
@@ -52,18 +51,19 @@ class SavedAdapter:
             raise InputError(f"{folder} is a {config.get('peft_type')} adapter, and sftlib takes only LoRA")
         if not (folder / WEIGHTS).is_file():
             raise InputError(f"{folder} has no {WEIGHTS}; save the adapter again, in safetensors")
-        note = BaseNote()
-        if (folder / BASE_NOTE).exists():
-            note = BaseNote(**_read(folder / BASE_NOTE))
         base = config.get("base_model_name_or_path") or ""
-        return cls(folder, base, config.get("revision"), note)
+        return cls(folder, base, config.get("revision"), read_note(folder))
 
     def for_another_base(self, name: str) -> InputError:
         """The error to raise when the fingerprints of the model `name` are not those in the note."""
         return InputError(
-            f"{self.folder} is for another base model: it was trained on {self.base}, whose weights were not those "
-            f"that {name} has now; give the base that it was trained on"
+            f"{self.folder} is for another base model: it was trained on {self.base or 'a local model'}, whose weights "
+            f"were not those that {name} has now; give the base that it was trained on"
         )
+
+
+def read_note(folder: Path) -> BaseNote:
+    return BaseNote(**_read(folder / BASE_NOTE)) if (folder / BASE_NOTE).exists() else BaseNote()
 
 
 def is_adapter(folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -10,16 +11,17 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from sftlib.console import say, warn
-from sftlib.data.encoding import Encoder
-from sftlib.distributed.parallel_layout import ParallelLayout
+from sftlib.data.corpus.dataset import TokenizedDataset
+from sftlib.distributed.parallel_layout import ParallelLayout, fill, whole
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
 from sftlib.model import fingerprints, new_tokens, quantization, torch_versions
-from sftlib.model.adapter_files import SavedAdapter
+from sftlib.model.adapter_files import BaseNote, SavedAdapter
 from sftlib.model.blocks import other_modalities
 from sftlib.model.hub_kernels import import_bitsandbytes
 from sftlib.model.loading import load_wrapper
 from sftlib.model.mixed_precision import kept_in_fp32
+from sftlib.model.rounding import to_dtype
 from sftlib.model.source import ModelSource, is_peft_model
 from sftlib.model.wrapper import DTYPES, ModelWrapper
 from sftlib.settings.execution import Precision
@@ -41,32 +43,37 @@ def require_possible(source: ModelSource, settings: LoraSettings, *, sharded: bo
         raise InputError("--load-in-4bit cannot be sharded; use --strategy single or ddp")
 
 
+@dataclass(frozen=True)
+class AdapterPlan:
+    """What a run decides as it makes its adapter. A resume takes it from the checkpoint."""
+
+    tokens: list[int]  # whose rows of the embedding and the head train
+    rounds_base: bool  # as in `BaseNote`
+
+
 def for_training(
     source: ModelSource,
     settings: LoraSettings,
-    encoder: Encoder,
+    data: TokenizedDataset,
     parallel: ParallelLayout,
     precision: Precision,
     seed: int,
     ranks: Ranks,
-    *,
-    trains_markers: bool = True,
+    resumed: AdapterPlan | None = None,
 ) -> ModelWrapper:
-    """The model to train. All that trains is fp32, and a frozen base is in the precision that it computes in.
-
-    With `trains_markers`, a new adapter also trains the chat template's tokens that the base has never seen.
-    """
+    """The model to train. All that trains is fp32, and a frozen base is in the precision that it computes in."""
+    encoder = data.encoder
     vocabulary = len(encoder.tokenizer)
     if not _uses_lora(source, settings):
         wrapper = _for_full_tuning(source, parallel, precision, vocabulary)
     else:
-        wrapper, found = _frozen_base(source, settings, parallel, precision, ranks, vocabulary)
-        tokens = _tokens_to_train(wrapper, settings, encoder, trains_markers)
-        _put_adapter_on(wrapper, settings, seed, ranks, found, tokens)
+        rounds_base = resumed.rounds_base if resumed else _rounds_base(source)
+        wrapper, note = _frozen_base(source, settings, parallel, precision, ranks, vocabulary, rounds_base)
+        tokens = _tokens_to_train(wrapper, settings, data, resumed)
+        _put_adapter_on(wrapper, settings, seed, ranks, note, tokens)
         if wrapper.adapter.tokens:
             names = " ".join(encoder.tokenizer.convert_ids_to_tokens(wrapper.adapter.tokens))
             say(f"The adapter also trains the embeddings of tokens that the base has not learnt: {names}")
-        new_tokens.warn_if_it_cannot_stop(wrapper, encoder)
     if wrapper.model.config.model_type != source.config.model_type:
         say(f"transformers loads only the text model of {source.name}, so the rest does not train.")
     trained_for = source.adapter.note.grid if source.adapter else source.grid
@@ -92,8 +99,12 @@ def for_inference(
     if source.adapter:
         in_4bit = source.adapter.note.load_in_4bit and not grid and parallel.tensor_ranks == 1
         settings = LoraSettings(qat4=bool(grid), qat_grid=grid or DEFAULT_GRID, load_in_4bit=in_4bit)
-        wrapper, found = _frozen_base(source, settings, parallel, precision, ranks, vocabulary)
-        _put_adapter_on(wrapper, settings, 0, ranks, found, [])
+        wrapper, note = _frozen_base(source, settings, parallel, precision, ranks, vocabulary, _rounds_base(source))
+        _put_adapter_on(wrapper, settings, 0, ranks, note, [])
+    elif source.is_finer_than_bf16 and precision == "bf16" and not grid:
+        wrapper = load_wrapper(source, parallel, precision, vocabulary=vocabulary)
+        _round_as_exported(wrapper.model)
+        _cast_in_place(wrapper.model, torch.bfloat16)
     else:
         # Fake quantization must start from the saved values, and bf16 could not hold its results.
         dtype = torch.float32 if grid else DTYPES[precision]
@@ -109,7 +120,7 @@ def for_merging(source: ModelSource, vocabulary: int) -> ModelWrapper:
     is_quantized = bool(getattr(source.config, "quantization_config", None))
     assert source.adapter is not None
     was_in_4bit = is_quantized and source.adapter.note.load_in_4bit  # which its fingerprints depend on
-    wrapper, found = _frozen_base(source, LoraSettings(load_in_4bit=was_in_4bit), cpu, "fp32", Ranks(), vocabulary)
+    wrapper, note = _frozen_base(source, LoraSettings(load_in_4bit=was_in_4bit), cpu, "fp32", Ranks(), vocabulary)
     if is_quantized:
         try:
             wrapper.model.dequantize(torch.float32)
@@ -118,7 +129,7 @@ def for_merging(source: ModelSource, vocabulary: int) -> ModelWrapper:
                 f"transformers cannot dequantize {source.name}, so nothing can be merged into it; serve the adapter as "
                 "it is"
             ) from None
-    _put_adapter_on(wrapper, settings, 0, Ranks(), found, [])
+    _put_adapter_on(wrapper, settings, 0, Ranks(), note, [])
     return wrapper
 
 
@@ -160,6 +171,8 @@ def _for_full_tuning(
     source: ModelSource, parallel: ParallelLayout, precision: Precision, vocabulary: int
 ) -> ModelWrapper:
     wrapper = load_wrapper(source, parallel, precision, vocabulary=vocabulary)
+    if source.is_finer_than_bf16 and precision == "bf16":
+        _round_as_exported(wrapper.model)
     if parallel.sharded:
         torch_versions.require_shardable(wrapper.model, parallel.data_ranks)
     if unused := other_modalities(wrapper.model):
@@ -176,8 +189,9 @@ def _frozen_base(
     precision: Precision,
     ranks: Ranks,
     vocabulary: int,
-) -> tuple[ModelWrapper, dict[str, str]]:
-    """Load the model that an adapter goes on. Gives it and the fingerprints of its weights."""
+    rounds_base: bool = False,
+) -> tuple[ModelWrapper, BaseNote]:
+    """Load the model that an adapter goes on. Gives it, and what the adapter is to note of it."""
     if settings.load_in_4bit and importlib.util.find_spec("bitsandbytes") is None:
         raise InputError("--load-in-4bit needs bitsandbytes; install it with `pip install bitsandbytes`")
     import_bitsandbytes()
@@ -185,6 +199,9 @@ def _frozen_base(
     dtype = frozen_dtype(source, settings, precision)
     # fp16 drops the low bits of small weights, which the fingerprints must see.
     loaded_as = source.dtype if dtype == torch.float16 else dtype
+    is_rounded = rounds_base and dtype == torch.bfloat16 and not settings.load_in_4bit
+    if is_rounded:
+        loaded_as = torch.float32
     if not settings.load_in_4bit:
         wrapper = load(dtype=loaded_as)
         found = fingerprints.fingerprints(wrapper, ranks, {})
@@ -195,9 +212,30 @@ def _frozen_base(
         if unquantized:  # it is empty for a base published in 4 bits, whose codes are the same at any precision
             wrapper.quantized_fingerprint = found[fingerprints.QUANTIZED]
             found = fingerprints.fingerprints(wrapper, ranks, unquantized)
+    if is_rounded:
+        _round_as_exported(wrapper.model)
     if dtype != loaded_as and not parallel.sharded:  # FSDP casts what it gathers
         _cast_in_place(wrapper.model, dtype)
-    return wrapper, found
+    return wrapper, BaseNote(
+        fingerprints=found,
+        qat4=settings.qat4,
+        load_in_4bit=settings.load_in_4bit,
+        qat_grid=settings.qat_grid,
+        rounds_base=rounds_base,
+    )
+
+
+def _rounds_base(source: ModelSource) -> bool:
+    """A saved adapter gets the base that it was trained on."""
+    return source.adapter.note.rounds_base if source.adapter else source.is_finer_than_bf16
+
+
+def _round_as_exported(model: Any) -> None:
+    """Give fp32 weights the bf16 values that an export would. For a sharded model, every rank must call this."""
+    fp32_parts = kept_in_fp32(model, torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and not any(part in name for part in fp32_parts):
+            fill(parameter, to_dtype(name, whole(parameter), torch.bfloat16))
 
 
 def _cast_in_place(model: Any, dtype: torch.dtype) -> None:
@@ -220,25 +258,27 @@ def _cast_in_place(model: Any, dtype: torch.dtype) -> None:
 
 
 def _tokens_to_train(
-    wrapper: ModelWrapper, settings: LoraSettings, encoder: Encoder, trains_markers: bool
+    wrapper: ModelWrapper, settings: LoraSettings, data: TokenizedDataset, resumed: AdapterPlan | None
 ) -> list[int]:
-    """Added tokens must train. The template's untrained markers do wherever they can."""
+    """Added tokens must train. Those that the base has never seen do wherever they can."""
     rows = wrapper.source.config.get_text_config().vocab_size
-    added = new_tokens.added_tokens(encoder, rows)
+    added = new_tokens.added_tokens(data.encoder, rows)
     cannot = settings.qat4 or wrapper.parallel.tensor_ranks > 1 or import_lora().adapts_head(wrapper.model, settings)
-    if cannot or wrapper.source.adapter or not trains_markers:
+    if cannot or wrapper.source.adapter:
         return [token for token in added if token >= rows]
-    return sorted({*added, *new_tokens.untrained_tokens(wrapper, encoder.marker_ids)})
+    if resumed:
+        return resumed.tokens
+    return sorted({*added, *new_tokens.unseen_tokens(wrapper.model, data)})
 
 
 def _put_adapter_on(
-    wrapper: ModelWrapper, settings: LoraSettings, seed: int, ranks: Ranks, found: dict[str, str], tokens: list[int]
+    wrapper: ModelWrapper, settings: LoraSettings, seed: int, ranks: Ranks, note: BaseNote, tokens: list[int]
 ) -> None:
-    """The source's saved adapter, or else a new one. `found` are the base's fingerprints."""
+    """The source's saved adapter, or else a new one."""
     if wrapper.source.adapter:
         require_quantized_base(wrapper, wrapper.source.adapter, ranks)
     keep_4bit_trainable(wrapper)
-    import_lora().add_adapter(wrapper, settings, seed, found, tokens)
+    import_lora().add_adapter(wrapper, settings, seed, note, tokens)
     if settings.qat4:
         _prepare_adapter_for_qat(wrapper, settings.qat_grid)
 

@@ -20,6 +20,7 @@ from sftlib.model import assembly, sharding, torch_versions
 from sftlib.model.adapter_names import PREFIX
 from sftlib.model.blocks import is_quantized, other_modalities
 from sftlib.model.loading import grow_embeddings, must_grow
+from sftlib.model.rounding import to_dtype
 from sftlib.model.source import ModelSource, is_peft_model
 from sftlib.model.wrapper import DTYPES, ModelWrapper
 from sftlib.settings.execution import Precision
@@ -83,7 +84,8 @@ class Borrowed:
         trained = dict(self.wrapper.model.named_parameters())
         for name, (original, device, requires_grad) in self._originals.items():
             if trained[name] is not original:
-                original.data = whole(trained[name]).detach().to(device, original.dtype)
+                weight = to_dtype(name, whole(trained[name]), original.dtype, self.wrapper.compute_dtype)
+                original.data = weight.to(device)
             original.requires_grad_(requires_grad)
             original.grad = None
         for buffer, device in self._buffers:

@@ -1,22 +1,46 @@
-"""Fingerprints of a base model's weights, by which an adapter knows its base at any precision and on any layout."""
+"""Fingerprints of a base model's weights, by which a run or an adapter knows it at any precision and layout."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+import torch
 import xxhash
+from safetensors import safe_open
 from torch import Tensor
 
 from sftlib.distributed.checksums import tensor_checksums
 from sftlib.distributed.parallel_layout import whole
 from sftlib.distributed.ranks import Ranks
+from sftlib.model.base_files import weight_files
 from sftlib.model.wrapper import ModelWrapper
+from sftlib.settings.model import ModelSettings
 
 # What a fingerprint covers. Adapters and checkpoints store these words.
 WEIGHTS = "weights"
 EMBEDDING = "embedding"
 QUANTIZED = "4-bit weights"  # bitsandbytes' codes and state, which depend on the dtype that they were made from
+
+
+def of_files(settings: ModelSettings, ranks: Ranks = Ranks()) -> str | None:
+    """The fingerprint of a model that need not be loaded, however it is cut into files. The ranks share the reading.
+
+    Floats are taken as bf16. It is None for weights that are gone, or are not in safetensors.
+    """
+
+    def checksums() -> dict[str, str]:
+        found = {}
+        for path in sorted(set(weight_files(settings).values()))[ranks.rank :: ranks.size]:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    tensor = file.get_tensor(name)
+                    values = tensor.bfloat16() if tensor.is_floating_point() else tensor
+                    found[name] = xxhash.xxh3_64_hexdigest(values.reshape(-1).view(torch.uint8).numpy().data)
+        return found
+
+    found = sorted(item for part in ranks.run_on_all(checksums) for item in part.items())
+    return _hash(found) if found else None
 
 
 def fingerprints(wrapper: ModelWrapper, ranks: Ranks, unquantized: dict[str, str]) -> dict[str, str]:

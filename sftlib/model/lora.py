@@ -93,15 +93,13 @@ class Adapter:
             raise InputError(f"{folder} is for another base model: only one of the two has {wrong[0]}")
 
 
-def add_adapter(
-    wrapper: ModelWrapper, settings: LoraSettings, seed: int, fingerprints: dict[str, str], tokens: list[int]
-) -> None:
-    """Put on the source's saved adapter, or else a new one that also trains `tokens`. The base has `fingerprints`."""
+def add_adapter(wrapper: ModelWrapper, settings: LoraSettings, seed: int, note: BaseNote, tokens: list[int]) -> None:
+    """Put on the source's saved adapter, or else a new one that also trains `tokens`. `note` describes the base."""
     parallel, saved = wrapper.parallel, wrapper.source.adapter
     renaming = Renaming.of(wrapper.model, wrapper.source)
     replaced = {}
     if saved:
-        _require_same_base(saved, wrapper.source.name, fingerprints)
+        _require_same_base(saved, wrapper.source.name, note.fingerprints)
         config = _trainable_config(saved)
         renaming.config_from_file(config)
         is_split = bool(parallel.mesh and parallel.sharded) or parallel.tensor_ranks > 1
@@ -119,9 +117,6 @@ def add_adapter(
     with _whole_embeddings(wrapper) if config.trainable_token_indices else nullcontext():
         peft_model = inject_layers(wrapper.model, config, seed, saved)
     name_base(config, wrapper.source)
-    note = BaseNote(
-        fingerprints=fingerprints, qat4=settings.qat4, load_in_4bit=settings.load_in_4bit, qat_grid=settings.qat_grid
-    )
     adapter = Adapter(peft_model, note, shared=shared_weights(peft_model), renaming=renaming, replaced=replaced)
     wrapper.adapter = adapter
     for parameter in wrapper.trainable().values():

@@ -11,16 +11,18 @@ from sftlib.model.adapter_files import BaseNote
 from sftlib.model.adapter_names import PREFIX
 from sftlib.model.changes import changed_weight
 from sftlib.model.lora import Adapter, inject_layers, name_base, new_config, shared_weights
+from sftlib.model.lora_targets import adapts_head
 from sftlib.model.source import ModelSource
 from sftlib.settings.lora import LoraSettings
 
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")  # ways to start LoRA, which peft repeats as it loads one
 
 
-def with_adapter(model: Any, settings: LoraSettings, seed: int) -> Any:
-    """A `PeftModel` round the model. If an earlier fit has left an adapter in it, that one goes on."""
+def with_adapter(model: Any, settings: LoraSettings, seed: int, tokens: list[int]) -> Any:
+    """A `PeftModel` round the model, which also trains `tokens`. An adapter that an earlier fit has left goes on."""
     if not any(isinstance(module, BaseTunerLayer) for module in model.modules()):
-        return inject_layers(model, new_config(model, settings), seed)
+        rows = [] if adapts_head(model, settings) or settings.qat4 else tokens
+        return inject_layers(model, new_config(model, settings, rows), seed)
     config = getattr(model, "peft_config", {}).get("default")
     if getattr(config, "r", None) != settings.lora_r:
         raise InputError("the model has another adapter in it already; load it again, or give its PeftModel")
@@ -28,7 +30,8 @@ def with_adapter(model: Any, settings: LoraSettings, seed: int) -> Any:
     weights = model.state_dict()
     del model.peft_config  # or peft warns of a second adapter
     peft_model = inject_layers(model, config, seed)  # which draws its weights anew
-    model.load_state_dict({name: tensor for name, tensor in weights.items() if "lora_" in name}, strict=False)
+    trained = {name: tensor for name, tensor in weights.items() if "lora_" in name or "trainable_tokens" in name}
+    model.load_state_dict(trained, strict=False)
     return peft_model
 
 

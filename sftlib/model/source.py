@@ -18,7 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils.hub import resolve_revision
 
 from sftlib.console import warn
-from sftlib.data.encoding import Encoder, load_tokenizer
+from sftlib.data.encoding import Encoder, PromptFormat, load_tokenizer
 from sftlib.distributed.node import ask_hub_once
 from sftlib.errors import InputError
 from sftlib.model.adapter_files import SavedAdapter
@@ -41,6 +41,9 @@ class ModelSource:
     grid: Grid | None = None  # that --qat4 trained it for, if it is not yet rounded
     own_tokenizer: Any = None  # in place of the one in the model's folder
     loaded: Any = None  # the user's own PreTrainedModel or PeftModel, which is then never loaded from its name
+    checkpoint: Path | None = None  # that its folder is part of
+    is_finer_than_bf16: bool = False  # whether it holds training which the nearest bf16 values would lose
+    known_dtypes: dict[str, str] | None = None  # `own_dtypes`, where its files cannot tell
 
     @property
     def name(self) -> str:
@@ -60,6 +63,13 @@ class ModelSource:
         return self.config.dtype or torch.float32
 
     @property
+    def own_dtypes(self) -> dict[str, str]:
+        """By name, those of the tensors that were published in another one."""
+        if self.known_dtypes is not None:
+            return self.known_dtypes
+        return self.base_files.own_dtypes if self.base_files else {}
+
+    @property
     def position_limit(self) -> int | None:
         """The longest sequence that the model was made for, in tokens, if its config says."""
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
@@ -76,11 +86,21 @@ class ModelSource:
             return None
         return BaseFiles.read(replace(self.settings, offline=True))  # which finds the commit that was last loaded
 
-    def encoder(self, data: DataSettings, date: str | None = None) -> Encoder:
-        max_length = self.max_length(data.max_length)
-        offline = self.settings.offline
+    def read_ahead(self) -> None:
+        """Read what a save needs of the base now, as its folder may be gone in some hours."""
+        if self.base_files:
+            _ = self.base_files.weight_files, self.own_dtypes
+
+    def encoder(self, data: DataSettings, earlier: PromptFormat | None = None) -> Encoder:
+        """With an `earlier` run's format, it gives the ids that it gave then."""
         return Encoder(
-            self.tokenizer(), data, max_length, offline=offline, date=date, position_limit=self.position_limit
+            self.tokenizer(),
+            data,
+            self.max_length(data.max_length),
+            offline=self.settings.offline,
+            date=earlier.date if earlier else None,
+            closes_reasoning=earlier.closes_reasoning if earlier else True,
+            position_limit=self.position_limit,
         )
 
     def tokenizer(self) -> Any:
@@ -160,7 +180,9 @@ def source_of_loaded(model: Any, settings: ModelSettings) -> ModelSource:
     # A copy, with the type that the weights have now and that an export is to have.
     config = copy.deepcopy(base.config)
     config.dtype = base.dtype
-    return ModelSource(settings, config, loaded=model)
+    others = {name: own.dtype for name, own in base.state_dict().items() if own.is_floating_point()}
+    dtypes = {name: str(dtype).removeprefix("torch.") for name, dtype in others.items() if dtype != base.dtype}
+    return ModelSource(settings, config, loaded=model, known_dtypes=dtypes)
 
 
 def hub_options(settings: ModelSettings) -> dict[str, Any]:

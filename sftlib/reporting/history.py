@@ -11,12 +11,11 @@ from typing import Any, Self
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.best import Validations, is_loss
 from sftlib.checkpoint.metrics import read_metrics
-from sftlib.checkpoint.run_info import RunInfo
+from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.store import standing_final
 from sftlib.console import warn
 from sftlib.errors import InputError
 from sftlib.evaluation.scores import answered_note, number, of_each_source, shown_names, title
-from sftlib.evaluation.table import answer_files
 
 Series = list[tuple[int, float]]  # (step, value)
 
@@ -24,7 +23,7 @@ Series = list[tuple[int, float]]  # (step, value)
 @dataclass(frozen=True)
 class History:
     folder: Path
-    info: RunInfo
+    info: RunRecord
     rows: list[dict[str, Any]]  # of metrics.jsonl, with `tokens_per_second` added
 
     @classmethod
@@ -34,7 +33,10 @@ class History:
         for row in rows:
             if _is_number(row.get("tokens")) and _is_number(row.get("seconds")) and row["seconds"]:
                 row["tokens_per_second"] = row["tokens"] / row["seconds"]
-        return cls(folder, RunInfo.read(folder), rows)
+        record = RunRecord.of_run(folder)
+        if record is None or not record.versions:
+            warn(f"{folder / layout.RUN_INFO} is missing or damaged, so the report lacks this run's settings and data")
+        return cls(folder, record or RunRecord(), rows)
 
     @property
     def step(self) -> int:
@@ -63,7 +65,7 @@ class History:
 
     @cached_property
     def model_step(self) -> int:
-        """The step that the run stands for: its last, or an earlier one after --final best."""
+        """The step that the run stands for: its last, or the earlier one that is in final/."""
         final = standing_final(self.folder)
         if final and final.step and final.step < (final.last_step or 0) == self.step:
             return final.step
@@ -112,10 +114,10 @@ class History:
 
     def answered_steps(self) -> list[int]:
         """The steps with saved answers, up to that of the run's model."""
-        return [step for step in answer_files(self.folder) if step <= self.model_step]
+        return [step for step in layout.answers(self.folder) if step <= self.model_step]
 
     def answers(self, step: int) -> list[dict[str, Any]]:
-        path = answer_files(self.folder)[step]
+        path = layout.answers(self.folder)[step]
         try:
             return [dict(json.loads(line)) for line in path.read_bytes().splitlines()]
         except (OSError, ValueError, TypeError):

@@ -1,5 +1,6 @@
-"""The README.md of a finished model. It states only what the run was given and what it measured."""
+"""The README.md of a finished model. It has counts, settings and scores, and neither a path nor a row's text."""
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -8,15 +9,16 @@ from typing import Any
 import yaml
 
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.manifest import MODEL_CARD, Manifest
+from sftlib.checkpoint.manifest import MODEL_CARD, Manifest, is_as_written
 from sftlib.checkpoint.metrics import read_metrics
-from sftlib.checkpoint.run_info import RunInfo
+from sftlib.checkpoint.model_files import GENERATION_CONFIG
+from sftlib.checkpoint.record import RunRecord
 from sftlib.console import counted, printable
 from sftlib.data.encoding import Encoder, PromptFormat, load_tokenizer
+from sftlib.data.encoding.preamble import NO_PREAMBLE
 from sftlib.evaluation.scores import TITLES, answered_note, heading, number, shown_names
 from sftlib.reporting.usage import Usage
 from sftlib.settings.data import DEFAULT_MAX_LENGTH, DataSettings
-from sftlib.settings.sources import as_mapping
 
 # The settings that shape the weights or name the hardware. Every setting is in the run's own folder.
 _SHOWN_SETTINGS = {
@@ -32,16 +34,17 @@ _WINDOWS_NOTE = (
 )
 
 
-def model_card(run: RunInfo, rows: list[dict[str, Any]], usage: Usage, step: int) -> str:
+def model_card(run: RunRecord, rows: list[dict[str, Any]], usage: Usage, step: int) -> str:
     """The card of the model at `step`, in Markdown. `rows` are the run's metrics."""
     rows = [row for row in rows if row["step"] <= step]
     is_early = step != run.chosen["steps"]
     if is_early:
         run = replace(run, chosen=run.chosen | {"steps": f"{step} of {run.chosen['steps']}"})
-    base = run.settings["model"]
+    has_local_base = usage.is_adapter and not _hub_base(run)
+    usage = replace(usage, has_local_base=has_local_base, max_new_tokens=run.chosen.get("max_new_tokens"))
     parts = [
         f"---\n{yaml.safe_dump(_front_matter(run, usage.is_adapter), sort_keys=False)}---",
-        f"# {_code(Path(base).name or base)}, fine-tuned",
+        f"# {_code(_base_name(run))}, fine-tuned",
         _introduction(run, usage.is_adapter),
         "## Use",
         _block(usage.snippet(), "python"),
@@ -49,7 +52,7 @@ def model_card(run: RunInfo, rows: list[dict[str, Any]], usage: Usage, step: int
         "## Scores",
         *_scores(rows),
         "## Data",
-        *_data(run),
+        *_data(run, usage.prompt_format),
         *[f"That is the plan of the whole run. This model was trained for {counted(step, 'step')} of it."] * is_early,
         "## Settings",
         _block(yaml.safe_dump(_settings(run, usage.is_adapter), sort_keys=False).rstrip(), "yaml"),
@@ -74,46 +77,47 @@ def for_gguf(card: str, file: str) -> str:
     return card.replace("library_name: transformers\n", "library_name: gguf\n", 1)
 
 
-def export_extras(source: Path, weights: Path, output: Path, trust_remote_code: bool) -> dict[str, str]:
-    """The card by its file's name, for `sftlib export` of `source`, whose model is in the folder `weights`.
+def card_for_export(source: Path, weights: Path, trust_remote_code: bool) -> str | None:
+    """For `sftlib export` of `source`, whose model is in the folder `weights`.
 
-    There is none if `weights` have their own, or if `source` does not lie in the run that could describe it.
+    There is none if `weights` have a card of the user's, or if `source` does not lie in the run that could describe it.
     """
-    source = source.resolve()
-    prompt_format = PromptFormat.load(weights)
-    if (weights / MODEL_CARD).exists() or prompt_format is None or not (source / layout.MANIFEST).exists():
-        return {}
-    step = Manifest.read(source).step or 0
-    run = _run_that_wrote(source, step)
-    if run is None:
-        return {}
-    info = RunInfo.read(run)
-    if not info.settings:  # the file is damaged
-        return {}
+    prompt_format, run = PromptFormat.load(weights), layout.run_of(source)
+    has_own_card = (weights / MODEL_CARD).exists() and not is_as_written(weights, MODEL_CARD)
+    if has_own_card or prompt_format is None or run is None or not (source / layout.MANIFEST).exists():
+        return None
+    step, record = Manifest.read(source).step or 0, RunRecord.of_run(run)
+    is_in_place = any(
+        source.resolve() == own.resolve() for own in (layout.checkpoint_path(run, step), run / layout.FINAL)
+    )
+    if not is_in_place or record is None or "data" not in record.settings:
+        return None
     tokenizer = load_tokenizer(str(weights), trust_remote_code=trust_remote_code)
     # The snippet asks the encoder only how a plain prompt starts.
     encoder = Encoder(tokenizer, DataSettings(prompt_style="plain"), DEFAULT_MAX_LENGTH)
-    usage = Usage.of(encoder, prompt_format, folder=str(output), is_adapter=False, trust_remote_code=trust_remote_code)
-    return {MODEL_CARD: model_card(info, read_metrics(run), usage, step)}
+    stops = json.loads((weights / GENERATION_CONFIG).read_bytes())["eos_token_id"]
+    stops = stops if isinstance(stops, list) else [stops]
+    usage = Usage.of(encoder, prompt_format, stops=stops, is_adapter=False, trust_remote_code=trust_remote_code)
+    return model_card(record, read_metrics(run), usage, step)
 
 
-def _run_that_wrote(source: Path, step: int) -> Path | None:
-    """The run's folder, if `source` still lies where a run puts its checkpoint of `step` or its finished model."""
-    run = source.parent.parent if layout.is_checkpoint(source) else source.parent
-    is_in_place = source in (layout.checkpoint_path(run, step), run / layout.FINAL)
-    if is_in_place and (run / layout.RUN_INFO).exists():
-        return run
-    return None
+def _hub_base(run: RunRecord) -> str | None:
+    """The base's id, if it is on the hub. A folder is recorded by its absolute path."""
+    name = run.base or ""
+    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not Path(name).exists()
+    return name if is_id or (run.chosen.get("revision") and not Path(name).is_absolute()) else None
 
 
-def _front_matter(run: RunInfo, is_adapter: bool) -> dict[str, Any]:
+def _base_name(run: RunRecord) -> str:
+    return Path(run.base or "").name or "model"
+
+
+def _front_matter(run: RunRecord, is_adapter: bool) -> dict[str, Any]:
     """The hub's metadata. It refuses a card whose base model or data set is not one of its ids."""
     fields: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation"}
-    if _is_hub_id(run.settings["model"]):
-        fields["base_model"] = run.settings["model"]
-    sources = [as_mapping(item)["source"] for item in run.settings["data"]]
-    datasets = list(filter(_is_hub_id, sources))
-    if datasets:
+    if base := _hub_base(run):
+        fields["base_model"] = base
+    if datasets := run.chosen.get("hub_data"):
         fields["datasets"] = datasets
     fields["tags"] = ["sftlib", "sft"]
     if is_adapter:
@@ -122,10 +126,9 @@ def _front_matter(run: RunInfo, is_adapter: bool) -> dict[str, Any]:
     return fields
 
 
-def _introduction(run: RunInfo, is_adapter: bool) -> str:
-    base = run.settings["model"]
-    origin = f"the local model {_code(base)}"
-    if _is_hub_id(base):
+def _introduction(run: RunRecord, is_adapter: bool) -> str:
+    origin = f"the local model {_code(_base_name(run))}"
+    if base := _hub_base(run):
         origin = f"[{base}](https://huggingface.co/{base})"
     made = "A LoRA adapter for" if is_adapter else "A fine-tune of"
     libraries = ", ".join(f"{name} {version}" for name, version in run.versions.items())
@@ -144,7 +147,7 @@ def _scores(rows: list[dict[str, Any]]) -> list[str]:
     for row in rows:
         step = str(row["step"] or "0 (before training)")
         table.append([step, *(_figure(row, name) for name in names)])
-    note = "Measured during training on the validation data below, before the weights were cast for this folder."
+    note = "Measured during training on the validation data below."
     if len(names) > 1:
         counts = dict.fromkeys(f"{row['questions']:,}" for row in rows if "questions" in row)
         answered = " and then ".join(counts)
@@ -167,24 +170,24 @@ def _figure(row: dict[str, Any], name: str) -> str:
     return figure + answered_note(row)
 
 
-def _data(run: RunInfo) -> list[str]:
-    summary = _block("\n".join([*run.data, *run.warnings]), "text")
-    if run.settings["data"]:
-        return [summary]
-    return [_SAMPLE_NOTE, summary]
+def _data(run: RunRecord, prompt_format: PromptFormat) -> list[str]:
+    lines = []
+    for part, data in {"Training": run.training, "Validation": run.validation}.items():
+        if data:
+            lines.append(f"{part}: {counted(data.examples, 'example')}, {counted(data.tokens, 'token')}")
+            if len(data.sources) > 1:
+                lines[-1] += f", from {len(data.sources)} sources"
+    lines.append(f"Prompt: {prompt_format.with_preamble(NO_PREAMBLE).describe()}")
+    summary = _block("\n".join(lines), "text")
+    return [summary] if run.settings["data"] else [_SAMPLE_NOTE, summary]
 
 
-def _settings(run: RunInfo, is_adapter: bool) -> dict[str, Any]:
+def _settings(run: RunRecord, is_adapter: bool) -> dict[str, Any]:
     in_use = run.in_use()
     shown = set(_SHOWN_SETTINGS)
     if is_adapter or in_use.get("lora_r"):  # a merged model is no adapter, but was trained as one
-        shown |= {name for name in in_use if name.startswith("lora_")}
+        shown |= {name for name in in_use if name.startswith("lora_") and name != "lora_tokens"}
     return {name: value for name, value in in_use.items() if name in shown and value not in (None, [])}
-
-
-def _is_hub_id(name: Any) -> bool:
-    """Whether it has the form `name` or `owner/name`, and is not a local path."""
-    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(name), re.ASCII)) and not Path(name).exists()
 
 
 def _fence(text: str, shortest: int) -> str:

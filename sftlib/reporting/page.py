@@ -10,9 +10,10 @@ from typing import Any
 
 import jinja2
 
-from sftlib.checkpoint import atomic
+from sftlib.checkpoint import atomic, layout
 from sftlib.console import clock, printable
 from sftlib.evaluation.scores import heading, number
+from sftlib.paths import are_private
 from sftlib.reporting.charts import charts, colour
 from sftlib.reporting.history import History, score_names
 from sftlib.reporting.spikes import Blame
@@ -38,7 +39,8 @@ def is_report(path: Path) -> bool:
 def write_report(folders: list[Path], output: Path) -> list[History]:
     """Write the page. It reads only the runs' files, so it also serves a run that is live or was killed."""
     runs = [History.read(folder) for folder in folders]
-    atomic.write_text(output, render(runs))
+    quoted = [path for folder in folders for path in (folder / layout.RUN_INFO, *layout.answers(folder).values())]
+    atomic.write_text(output, render(runs), are_private(quoted, output.parent))
     return runs
 
 

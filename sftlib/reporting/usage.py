@@ -1,21 +1,25 @@
 """The Python snippet in a model card: load the model without sftlib, and prompt it as it was prompted in training."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.encoding.plain import plain_prompt, squad_prompt
 from sftlib.data.example import Example
+from sftlib.settings.generation import GenerationSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
     """What the snippet depends on. Each private method gives the lines of one of its parts."""
 
-    folder: str
     prompt_format: PromptFormat
+    stops: Sequence[int]
     is_adapter: bool
+    has_local_base: bool = False  # which the adapter's files do not name
+    max_new_tokens: int | None = None  # that the scores were made with
     trust_remote_code: bool = False
     whole_class: str | None = None  # that an adapter's keys fit, where AutoModelForCausalLM would load another
     start: list[int] | None = None  # the ids before a plain prompt, where the tokenizer's own call would also end it
@@ -25,15 +29,20 @@ class Usage:
         return cls(prompt_format=prompt_format, start=_start_ids(encoder), **fields)
 
     def snippet(self) -> str:
-        stops = list(self.prompt_format.stop_token_ids)
         inputs = self._chat_inputs() if self._is_chat else self._plain_inputs()
+        limit = self.max_new_tokens or GenerationSettings.max_new_tokens
         lines = [
             *self._loading(),
             "",
             *self._prompt(),
             *inputs,
-            f"output = model.generate(**inputs, max_new_tokens=64, do_sample=False, eos_token_id={stops})",
-            'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip())',
+            "",
+            "# Greedy and with no penalty, as the model was scored.",
+            f"stops = {list(self.stops)}",
+            "model.generation_config = GenerationConfig(eos_token_id=stops, pad_token_id=stops[0])",
+            f"output = model.generate(**inputs, max_new_tokens={limit})",
+            'reply = [token for token in output[0, inputs["input_ids"].shape[1] :].tolist() if token not in stops]',
+            "print(tokenizer.decode(reply, clean_up_tokenization_spaces=False).strip())",
         ]
         return "\n".join(lines)
 
@@ -46,35 +55,51 @@ class Usage:
     def _is_chat(self) -> bool:
         return self.prompt_format.style == "chat" and not self._continues_text
 
+    @property
+    def _has_preamble(self) -> bool:
+        return bool(self.prompt_format.system or self.prompt_format.tools) and not self._continues_text
+
     def _loading(self) -> list[str]:
-        if self.whole_class:
-            return [
-                "from peft import PeftConfig, PeftModel",
-                f"from transformers import AutoTokenizer, {self.whole_class}",
-                "",
-                f"folder = {_literal(self.folder)}  # this folder, or its id on the hub",
-                "tokenizer = AutoTokenizer.from_pretrained(folder)",
-                "config = PeftConfig.from_pretrained(folder)",
-                f"base = {self.whole_class}.from_pretrained(config.base_model_name_or_path, revision=config.revision)",
-                "if len(tokenizer) > len(base.get_input_embeddings().weight):",
-                "    base.resize_token_embeddings(len(tokenizer))",
-                "model = PeftModel.from_pretrained(base, folder)",
-            ]
-        if self.is_adapter:
-            loader = "AutoPeftModelForCausalLM"
-            imports = [f"from peft import {loader}", "from transformers import AutoTokenizer"]
+        trust = ", trust_remote_code=True" if self.trust_remote_code else ""
+        loader = self.whole_class or "AutoModelForCausalLM"
+        from_transformers = {"AutoTokenizer", "GenerationConfig", loader}
+        if not self.is_adapter:
+            from_peft, model = None, [f"model = {loader}.from_pretrained(folder{trust})"]
+        elif self.has_local_base or self.whole_class:
+            from_peft, model = "PeftConfig, PeftModel", self._adapter_on_its_base(loader, trust)
         else:
-            loader = "AutoModelForCausalLM"
-            imports = [f"from transformers import {loader}, AutoTokenizer"]
-        arguments = "folder"
-        if self.trust_remote_code:
-            arguments += ", trust_remote_code=True"
+            from_peft = "AutoPeftModelForCausalLM"
+            model = [f"model = {from_peft}.from_pretrained(folder{trust})"]
+            from_transformers.remove(loader)
+
+        imports = [f"from transformers import {', '.join(sorted(from_transformers))}"]
+        if from_peft:
+            imports.insert(0, f"from peft import {from_peft}")
+        if self._has_preamble:
+            imports = ["import json", "", *imports, "from transformers.utils import cached_file"]
+            model += [
+                'with open(cached_file(folder, "prompt_format.json")) as file:',
+                "    saved = json.load(file)  # with what all the training rows had before their prompts",
+            ]
         return [
             *imports,
             "",
-            f"folder = {_literal(self.folder)}  # this folder, or its id on the hub",
-            f"tokenizer = AutoTokenizer.from_pretrained({arguments})",
-            f"model = {loader}.from_pretrained({arguments})",
+            'folder = "."  # this folder, or its id on the hub',
+            f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})",
+            *model,
+        ]
+
+    def _adapter_on_its_base(self, loader: str, trust: str) -> list[str]:
+        base = "config.base_model_name_or_path"
+        if self.has_local_base:
+            base = '"BASE"  # the folder of the model that it was trained on'
+        return [
+            "config = PeftConfig.from_pretrained(folder)",
+            f"base_name = {base}",
+            f"base = {loader}.from_pretrained(base_name, revision=config.revision{trust})",
+            "if len(tokenizer) > len(base.get_input_embeddings().weight):",
+            "    base.resize_token_embeddings(len(tokenizer))",
+            "model = PeftModel.from_pretrained(base, folder)",
         ]
 
     def _prompt(self) -> list[str]:
@@ -100,21 +125,17 @@ class Usage:
     def _chat_inputs(self) -> list[str]:
         """Lines that make `inputs` from `prompt` with the chat template."""
         saved = self.prompt_format
-        lines = []
         messages = []
         arguments = ["messages"]
         if saved.system:
-            lines.append(_system_line(saved.system))
-            messages.append(f'{{"role": {_literal(saved.system_role)}, "content": system}}')
+            messages.append(f'{{"role": {_literal(saved.system_role)}, "content": saved["system"]}}')
         messages.append('{"role": "user", "content": prompt}')
         if saved.tools:
-            lines.append(f"tools = {list(saved.tools)!r}")
-            arguments.append("tools=tools")
+            arguments.append('tools=saved["tools"]')
         arguments += ["add_generation_prompt=True", 'return_tensors="pt"', "return_dict=True"]
         if saved.chat_template_kwargs:
             arguments.append(f"**{saved.chat_template_kwargs!r}")
         return [
-            *lines,
             f"messages = [{', '.join(messages)}]",
             "inputs = tokenizer.apply_chat_template(",
             f"    {', '.join(arguments)}",
@@ -125,7 +146,7 @@ class Usage:
         """Lines that make `inputs` from `prompt` with the tokenizer alone."""
         lines = []
         if self.prompt_format.system and not self._continues_text:
-            lines += [_system_line(self.prompt_format.system), r'prompt = f"{system}\n\n{prompt}"']
+            lines.append(r'prompt = saved["system"] + "\n\n" + prompt')
         if self.start is None:
             return [*lines, 'inputs = tokenizer(prompt, return_tensors="pt")']
         return [
@@ -146,10 +167,6 @@ def _start_ids(encoder: Encoder) -> list[int] | None:
         return None
     text_length = len(tokenizer.encode("a", add_special_tokens=False))
     return as_trained[:-text_length]
-
-
-def _system_line(system: str) -> str:
-    return f"system = {_literal(system)}  # as in the training data"
 
 
 def _literal(text: str) -> str:

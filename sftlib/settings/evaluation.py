@@ -71,7 +71,9 @@ class EvaluationSettings(ScoringSettings):
         "where replies call tools, f1 for SQuAD, else val_loss",
     )
     patience: int | None = option(None, "stop after this many validations without a new best", at_least=1)
-    final: Literal["last", "best"] = option("last", "which step becomes final/")
+    final: Literal["auto", "last", "best"] = option(
+        "auto", "which step becomes final/; auto is the last, unless both its loss and its score are clearly worse"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

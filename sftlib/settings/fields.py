@@ -16,7 +16,6 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from sftlib.errors import InputError, did_you_mean
-from sftlib.paths import without_credentials
 from sftlib.settings import keywords
 from sftlib.settings.sources import is_mapping
 
@@ -197,9 +196,7 @@ def as_plain(value: Any) -> Any:
         if _is_rows(value):
             return f"<{len(value)} rows>"
         return [as_plain(item) for item in value]
-    if isinstance(value, str):
-        return without_credentials(value)
-    if value is None or isinstance(value, int | float):
+    if value is None or isinstance(value, str | int | float):
         return value
     return f"<{getattr(value, '__qualname__', type(value).__name__)}>"
 

@@ -11,6 +11,7 @@ from sftlib.settings.fields import option
 from sftlib.settings.lora import LoraSettings
 from sftlib.settings.model import ModelSettings
 from sftlib.settings.optimizer import OptimizerSettings
+from sftlib.settings.tracking import WANDB_ANSWERS_HELP
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class ModuleSettings(ScoringSettings, LoraSettings, TrainingComputeSettings, Opt
     _: KW_ONLY
     tokenizer: Any = option(None, "a loaded tokenizer (default: the one in the model's folder)", flag=False)
     loss: Callable[..., Any] | None = option(None, "from logits and targets to a value for each target", flag=False)
+    wandb_answers: bool = option(False, WANDB_ANSWERS_HELP)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -50,6 +50,14 @@ class OutputSettings(Settings):
         if isinstance(self.max_time, str):
             object.__setattr__(self, "max_time", _seconds(self.max_time))
 
+    @property
+    def resumes_newest(self) -> bool:
+        return self.auto_resume or self.resume == "latest"
+
+    @property
+    def names_checkpoint(self) -> bool:
+        return self.resume not in (None, "latest")
+
 
 def _seconds(text: str) -> float:
     """A time in seconds: "5400", "90m", "1.5h" and "01:30:00" are all 5400.0."""

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from sftlib.errors import InputError
 from sftlib.settings.fields import Settings, option
 
+WANDB_ANSWERS_HELP = "also send prompts, references and outputs to W&B"
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrackingSettings(Settings):
     wandb_project: str | None = option(None, "log to this W&B project (default: W&B is not used)", metavar="NAME")
+    wandb_answers: bool = option(False, WANDB_ANSWERS_HELP)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,13 +1,14 @@
 """The model card says what the run measured, and its snippet prompts the model as training did."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import yaml
 from huggingface_hub import ModelCard
 from tokenizers.processors import TemplateProcessing
 
-from sftlib.checkpoint.run_info import RunInfo
+from sftlib.checkpoint.record import RunRecord
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.reporting.model_card import model_card
 from sftlib.reporting.usage import Usage
@@ -22,17 +23,9 @@ TEMPLATE = (
 CONTEXT, QUESTION = "The ferry to the island leaves at seven.", "When does the ferry leave?"
 
 
-def run_snippet(card):
-    variables = {}
-    exec(re.search(r"```python\n(.*?)\n```", card, re.DOTALL)[1], variables)
-    return variables
-
-
-def card_of(usage, rows=(), **settings):
-    info = RunInfo(
-        settings={"model": "org/base", "data": ["org/set"]} | settings, data=["Data: ```\n# x"], chosen={"steps": 5}
-    )
-    return model_card(info, list(rows), usage, 5)
+def card_of(usage, rows=(), data=("org/set",), base="org/base"):
+    chosen = {"steps": 5, "hub_data": list(data)}
+    return model_card(RunRecord(settings={"data": list(data)}, base=base, chosen=chosen), list(rows), usage, 5)
 
 
 @pytest.mark.parametrize("style", ["plain", "chat"])
@@ -44,7 +37,7 @@ def test_the_snippet_of_a_finished_run_gives_the_answer_that_it_was_trained_on(s
     flags += ["--chat-template-kwargs", '{"mood": "calm"}'] if style == "chat" else []
     sftlib("train", *flags).succeeded()
     card = (tmp_path / "run/final/README.md").read_text()
-    variables = run_snippet(card)
+    variables = runs.run_snippet(card, tmp_path / "run/final")
     assert capsys.readouterr().out == "island\n"
     prompt = f"Context: {CONTEXT} Question: {QUESTION}"
     expected = f"{prompt} Answer:" if style == "plain" else f"calm<s>user\n{prompt}<unused><s>assistant\n"
@@ -65,7 +58,7 @@ def test_a_merged_checkpoint_gets_a_card_of_its_own_step_that_needs_no_peft(tmp_
     card, losses = (tmp_path / "merged/README.md").read_text(), runs.metrics(run, "val_loss")
     assert "merged into its base" in said.out and "peft" not in card
     assert f"| 1 | {losses[1]['val_loss']:.4f} |" in card and "steps: 1 of 2" in card and "lora_r: 4" in card
-    assert run_snippet(card)["model"].name_or_path == str(tmp_path / "merged")
+    assert type(runs.run_snippet(card, tmp_path / "merged")["model"]).__name__ == "LlamaForCausalLM"
 
 
 @pytest.mark.parametrize("kind", ["squad", "pairs", "text"])
@@ -76,13 +69,14 @@ def test_the_snippet_keeps_the_start_token_and_not_the_end_token_that_a_tokenize
     tiny.model().save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     prompt_format = PromptFormat(style="plain", kind=kind, prompt_template='Say "{x}"\n', stop_token_ids=(257,))
-    usage = Usage.of(Encoder(tokenizer, DataSettings(), 256), prompt_format, folder=str(tmp_path), is_adapter=False)
-    variables = run_snippet(card_of(usage))
+    usage = Usage.of(Encoder(tokenizer, DataSettings(), 256), prompt_format, stops=[257], is_adapter=False)
+    variables = runs.run_snippet(card_of(usage), tmp_path)
     assert tokenizer.decode(variables["inputs"]["input_ids"][0]) == "<s>" + variables["prompt"]
     assert (variables["prompt"] == 'Say "{x}"\n') == (kind == "pairs")
 
 
-def test_the_snippet_of_an_adapter_loads_it_on_its_base(tmp_path):
+@pytest.mark.parametrize("is_local", [False, True])
+def test_the_snippet_of_an_adapter_loads_it_on_its_base(tmp_path, is_local):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
@@ -91,17 +85,21 @@ def test_the_snippet_of_an_adapter_loads_it_on_its_base(tmp_path):
     adapted.save_pretrained(tmp_path / "final")
     tiny.tokenizer().save_pretrained(tmp_path / "final")
     prompt_format = PromptFormat(style="plain", kind="squad", stop_token_ids=(257,))
-    card = card_of(Usage(folder=str(tmp_path / "final"), prompt_format=prompt_format, is_adapter=True))
-    variables = run_snippet(card)
+    usage = Usage(stops=[257], prompt_format=prompt_format, is_adapter=True)
+    card = card_of(usage, base=str(tmp_path / "base") if is_local else "org/base")
+    assert ('"BASE"' in card) == is_local
+    variables = runs.run_snippet(card, tmp_path / "final", tmp_path / "base")
     assert variables["model"](**variables["inputs"]).logits.equal(adapted(**variables["inputs"]).logits)
     assert ModelCard(card).data.library_name == "peft"
 
 
 def test_the_card_names_hub_sources_and_claims_only_what_was_measured():
-    usage = Usage(folder="final", prompt_format=PromptFormat(style="plain"), is_adapter=False)
+    usage = Usage(stops=[257], prompt_format=PromptFormat(style="plain"), is_adapter=False)
     card = card_of(usage)
     assert (ModelCard(card).data.base_model, ModelCard(card).data.datasets) == ("org/base", ["org/set"])
-    assert "nothing was measured" in card and "````text\nData: ```\n# x\n````" in card
+    assert "nothing was measured" in card
+    fenced = card_of(replace(usage, prompt_format=PromptFormat(style="plain", prompt_template="``` {x}")))
+    assert "````text\nPrompt: plain, '``` {x}'\n````" in fenced
     rows = [{"step": step, "val_loss": 2.0 - step / 10, "f1": 10.0 * step, "questions": 32} for step in (0, 3, 5)]
     sampled = card_of(usage, rows, data=[])
     assert "| Step | Validation loss | F1 |" in sampled and "| 5 | 1.5000 | 50.0 |" in sampled

@@ -18,8 +18,6 @@ import xxhash
 import yaml
 
 import sftlib as package
-from sftlib.checkpoint import resume_metadata
-from sftlib.checkpoint.run_info import DataCounts, RunInfo
 from sftlib.data.corpus import summary
 from tests import reference, runs, tiny, wandb_files
 from tests.processes import run_ranks, sftlib
@@ -116,7 +114,7 @@ def test_an_identity_that_cannot_be_compared_in_full_is_refused():
 
 
 def reword():
-    resume_metadata.WORDING.update({name: f"reworded {name}" for name in resume_metadata.WORDING})
+    record.WORDING.update({name: f"reworded {name}" for name in record.WORDING})
     summary.choice_line = lambda *_: "Reworded"
 
 
@@ -196,8 +194,8 @@ def test_the_counts_that_the_release_stored_as_a_sentence_are_read(line, counts)
     note = "The bundled sample is a small model-written set in SQuAD's layout. To train on real SQuAD, add --data x"
     info = json.loads(Path("adamw/run.json").read_text())
     Path("adamw/run.json").write_text(json.dumps(info | {"data": [line, note]}))
-    read = RunInfo.parse(Path("adamw"))
-    assert read.validation == (counts and DataCounts(examples=counts[0], tokens=counts[1], overlong=counts[2]))
+    read = RunRecord.of_run(Path("adamw"))
+    assert read.validation == (counts and DataRecord(examples=counts[0], tokens=counts[1], overlong=counts[2]))
     assert read.data == [line]
 
 

@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from sftlib.checkpoint.run_info import RunInfo
+from sftlib.checkpoint.record import RunRecord
 from sftlib.cli.main import main
 from sftlib.reporting.charts import thinned
 from tests import runs
@@ -64,7 +64,7 @@ def write_run(folder, losses=(4.0, 1.0, 2.0), lr=0.1, outputs=("no", "yes"), tex
         answer = {"id": "1", "prompt": text, "references": ["yes"], "output": output}
         (folder / f"answers/step-{step:06d}.jsonl").write_text(json.dumps(answer) + "\n")
     settings = {"model": text, "lr": None, "seed": 1}
-    RunInfo(settings=settings, chosen={"lr": lr, "steps": 10}, data=[text], warnings=[text]).write(folder)
+    RunRecord(settings=settings, chosen={"lr": lr, "steps": 10}, data=[text], warnings=[text]).write(folder)
     return folder
 
 

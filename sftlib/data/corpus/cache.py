@@ -4,6 +4,7 @@
 <cache>/<key>.<writer>.partial/  an entry being written; renamed once it is whole
 <cache>/<key>.lock               locked by the writer, until it is done or dies
 
+An entry quotes rows, so only its user can read it. Several users may share the folder, each with entries of their own.
 Whoever uses an entry holds a shared lock on its manifest, whose time of change is that of the entry's last use.
 """
 
@@ -55,7 +56,7 @@ def size_limit() -> float:
 def cached(inputs: dict[str, Any], write: Callable[[Path], None]) -> Entry:
     """The entry that `write` fills for these inputs. It is called only if no whole entry exists yet."""
     limit = size_limit()
-    key = xxhash.xxh3_128_hexdigest(json.dumps([_code_version(), inputs], sort_keys=True).encode())
+    key = xxhash.xxh3_128_hexdigest(json.dumps([_code_version(), os.getuid(), inputs], sort_keys=True).encode())
     folder = cache_folder() / key
     while True:
         entry = Entry(folder)  # held before it is checked, so that it cannot go in between
@@ -89,9 +90,11 @@ def _write_entry(entry: Path, write: Callable[[Path], None]) -> None:
     try:
         remove_abandoned(entry.parent)
         shutil.rmtree(partial, ignore_errors=True)  # of a dead process that had this one's number
-        partial.mkdir()
+        partial.mkdir(mode=0o700)
         write(partial)
         (partial / MANIFEST).write_bytes(_manifest(partial, key))
+        for path in partial.iterdir():
+            path.chmod(0o600)
         if entry.exists() and not _is_whole(entry):
             warn(f"the cached data in {entry} is damaged, so it is prepared again")
             shutil.rmtree(entry)
@@ -142,7 +145,7 @@ def _is_whole(entry: Path) -> bool:
 @contextmanager
 def _writer_lock(entry: Path) -> Iterator[None]:
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = lock_for(entry.with_suffix(".lock"))
         with Progress("Waiting for another process to prepare the same data") as progress:
             while not _acquire(lock):

@@ -3,7 +3,9 @@
 import bisect
 import functools
 import itertools
+import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,7 @@ from sftlib.data.corpus.eval_prompts import load_eval_prompts
 from sftlib.data.corpus.keys import PROMPT_KEYS
 from sftlib.data.corpus.selection import number_groups
 from sftlib.data.example import EvalPrompt, NumberedSequence, TokenSequence
+from sftlib.paths import are_private
 
 
 class ConcatenatedSources:
@@ -111,6 +114,38 @@ class TokenizedDataset:
         """A hash of the ids, masks and groups alone: the same for the same examples in any file or container."""
         checksums = self._pool.column("digest")[self._kept]
         return xxhash.xxh3_128_hexdigest(checksums.astype("<u8").tobytes() + self.groups.astype("<i8").tobytes())
+
+    @functools.cached_property
+    def source_fingerprints(self) -> dict[str, str]:
+        """By each source's name, a hash of the ids and masks of its examples here."""
+        checksums = self._pool.column("digest")[self._kept].astype("<u8")
+        parts = {name: checksums[self.sources == number] for number, name in enumerate(self.source_names)}
+        return {name: xxhash.xxh3_64_hexdigest(part.tobytes()) for name, part in parts.items()}
+
+    def is_private(self, folder: Path) -> bool:
+        """Whether a file in `folder` that quotes these rows must be. Who may read a Python object is not known."""
+        sources = [encoded.source for encoded in self._pool.sources]
+        if not all(isinstance(source.own.get("source"), str | os.PathLike) for source in sources):
+            return True
+        named = [Path(origin) for source in sources for origin in (source.name, *source.origins)]
+        return are_private([path for path in named if os.path.exists(path)], folder)  # noqa: PTH110 (it never raises)
+
+    def rename_sources(self, names: dict[str, str]) -> None:
+        """In metrics. It must come before the prompts are asked for."""
+        self.source_names = [names.get(name, name) for name in self.source_names]
+        for encoded, name in zip(self._pool.sources, self.source_names, strict=True):
+            encoded.source.label = name
+        vars(self).pop("source_fingerprints", None)
+
+    @functools.cached_property
+    def target_counts(self) -> NDArray[np.int64]:
+        """How often each token is a target, by its id."""
+        counts = np.zeros(max(self.encoder.tokenizer.get_vocab().values()) + 1, np.int64)
+        is_kept = np.isin(self._pool.everything, self._kept)
+        for source, start in zip(self._pool.sources, self._pool.starts, strict=False):
+            for ids in source.tokens.targets(is_kept[start:]):
+                counts += np.bincount(ids, minlength=len(counts))
+        return counts
 
     def eval_prompts(self) -> list[EvalPrompt]:
         """What generation is scored on, in file order. Examples skipped as overlong are included."""

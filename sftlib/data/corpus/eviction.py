@@ -56,6 +56,9 @@ def evict(cache: Path, limit: float) -> None:
     for folder in cache.iterdir():
         if _OWN_FOLDER.fullmatch(folder.name):
             with suppress(OSError):  # another process is removing it
+                if folder.stat().st_uid != os.getuid():
+                    continue
+                folder.chmod(0o700)  # which an entry of sftlib 0.2.0 is not
                 files = {path.name: path.stat() for path in folder.iterdir()}
                 last_use = files[MANIFEST].st_mtime_ns if MANIFEST in files else 0
                 found.append((last_use, folder, sum(file.st_size for file in files.values())))
@@ -63,7 +66,7 @@ def evict(cache: Path, limit: float) -> None:
     for _, folder, size in sorted(found):
         if total <= limit:
             return
-        with suppress(OSError):  # it is in use, being written, or another user's
+        with suppress(OSError):  # it is in use, or being written
             _remove(folder)
             total -= size
 

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -74,12 +74,23 @@ class TokenTable:
     def __getitem__(self, index: int) -> tuple[TokenSequence, ...]:
         """An example's sequences, as read-only views of the file."""
         batch = bisect.bisect_right(self._starts, index) - 1
-        if batch not in self._views:
-            ids, masks = self._file.get_batch(batch).columns
-            arrays = (ids.offsets, ids.values.offsets, ids.values.values, masks.values.values)
-            self._views[batch] = [array.to_numpy() for array in arrays]
-        example_offsets, sequence_offsets, ids, masks = self._views[batch]
+        example_offsets, sequence_offsets, ids, masks = self._view(batch)
         row = index - self._starts[batch]
         offsets = sequence_offsets[example_offsets[row] : example_offsets[row + 1] + 1]
         bounds = itertools.pairwise(offsets.tolist())
         return tuple(TokenSequence(ids[start:end], masks[start:end].view(np.bool_)) for start, end in bounds)
+
+    def targets(self, is_chosen: NDArray[np.bool_]) -> Iterator[np.ndarray]:
+        """The ids of the chosen examples' targets, a batch at a time."""
+        for batch, (start, end) in enumerate(itertools.pairwise(self._starts)):
+            if is_chosen[start:end].any():
+                example_offsets, sequence_offsets, ids, masks = self._view(batch)
+                lengths = np.diff(sequence_offsets[example_offsets])
+                yield ids[masks.view(np.bool_) & np.repeat(is_chosen[start:end], lengths)]
+
+    def _view(self, batch: int) -> list[np.ndarray]:
+        if batch not in self._views:
+            ids, masks = self._file.get_batch(batch).columns
+            arrays = (ids.offsets, ids.values.offsets, ids.values.values, masks.values.values)
+            self._views[batch] = [array.to_numpy() for array in arrays]
+        return self._views[batch]

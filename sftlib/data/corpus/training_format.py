@@ -8,6 +8,7 @@ from pathlib import Path
 from sftlib.data.corpus.cache import cached
 from sftlib.data.corpus.encoded import EncodedSource
 from sftlib.data.corpus.prepare import PreparedData
+from sftlib.data.corpus.reply_style import copies_or_labels
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.encoding.preamble import Preamble, in_common
 from sftlib.data.example import Example
@@ -26,6 +27,7 @@ def training_format(settings: DataSettings, encoder: Encoder, prepared: Prepared
         encoder.prompt_format.with_preamble(shared),
         chat_template_kwargs=encoder.prompt_format.chat_template_kwargs | variables,
         kind=prepared.kinds[0],
+        greedy=bool(prompted) and copies_or_labels(prepared.train),
         format=format_name,
         prompt_column=settings.prompt_column,
         response_column=settings.response_column,

@@ -57,6 +57,7 @@ class Encoder:
         *,
         offline: bool = False,
         date: str | None = None,
+        closes_reasoning: bool = True,
         position_limit: int | None = None,
     ) -> None:
         self.tokenizer = tokenizer
@@ -72,7 +73,7 @@ class Encoder:
         known = len(tokenizer)
         # This may add tokens, so it comes before all that reads the vocabulary.
         with limits.watchdog.watching():
-            self._replies = install_template(tokenizer, settings, day, offline)
+            self._replies = install_template(tokenizer, settings, day, offline, closes_reasoning)
             self._tokens = Tokens(tokenizer, max_length)
             self._turns = Turns(self._tokens, self._replies)
         self.added_token_ids = range(known, len(tokenizer))
@@ -85,6 +86,7 @@ class Encoder:
             chat_template_kwargs=dict(settings.chat_template_kwargs or {}),
             prompt_template=settings.prompt_template,
             stop_token_ids=self.stop_token_ids,
+            closes_reasoning=closes_reasoning,
         )
         if self._replies:
             self.prompt_format = replace(self.prompt_format, style="chat", date=self._replies.template.date)
@@ -129,6 +131,7 @@ class Encoder:
             "train_on": self._train_on,
             "max_length": self.max_length,
             "truncates": self._truncates,
+            "closes_reasoning": self.prompt_format.closes_reasoning,
         }
         if self.has_windows:
             settings["windows"] = True

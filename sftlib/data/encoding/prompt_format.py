@@ -11,6 +11,7 @@ from sftlib.data.encoding.plain import squad_prompt
 from sftlib.data.encoding.preamble import Preamble
 from sftlib.data.example import Kind
 from sftlib.errors import InputError
+from sftlib.settings.sources import COLUMN_KEYS
 
 FILE_NAME = "prompt_format.json"
 
@@ -25,6 +26,9 @@ class PromptFormat:
     stop_token_ids: tuple[int, ...] = ()
     kind: Kind | None = None  # of the training data, where known
     date: str | None = None  # the day that the chat template printed in training, if it prints one; see `Encoder`
+    # Whether a reply without reasoning first closes a block that its prompt opens. Runs of format 1 left it open.
+    closes_reasoning: bool = True
+    greedy: bool = False  # whether the replies copy from their prompts or are labels, so that sampling only harms them
     # What the training rows had in common.
     system: str | None = None
     system_role: str = "system"
@@ -43,12 +47,22 @@ class PromptFormat:
     def with_preamble(self, preamble: Preamble) -> Self:
         return dataclasses.replace(self, system=preamble.system, system_role=preamble.system_role, tools=preamble.tools)
 
+    def encodes_like(self, other: Self) -> bool:
+        """Whether the two agree in all that a run may take from an earlier one."""
+        names = ("style", "chat_template_kwargs", "date", "closes_reasoning", *COLUMN_KEYS)
+        return all(getattr(self, name) == getattr(other, name) for name in names)
+
     def save(self, folder: str | os.PathLike[str]) -> None:
-        saved = dataclasses.asdict(self)
-        if not self.windows:
-            del saved["windows"]  # so that a release which knows no windows can still read the file
-        text = json.dumps(saved, indent=2)
+        text = json.dumps(dataclasses.asdict(self), indent=2)
         Path(folder, FILE_NAME).write_text(text + "\n", encoding="utf-8")
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        if saved["style"] not in ("plain", "chat"):
+            raise ValueError(f"unknown style {saved['style']!r}")
+        values: dict[str, Any] = {"closes_reasoning": False, "greedy": saved.get("kind") == "squad"}  # as in format 1
+        values |= saved | {"stop_token_ids": tuple(saved["stop_token_ids"]), "tools": tuple(saved.get("tools", ()))}
+        return cls(**values)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self | None:
@@ -57,13 +71,7 @@ class PromptFormat:
         if not path.is_file():
             return None
         try:
-            saved = json.loads(path.read_text(encoding="utf-8"))
-            if saved["style"] not in ("plain", "chat"):
-                raise ValueError(f"unknown style {saved['style']!r}")
-            # JSON gives back lists where tuples were saved.
-            saved["stop_token_ids"] = tuple(saved["stop_token_ids"])
-            saved["tools"] = tuple(saved.get("tools", ()))
-            return cls(**saved)
+            return cls.from_json(json.loads(path.read_text(encoding="utf-8")))
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(
                 f"{path} is damaged or from a newer sftlib ({type(error).__name__}: {error}); "

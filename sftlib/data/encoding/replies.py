@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sftlib.console import warn
 from sftlib.data.encoding import stop_tokens
 from sftlib.data.encoding.sentinels import sentinel, with_sentinels
 from sftlib.data.encoding.stop_tokens import NEXT_USER, REPLY, USER
@@ -34,9 +33,9 @@ class Turn(NamedTuple):
 class Replies:
     """Splits a conversation at its last turn. All that it knows of a template, it learns by rendering sentinels."""
 
-    def __init__(self, template: Template, warned: set[str] | None = None) -> None:
+    def __init__(self, template: Template, closes_reasoning: bool = True) -> None:
         self.template = template
-        self.warned = set() if warned is None else warned  # which others on the same template may share
+        self.closes_reasoning = closes_reasoning  # see `PromptFormat`
         self._checked_shapes: set[int] = set()  # hashes of the conversation shapes of which the template drops nothing
         # What the template writes around reasoning. `_split` reads these while they are still being found.
         self._empty_block = ""
@@ -75,7 +74,7 @@ class Replies:
         with reasoning       {_before_reasoning}REASONING{_after_reasoning}REPLY...
         """
         reply = REPLY["content"]
-        target = self._split([USER], REPLY, (), quiet=True).target
+        target = self._split([USER], REPLY, ()).target
         self._before_reply, _, self._after_reply = target.partition(reply)
 
         # Qwen3 puts an empty reasoning block before the last reply only, so it is no part of a reply.
@@ -137,7 +136,7 @@ class Replies:
         shape = hash(repr((copy.messages, len(tools))))
         if shape in self._checked_shapes:
             return
-        turn = self._split(copy.messages[:-1], copy.messages[-1], copy.tools, quiet=True)
+        turn = self._split(copy.messages[:-1], copy.messages[-1], copy.tools)
         lost = [what for text, what in copy.in_prompt.items() if text not in turn.prompt]
         lost += [what for text, what in copy.in_reply.items() if text not in turn.target]
         if lost:
@@ -161,8 +160,8 @@ class Replies:
             lost = "the reasoning" if is_reasoning else "part of the reply"
             raise BadRow(f"the chat template drops {lost} (message {number}); {_OTHER_TEMPLATE}")
 
-    def _split(self, history: Sequence[Message], reply: Message, tools: Sequence[Message], quiet: bool = False) -> Turn:
-        """The target is what the finished conversation has after the prompt. `quiet` leaves out the warning."""
+    def _split(self, history: Sequence[Message], reply: Message, tools: Sequence[Message]) -> Turn:
+        """The target is what the finished conversation has after the prompt."""
         prompt = self.template.prompt(history, tools)
         transcript = self.template.transcript([*history, reply], tools)
         if transcript.startswith(prompt):
@@ -170,7 +169,7 @@ class Replies:
             if not reply.get("reasoning_content", "").strip():
                 text = text.removeprefix(self._empty_block)
         else:
-            text = self._realign(history, reply, tools, quiet)
+            text = self._realign(history, reply, tools)
         # Generation ends at the first stop token, so what the template writes after it is no target.
         found = [(text.index(stop), stop) for stop in self.stops if stop in text]
         if found:
@@ -190,7 +189,7 @@ class Replies:
             )
         return Turn(prompt, text.rstrip(), ending.stop)
 
-    def _realign(self, history: Sequence[Message], reply: Message, tools: Sequence[Message], quiet: bool) -> str:
+    def _realign(self, history: Sequence[Message], reply: Message, tools: Sequence[Message]) -> str:
         """The turn's text, where the finished conversation does not start with the turn's prompt.
 
         Either the history is written differently, or the prompt ends with something of its own. So compare the two
@@ -223,13 +222,14 @@ class Replies:
             )
 
         # The prompt has an opening that the finished turn lacks.
-        if block and reasoning:
+        if not reasoning and not self.closes_reasoning:
+            return text
+        if block:
             # These templates keep no reasoning in a finished turn, though their prompt asks for it.
             space = block["space"]
             return f"{reasoning}{space}</{block['tag']}>{space}{space}{text}"
-        opens_reasoning = block or opening.strip() == self._before_reasoning.strip()
-        if opens_reasoning and not quiet:
-            self._warn_of_open_block(opening.strip())
+        if opening.strip() == self._before_reasoning.strip():
+            return self._after_reasoning + text
         return text
 
     def _after_history(self, history: Sequence[Message], reply: Message, tools: Sequence[Message]) -> list[str]:
@@ -246,14 +246,6 @@ class Replies:
             what = f"the {last['role']} turn (message {len(history)})"
             raise BadRow(f"the chat template drops {what}; {_OTHER_TEMPLATE}")
         return [text.rpartition(end)[2] for text in rendered]
-
-    def _warn_of_open_block(self, opening: str) -> None:
-        if opening not in self.warned:
-            self.warned.add(opening)
-            warn(
-                f"the chat template's prompt opens {opening}, and a reply without reasoning is trained to follow that "
-                "directly, never closing it. To keep the model reasoning, give the replies a reasoning_content."
-            )
 
 
 def _without_whitespace(text: str) -> str:

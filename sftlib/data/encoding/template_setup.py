@@ -31,7 +31,9 @@ def no_template(tokenizer: Any) -> str:
     )
 
 
-def install_template(tokenizer: Any, settings: DataSettings, date: datetime.date, offline: bool) -> Replies | None:
+def install_template(
+    tokenizer: Any, settings: DataSettings, date: datetime.date, offline: bool, closes_reasoning: bool
+) -> Replies | None:
     """The chat template that the settings ask for, ready to use, or None for the plain style."""
     variables = settings.chat_template_kwargs or {}
     flags = [as_flag(name) for name in _TEMPLATE_FLAGS if getattr(settings, name)]
@@ -56,7 +58,7 @@ def install_template(tokenizer: Any, settings: DataSettings, date: datetime.date
     _check_variables(template)
     # These come first, since `Replies` looks for the stop token among the tokenizer's added tokens.
     _add_missing(tokenizer, [token for token in borrowed if token.content.strip() and template.mentions(token.content)])
-    replies = Replies(template)
+    replies = Replies(template, closes_reasoning)
     # With the stop token, the tokenizer has all that the model was trained with: its other markers may be plain
     # text, as Zephyr's are, and must stay so. Without it, the template comes from another family.
     needed = list(replies.stops)

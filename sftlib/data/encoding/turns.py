@@ -200,9 +200,8 @@ def _variant(usual: Replies, variables: dict[str, Any], tools_as_text: bool) -> 
             raise BadRow(f"chat_template_kwargs cannot set {name}, which comes from sftlib or the row; remove it")
     source = with_tools_as_text(template.sources[0]) if tools_as_text else None
     try:
-        replies = Replies(
-            Template(template.tokenizer, template.variables | variables, template.day, source), usual.warned
-        )
+        varied = Template(template.tokenizer, template.variables | variables, template.day, source)
+        replies = Replies(varied, usual.closes_reasoning)
     except TemplateTooSlow:
         raise
     except InputError as error:

@@ -6,12 +6,13 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from sftlib.checkpoint.manifest import Manifest
-from sftlib.checkpoint.resume_metadata import ResumeMetadata
+from sftlib.checkpoint.record import UPDATE, RunRecord
 from sftlib.checkpoint.state import optimizer_tensors
 from sftlib.console import say
 from sftlib.distributed.checksums import differences, tensor_checksums
 from sftlib.errors import SftlibError
 from sftlib.lightning import updates
+from sftlib.lightning.run_description import record_of
 
 
 class RestoreMismatch(SftlibError):
@@ -68,10 +69,10 @@ class ValidateCheckpointRestoreCallback(Callback):
 
 
 def _position_differences(trainer: Trainer, module: Any, folder: Path, manifest: Manifest) -> list[str]:
-    saved, now, step = ResumeMetadata.from_stored(manifest.run, str(folder)), module.resume_metadata(), manifest.step
+    saved, now, step = RunRecord.of_checkpoint(folder), record_of(module), manifest.step
     rate = saved.position["lr"]
     is_own = updates.is_own(module)
-    if now.tuning != saved.tuning and not is_own:  # the user may have changed the schedule, which then decides
+    if now.changes_since(saved, ["steps", *UPDATE]) and not is_own:  # a schedule that has changed decides
         rate = module.schedule.lr_at(step)
     found = {
         "the step": (trainer.global_step, step),

@@ -1,9 +1,8 @@
 """Decide when to save and when to stop, and export the finished model."""
 
-import contextlib
 import math
 import time
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,20 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.export import export_final
-from sftlib.checkpoint.manifest import Damaged, read_verified
-from sftlib.checkpoint.run_folder import RunFolder
+from sftlib.checkpoint.export import export_live
+from sftlib.checkpoint.manifest import MODEL_CARD, Damaged, read_verified
+from sftlib.checkpoint.metrics import read_metrics
+from sftlib.checkpoint.rounding_check import sample_of
 from sftlib.checkpoint.shards import size_of
 from sftlib.checkpoint.state import checkpoint_size, restore_weights
-from sftlib.console import warn
+from sftlib.console import say, warn
 from sftlib.errors import SftlibError
 from sftlib.lightning.callbacks.guard import Guard
+from sftlib.lightning.callbacks.recording import KeepRecord
 from sftlib.lightning.callbacks.stopping import StopOnSignal
 from sftlib.lightning.callbacks.validation_schedule import ValidationSchedule
 from sftlib.lightning.metrics_file import MetricsFile
+from sftlib.lightning.run_description import card_of
 from sftlib.waiting import waiting_for
 
 
@@ -31,21 +33,13 @@ class SaveAndStop(Checkpoint):
 
     A step that is validated is saved afterwards, so that a resumed run neither repeats a validation nor loses one. As a
     `Checkpoint` it runs after all other callbacks, so their state is saved as that validation left it.
-
-    `extras` gives, for the module and a step, the text files that the finished model gets beside its weights, by name.
     """
 
     def __init__(
-        self,
-        folder: RunFolder,
-        stopping: StopOnSignal,
-        validation: ValidationSchedule,
-        started: float,
-        extras: Callable[[Any, int], dict[str, str]],
-        guard: Guard,
+        self, record: KeepRecord, stopping: StopOnSignal, validation: ValidationSchedule, started: float, guard: Guard
     ) -> None:
-        self._guard = guard
-        self._extras, self._validation = extras, validation
+        self._record, self._validation, self._guard = record, validation, guard
+        folder = record.folder
         self.folder, self.settings, self.stopping = folder, folder.settings, stopping
         self.latest: Path | None = None
         self.final_step: int | None = None  # that final/ holds, once the run has finished
@@ -59,9 +53,6 @@ class SaveAndStop(Checkpoint):
             self._require_space(pl_module, last_step - self._saved_step)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module.strategy.ranks.run_on_rank0(
-            lambda: self.folder.start_at(trainer.global_step, self._validation.best_step)
-        )
         if self.stopping.poll(pl_module.strategy.ranks) or self._has_reached_stop(trainer):
             trainer.should_stop = True
 
@@ -133,44 +124,59 @@ class SaveAndStop(Checkpoint):
             if isinstance(logger, MetricsFile):
                 trainer.strategy.ranks.run_on_rank0(logger.flush)
         path = layout.checkpoint_path(self.folder.path, trainer.global_step)
-        prune = partial(self.folder.prune, [self._validation.best_step or 0])
-        trainer.save_checkpoint(path, False, storage_options={"overlap": overlap, "then": prune})
+        record = self._record.at_this_step(trainer.lightning_module)
+        then = partial(self.folder.after_saving, self.folder.record)
+        trainer.save_checkpoint(path, False, storage_options={"overlap": overlap, "then": then, "record": record})
         self.latest, self._saved_step = path, trainer.global_step
         self._last_saved = time.monotonic()
 
     @waiting_for("writing and checking final/")
     def _export(self, module: Any) -> None:
         ranks, final, last_step = module.strategy.ranks, self.folder.path / layout.FINAL, module.global_step
-        step, checkpoint = last_step, self.latest
-        if self._validation.settings.final == "best":
-            step, checkpoint = ranks.run_on_rank0(self._best_kept) or (step, checkpoint)
-        assert checkpoint is not None
+        validations, kept = self._validation.validations, ranks.run_on_rank0(self.folder.kept_weights)
+        self.final_step = step = validations.step_for_final(self._validation.settings.final, last_step, kept)
+        best_step = self._validation.best_step
+        if self._validation.settings.final == "best" and best_step not in (None, step):
+            say(f"The weights of the best step, {best_step}, have been deleted, so final/ is step {step}.")
         if step == last_step:
             self._require_trained(module)
-        self.final_step = step
-        if self.latest == self.folder.resume_from:  # nothing was trained, so a whole export of this step stands
-            with contextlib.suppress(Damaged):
-                manifest = read_verified(final, ranks)
-                if (manifest.step, manifest.last_step) == (step, last_step):
-                    return
-        if step != last_step:  # an export is checked against the live model
-            read_verified(checkpoint, ranks)
-            restore_weights(module.wrapper, checkpoint)
-        ranks.run_on_rank0(self.folder.spare_final)
-        extras = ranks.run_on_rank0(lambda: self._extras(module, step))
-        export_final(checkpoint, final, module.wrapper, ranks, extras, last_step)
+        elif kept[step] != final:  # an export is checked against the live model, which a loaded one goes on to be
+            read_verified(kept[step], ranks)
+            restore_weights(module.wrapper, kept[step])
 
-    def _best_kept(self) -> tuple[int, Path] | None:
-        """The best step and its checkpoint, which for a run that branches may be in the earlier run's folder."""
-        ranked = self._validation.validations.ranked
-        for row in ranked:
-            for run in filter(None, (self.folder.path, self.folder.resumed_run)):
-                if (checkpoint := layout.checkpoint_path(run, row["step"])).is_dir():
-                    if row is not ranked[0]:
-                        warn(f"the best step, {ranked[0]['step']}, has no checkpoint, so final/ is step {row['step']}")
-                    return row["step"], checkpoint
-        warn("no kept checkpoint has a score to choose by, so final/ is the last step")
-        return None
+        if self._stands(final, step, is_only_copy=kept[step] == final, module=module):
+            return
+        prepared = module.data.prepared
+        export_live(
+            kept[step],
+            final,
+            module.wrapper,
+            ranks,
+            self.folder.make_room_for_final,
+            card=ranks.run_on_rank0(lambda: self._card(module, step)),
+            sample=sample_of(prepared.val or prepared.train),
+            last_step=last_step,
+        )
+
+    def _stands(self, final: Path, step: int, is_only_copy: bool, module: Any) -> bool:
+        """Whether final/ is that of `step` already. Then it stays, and only learns where the run has got to."""
+        ranks, last_step = module.strategy.ranks, module.global_step
+        try:
+            manifest = read_verified(final, ranks)
+        except Damaged:
+            if is_only_copy:
+                raise
+            return False
+        if manifest.step == step and manifest.last_step != last_step:
+            ranks.run_on_rank0(partial(replace(manifest, run=manifest.run | {"last_step": last_step}).write, final))
+        return manifest.step == step
+
+    def _card(self, module: Any, step: int) -> str | None:
+        try:
+            return card_of(module, self.folder.record, read_metrics(self.folder.path), step)
+        except Exception as error:  # the model matters more than its card
+            warn(f"the finished model has no {MODEL_CARD}, which could not be made ({type(error).__name__}: {error})")
+            return None
 
     def _require_trained(self, module: Any) -> None:
         rows = [row for row in self._validation.history.rows if row["step"] == module.global_step]

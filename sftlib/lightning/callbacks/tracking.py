@@ -19,11 +19,14 @@ from sftlib.checkpoint.metrics import read_metrics
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.console import say, warn
 from sftlib.errors import InputError
-from sftlib.lightning.run_description import accelerator_name, describe_run
+from sftlib.lightning.run_description import accelerator_name, record_of
 
 AXIS = "trainer/global_step"  # WandbLogger's name for the step it is given; W&B's own `_step` counts rows
 # Unless W&B's variables say otherwise. It would wait 90 seconds for a run to start, and for ever for its last upload.
 DEFAULTS = {"init_timeout": 30, "finish_timeout": 120, "finish_timeout_raises": True, "quiet": True}
+# The metadata holds the raw command line, with any password, and the others hold paths and code. The terminal's lines,
+# which W&B captures too, quote rows.
+ONLY_WHAT_IS_LOGGED = {"x_disable_meta": True, "disable_git": True, "disable_code": True, "x_save_requirements": False}
 TABLE_SECONDS = 30
 TEARDOWN_SECONDS = 15
 NOTHING_STORED = -1  # as a step, since step 0 has a row too
@@ -32,7 +35,7 @@ NOTHING_STORED = -1  # as a step, since step 0 has a row too
 class WandbCallback(Callback):
     """Adds a `WandbLogger` on rank 0 once training starts, so that a refused run makes no W&B run.
 
-    It must come before any callback that records a row in `on_train_start`. `config` is the run's, without secrets.
+    It must come before any callback that records a row in `on_train_start`. `config` has no secrets.
     """
 
     def __init__(self, project: str, folder: RunFolder, config: dict[str, Any]) -> None:
@@ -68,14 +71,14 @@ class WandbCallback(Callback):
         earlier, step = self.folder.resumed_run, module.global_step
         kept = _Kept.read(self.folder.path) or _Kept.read(earlier or self.folder.path)
         run_id = os.environ.get("WANDB_RUN_ID") or (kept and kept.id) or self.run_id or secrets.token_hex(4)
-        description = describe_run(module, self.config)
         run = _open(
             offline=module.settings.offline,
+            sends_answers=module.settings.wandb_answers,
             project=self.project,
             id=run_id,
             name=os.environ.get("WANDB_NAME") or _default_name(module),
             dir=os.environ.get("WANDB_DIR") or self.folder.path,
-            config=description.settings | {"chosen": description.chosen},
+            config=self.config | {"chosen": record_of(module).chosen},
             resume=None if "WANDB_RESUME" in os.environ else "allow",  # None leaves it to that variable
             allow_val_change=True,
         )
@@ -177,12 +180,12 @@ class _Logger(WandbLogger):
             warn(f"W&B did not take the table {key} ({problem}); the run's folder keeps it and later ones")
 
 
-def _open(offline: bool, **arguments: Any) -> Any:
+def _open(offline: bool, sends_answers: bool, **arguments: Any) -> Any:
     """The W&B run: online where that is wanted and works, else offline."""
     import wandb
 
     settings = {name: value for name, value in DEFAULTS.items() if f"WANDB_{name.upper()}" not in os.environ}
-    arguments["settings"] = settings | {"x_disable_meta": True}  # it holds the raw command line, with any password
+    arguments["settings"] = settings | ONLY_WHAT_IS_LOGGED | ({} if sends_answers else {"console": "off"})
     try:
         mode = "offline" if offline else wandb.setup().settings.mode
         if mode == "disabled":

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import WandbLogger
 
 from sftlib.console import counted, say, warn
 from sftlib.errors import InputError
@@ -74,7 +75,8 @@ class ValidationCallback(Callback):
         if not evaluation.has_answers or not trainer.is_global_zero:
             return
         for logger in trainer.loggers:
-            if hasattr(logger, "log_table"):
+            may_have_them = pl_module.settings.wandb_answers or not isinstance(logger, WandbLogger)
+            if hasattr(logger, "log_table") and may_have_them:
                 logger.log_table(key="answers", **table.for_logger(evaluation.predictions), step=trainer.global_step)
 
     def has_validated(self, step: int) -> bool:

@@ -13,6 +13,7 @@ from lightning.pytorch.loops import _TrainingEpochLoop
 
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.best import Validations, is_loss
+from sftlib.checkpoint.metrics import save_answers
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.console import say, warn
 from sftlib.errors import InputError
@@ -74,8 +75,6 @@ class ValidationSchedule(Callback):
             warn("EarlyStopping cannot act before the end, as it waits for a validation; add --eval-every N")
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        step, earlier = trainer.global_step, self.folder.resumed_run
-        pl_module.strategy.ranks.run_on_rank0(lambda: table.rewind_answers(self.folder.path, step, earlier))
         # Again, as a checkpoint may have brought other prompts.
         self.best_metric = choose_best_metric(self.settings.best_metric, pl_module.evaluator)
         if self.settings.best_metric == "auto" and self.history.rows and not self.validations.comparable:
@@ -133,7 +132,8 @@ class ValidationSchedule(Callback):
         return not self.stopping.poll(module.strategy.ranks)
 
     def _publish(self, evaluation: Evaluation, module: Any) -> None:
-        table.save_answers(self.folder.path, module.global_step, table.as_lines(evaluation.predictions))
+        lines = table.as_lines(evaluation.predictions)
+        save_answers(self.folder.path, module.global_step, lines, self.folder.is_private)
         say(table.render(evaluation.predictions, ROWS_SHOWN))
         if line := evaluation.shortfall():
             say(f"  {line}")

@@ -6,7 +6,6 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from sftlib.checkpoint import atomic, layout
-from sftlib.checkpoint.metrics import read_metrics
 from sftlib.checkpoint.run_folder import RunFolder
 
 ROWS_KEPT = 3  # of each step
@@ -18,9 +17,6 @@ class WorstRows(Callback):
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module.strategy.ranks.run_on_rank0(lambda: self._rewind(trainer.global_step))
-
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         if not trainer.is_global_zero or pl_module.last_losses is None:
             return
@@ -28,9 +24,3 @@ class WorstRows(Callback):
         path = self.folder.path / layout.WORST_ROWS
         with atomic.writing(path), path.open("a") as file:
             file.write(json.dumps(line) + "\n")
-
-    def _rewind(self, step: int) -> None:
-        earlier, path = self.folder.resumed_run, self.folder.path / layout.WORST_ROWS
-        lines = read_metrics(earlier, layout.WORST_ROWS) if earlier else []
-        with atomic.writing(path):
-            atomic.write_text(path, "".join(json.dumps(line) + "\n" for line in lines if line["step"] <= step))
