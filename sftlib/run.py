@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import fiddle as fdl
 import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
+from lightning.pytorch.loggers import WandbLogger
 
 from sftlib import config as run_config
 from sftlib.checkpoint import layout
@@ -94,6 +96,8 @@ class Training:
         self.progress = Progress()
         self.validation = ValidationSchedule(run.evaluation, ValidationCallback(), self.stopping, self.folder)
         self.early_stop = KeepEarlyStop(run.callbacks)
+        if not run.tracking.wandb_answers and any(isinstance(logger, WandbLogger) for logger in run.loggers):
+            os.environ.setdefault("WANDB_CONSOLE", "off")  # or it would upload the terminal's lines, which quote rows
         self.tracking = []
         if run.tracking.wandb_project:
             self.tracking.append(WandbCallback(run.tracking.wandb_project, self.folder, settings))

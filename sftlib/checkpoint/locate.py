@@ -159,7 +159,7 @@ def _note_in_cache(adapter: Path) -> Path:
 def _where_the_base_is(saved: SavedAdapter) -> str:
     record = RunRecord.beside(saved.folder) or RunRecord()
     base = saved.base
-    if saved.note.has_local_base:
+    if saved.note.has_local_base and not base:
         with contextlib.suppress(OSError):
             base = record.base or _note_in_cache(saved.folder).read_text(encoding="utf-8")
     return as_it_was(base, record.identity.get("base"))

@@ -41,6 +41,7 @@ class RunFolder:
     def __init__(self, settings: OutputSettings) -> None:
         self.settings = settings
         self.resume_from: Path | None = None
+        self.resumed_step = 0
         self.resumed_run: Path | None = None  # whose metrics lead up to `resume_from`; another one for a branch
         self.is_private = False  # whether the files that quote rows are
         # These are rank 0's alone.
@@ -49,13 +50,6 @@ class RunFolder:
         self.set_aside: list[Path] = []  # where what had to make room is now
         self._lock: filelock.BaseFileLock | None = None
         self._made: list[Path] = []  # folders that did not exist, innermost first
-
-    @property
-    def resumed_step(self) -> int:
-        """The step of `resume_from`, or 0 for a fresh start."""
-        if self.resume_from is None:
-            return 0
-        return Manifest.read(self.resume_from).step or 0
 
     def claim(self, ranks: Ranks, planned: RunRecord) -> None:
         """Make the folder, lock it and choose `resume_from` for the `planned` run. Every rank must call this."""
@@ -66,6 +60,7 @@ class RunFolder:
         self.resume_from = checkpoint = self._choose_checkpoint(ranks)
         if checkpoint:
             ranks.run_on_rank0(lambda: planned.require_same_run(RunRecord.of_checkpoint(checkpoint), checkpoint))
+            self.resumed_step = Manifest.read(checkpoint).step or 0
             self.resumed_run = self.path if self._holds(checkpoint) else layout.run_of(checkpoint)
 
     def release(self) -> None:

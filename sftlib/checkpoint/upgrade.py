@@ -58,13 +58,13 @@ def checkpoint_record(stored: Json, read: Read, checkpoint: str) -> Json:
     if "lora_tokens" in identity:
         chosen["lora_tokens"] = identity.pop("lora_tokens")
     _require_known(identity, checkpoint)
-    model = chosen.pop("model")
-    base = yaml.safe_load(read(layout.MODEL_SETTINGS) or "{}").get("base", {}).get("name")
+    described = yaml.safe_load(read(layout.MODEL_SETTINGS) or "{}")
+    model = chosen.pop("model", described.get("model"))
     prompt_format = read(f"{layout.WEIGHTS}/prompt_format.json") or read(f"{layout.ADAPTER}/prompt_format.json")
     return {
         "settings": {"model": model},
         "chosen": chosen,
-        "base": base or model,
+        "base": described.get("base", {}).get("name", model),
         "prompt_format": json.loads(prompt_format or "null"),
         "identity": identity,
         "model_config": stored["model_config"],

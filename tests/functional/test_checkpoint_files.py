@@ -164,9 +164,11 @@ def test_export_casts_the_master_weights(finished, tmp_path, flags, dtype):
     sftlib("export", finished[1], "--output", tmp_path / "out", *flags).succeeded()
     masters = runs.tensors(runs.checkpoint(finished[1], 3) / "hf_weights")
     exported = runs.tensors(tmp_path / "out")
-    assert all(
-        exported[name].dtype == dtype and torch.equal(exported[name], masters[name].to(dtype)) for name in masters
-    )
+    for name, master in masters.items():  # each value becomes one of its two neighbours
+        nearest = master.to(dtype)
+        other = nearest.nextafter(torch.where(master > nearest, torch.inf, -torch.inf).to(dtype))
+        is_neighbour = (exported[name] == nearest) | ((exported[name] == other) & (master != nearest))
+        assert exported[name].dtype == dtype and is_neighbour.all()
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == dtype
     sftlib("verify", tmp_path / "out").succeeded()
     sftlib("export", finished[1], "--output", tmp_path / "out").refused("not empty")

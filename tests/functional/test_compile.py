@@ -122,7 +122,7 @@ def test_a_long_run_compiles_by_default_and_a_resume_keeps_the_choice(tmp_path):
         "Compiled in"
         in sftlib("train", *flags, tmp_path / "long", *start, before=partial(before, False)).succeeded().out
     )
-    assert Manifest.read(runs.checkpoint(tmp_path / "long", 1)).run["tuning"]["--compile"] is True
+    assert Manifest.read(runs.checkpoint(tmp_path / "long", 1)).run["chosen"]["compile"] is True
 
 
 def test_the_default_goes_on_without_a_compiler_that_is_missing_or_fails(tmp_path, monkeypatch):

@@ -66,7 +66,7 @@ def with_config(folder, name, **entries):
 
 def test_a_kernel_named_in_the_config_is_fetched_only_with_trust(tmp_path, fetched):
     folder = with_config(tmp_path, "llama", attn_implementation="kernels-community/flash-attn2")
-    with pytest.raises(ValueError, match=r"kernels-community/flash-attn2 .* trust_remote_code=True"):
+    with pytest.raises(ValueError, match=r"kernels-community/flash-attn2 .*\nAs keywords: trust_remote_code=True"):
         fit(folder, tiny.squad_rows(1))
     assert fetched == []
     with pytest.raises(ValueError, match="the test has no"):

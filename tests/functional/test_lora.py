@@ -245,11 +245,11 @@ def test_another_base_or_shape_is_refused(lora_run, tmp_path):
     trained_adapter(tiny.save_model(tmp_path / "wide", hidden_size=64), tmp_path / "foreign")
     for mistake, phrase in [
         (["--model", tmp_path / "changed", "--init-adapter", run], "is for another base model"),
-        (["--model", tmp_path / "changed", "--lora-r", 4, "--resume", run], "base model's weights was"),
+        (["--model", tmp_path / "changed", "--lora-r", 4, "--resume", run], "fingerprint of the base model was"),
         (["--init-adapter", tmp_path / "foreign"], "is for another base model"),
         (["--init-adapter", run, "--lora-r", 8], "--lora-r is 8"),
         (["--resume", run, "--lora-r", 8], "--lora-r was 4 and is now 8"),
-        (["--resume", run], "--lora-r was 4 and is now not set"),
+        (["--resume", run, "--set", "lora_r=None"], "--lora-r was 4 and is now not set"),
         (["--lora-r", 4, "--lora-targets", "q_proj,vproj"], "no linear layer named vproj; did you mean v_proj?"),
         (["--lora-r", 4, "--qat4", "--lora-dropout", 0.1], "--lora-dropout"),
         (["--lora-alpha", 8], "applies only to LoRA"),
@@ -259,19 +259,17 @@ def test_another_base_or_shape_is_refused(lora_run, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_stop_token_that_was_never_trained_gets_a_warning_with_the_fix(tmp_path):
+def test_a_stop_token_that_was_never_trained_trains_by_its_row_or_by_an_adapter_on_the_head(tmp_path):
     flags = [*runs.tiny_run(tmp_path, "llama"), "--lora-r", 4, "--max-steps", 1]
-    assert "never" not in sftlib("train", *flags, "--ckpt-folder", tmp_path / "a").succeeded().err
+    assert "not learnt" not in sftlib("train", *flags, "--ckpt-folder", tmp_path / "a").succeeded().out
     model = reference.load(tmp_path / "model")
     model.lm_head.weight.data[257] = model.lm_head.weight.data[258] * 1.01
     model.save_pretrained(tmp_path / "unseen")
     tiny.tokenizer().save_pretrained(tmp_path / "unseen")
     flags += ["--model", tmp_path / "unseen"]
-    assert (
-        "--lora-targets all-linear,lm_head" in sftlib("train", *flags, "--ckpt-folder", tmp_path / "b").succeeded().err
-    )
+    assert "has not learnt: </s>" in sftlib("train", *flags, "--ckpt-folder", tmp_path / "b").succeeded().out
     fixed = sftlib("train", *flags, "--lora-targets", "all-linear,lm_head", "--ckpt-folder", tmp_path / "c").succeeded()
-    assert "never" not in fixed.err
+    assert "not learnt" not in fixed.out
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), LAYOUTS[:2])
@@ -325,7 +323,7 @@ def test_an_export_for_q4_0_keeps_its_codes_in_the_gguf_package_and_is_what_vali
     flags = [*runs.tiny_run(tmp_path, "llama", intermediate_size=64), *lora, "--qat4"]
     run, out = tmp_path / "run", tmp_path / "out"
     sftlib("train", *flags, "--qat-grid", "q4_0", "--ckpt-folder", run).succeeded()
-    sftlib("train", *flags, "--ckpt-folder", run, "--auto-resume").refused("--qat4 was q4_0")
+    sftlib("train", *flags, "--ckpt-folder", run, "--auto-resume", "--qat-grid", "q4f16_1").refused("--qat4 was q4_0")
     sftlib("export", run, "--output", out).succeeded()
     model = reference.load(out)
     for name, parameter in model.named_parameters():

@@ -148,7 +148,7 @@ def test_links_in_anothers_run_are_neither_written_through_nor_copied(finished, 
     for name in (*names, "checkpoints/step-000003/hf_weights/notes.txt", "answers/step-000001.jsonl"):
         (run / name).symlink_to(private)
     (run / ".final.partial").symlink_to(private.parent)
-    assert "is left out" in sftlib("export", run, "--output", tmp_path / "out").succeeded().err
+    assert "own: notes.txt" in sftlib("export", run, "--output", tmp_path / "out").succeeded().out
     sftlib("report", run).succeeded()
     more = ["train", *finished[0], "--ckpt-folder", run, "--auto-resume", "--max-steps", 4]
     sftlib(*more).succeeded()

@@ -87,7 +87,7 @@ def test_a_resume_keeps_the_lower_micro_batch_size_and_is_exact(tmp_path, ranks)
     sftlib(*flags, tmp_path / "unbroken", before=short, ranks=ranks).succeeded()
     stopped = sftlib(*flags, tmp_path / "resumed", "--stop-at-step", 2, before=short, ranks=ranks).succeeded()
     manifest = json.loads((runs.checkpoint(tmp_path / "resumed", 2) / "manifest.json").read_text())
-    assert "out of memory" in stopped.err and manifest["run"]["choices"]["--micro-batch-tokens"] <= 200
+    assert "out of memory" in stopped.err and manifest["run"]["chosen"]["micro_batch_tokens"] <= 200
     resumed = sftlib(*flags, tmp_path / "resumed", before=short, ranks=ranks).succeeded()
     assert "out of memory" not in resumed.err and "Changed since" not in resumed.out
     runs.assert_identical(tmp_path / "unbroken/final", tmp_path / "resumed/final")

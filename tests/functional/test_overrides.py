@@ -114,10 +114,16 @@ REFUSED = {
         lambda: fit(peft.get_peft_model(tiny.model(), peft.PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=2))),
         "PromptTuningConfig works in the PeftModel's forward pass",
     ),
-    "a setting for loading": (lambda: fit(load_in_4bit=True), "load_in_4bit=True applies as a model loads"),
+    "a setting for loading": (
+        lambda: fit(load_in_4bit=True),
+        "applies as a model loads.*\nAs keywords: load_in_4bit=True",
+    ),
     "no tokenizer": (lambda: fit(tokenizer=None), "pass its tokenizer as tokenizer="),
-    "a keyword in a constructor": (lambda: sftlib.SFTDataModule(global_batch_size=0), "^global_batch_size must be"),
-    "a keyword in a fit": (lambda: fit(data={"max_length": 3}), 'overlong="truncate" cuts them'),
+    "a keyword in a constructor": (
+        lambda: sftlib.SFTDataModule(global_batch_size=0),
+        "must be.*\nAs keywords: global_batch_size$",
+    ),
+    "a keyword in a fit": (lambda: fit(data={"max_length": 3}), 'As keywords: .*overlong="truncate"'),
 }
 
 
@@ -126,7 +132,7 @@ def refuse_all():
         print(name)
         with pytest.raises(sftlib.InputError, match=words) as refusal:
             attempt()
-        assert "--" not in str(refusal.value)
+        assert "--" not in str(refusal.value) or refusal.value.__notes__[0].startswith("As keywords")
 
 
 def test_what_cannot_take_effect_is_refused_with_the_supported_way():

@@ -213,7 +213,7 @@ def saved_after_lora(strategy, folder):
         module.save_pretrained(folder / "model")
     if strategy == "single":
         ids = torch.tensor([[1, 2, 3]])
-        loaded = peft.AutoPeftModelForCausalLM.from_pretrained(folder / "by-model")
+        loaded = peft.PeftModel.from_pretrained(reference.load(folder / "model"), folder / "by-model")
         torch.testing.assert_close(loaded(ids).logits, module.model(ids).logits)
     in_memory = sftlib.load_model(module)
     scores = in_memory.evaluate(PAIRS, max_new_tokens=2)
@@ -226,7 +226,7 @@ def saved_from_memory(folder):
     for config in (peft.VeraConfig(r=2, **targets), peft.VBLoRAConfig(vector_length=8, num_vectors=4, **targets)):
         model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(folder / "model"), config)
         fit(model, "single", rows=PAIRS, data={"max_steps": 3})[0].save_pretrained(folder / "adapter")
-        loaded = peft.AutoPeftModelForCausalLM.from_pretrained(folder / "adapter")
+        loaded = peft.PeftModel.from_pretrained(reference.load(folder / "model"), folder / "adapter")
         torch.testing.assert_close(loaded(ids).logits, model(ids).logits)
 
     tuned = AutoModelForCausalLM.from_pretrained(folder / "model")

@@ -147,8 +147,9 @@ def test_weights_that_transformers_does_not_load_are_carried_over_under_the_base
         return
     sftlib("verify", run).succeeded()
     shutil.rmtree(base)
-    assert "lacks its base's" in sftlib("export", run, "--output", tmp_path / "text").succeeded().err
-    torch.testing.assert_close(reference.load(tmp_path / "text")(IDS).logits, whole_logits(out), atol=1e-4, rtol=1e-4)
+    sftlib("export", run, "--output", tmp_path / "again").succeeded()
+    runs.assert_identical(tmp_path / "again", out)
+    assert read(tmp_path / "again/config.json") == read(out / "config.json")
 
 
 @pytest.mark.parametrize("more", [[], ["--load-in-4bit"]])
@@ -183,7 +184,7 @@ def test_lora_learns_a_chat_templates_new_tokens_and_resumes(tmp_path, name, str
     assert merged.config.tie_word_embeddings == (name == "tied")
     for ours, theirs in ((merged.lm_head, base.lm_head), (merged.model.embed_tokens, base.model.embed_tokens)):
         assert torch.equal(ours.weight[:259], theirs.weight) and not torch.equal(ours.weight[259], ours.weight[260])
-    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run / "final")
+    adapted = runs.run_snippet((run / "final/README.md").read_text(), run / "final", tmp_path / "model")["model"]
     torch.testing.assert_close(merged(IDS + 221).logits, adapted(IDS + 221).logits, atol=1e-5, rtol=1e-4)
     trained = runs.metrics(run, "val_loss")[-1]["val_loss"]
     assert validation_loss(adapted, run) == pytest.approx(trained, rel=1e-5)

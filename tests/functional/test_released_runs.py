@@ -18,6 +18,8 @@ import xxhash
 import yaml
 
 import sftlib as package
+from sftlib.checkpoint import record
+from sftlib.checkpoint.record import DataRecord, RunRecord
 from sftlib.data.corpus import summary
 from tests import reference, runs, tiny, wandb_files
 from tests.processes import run_ranks, sftlib
@@ -69,7 +71,7 @@ def stored_keys(checkpoint):
     files = [*checkpoint.glob("hf_*/prompt_format.json"), *checkpoint.glob("hf_*/adapter_base.json")]
     files += [checkpoint / "manifest.json", checkpoint / "optimizer/optimizer.json", *run.glob("*.json")]
     contents = {path.name: json.loads(path.read_text()) for path in files}
-    contents["manifest.json"]["run"].pop("model_config")  # transformers' own
+    contents["manifest.json"].pop("run")  # whose upgrade the tests of the identity check
     contents["model.yaml"] = yaml.safe_load((checkpoint / "context/model.yaml").read_text())
     contents["callbacks"] = torch.load(checkpoint / "trainer.pt")["callbacks"]
     contents["metrics"] = {key: None for row in runs.metrics(run) for key in row}
@@ -110,7 +112,7 @@ def test_an_identity_that_cannot_be_compared_in_full_is_refused():
     edit_manifest(checkpoint_of("adamw"), lambda run: run["identity"].update({"the mix": [1, 2]}))
     resume("adamw").refused("'the mix'", "Upgrade sftlib")
     edit_manifest(checkpoint_of("lora"), lambda run: run["identity"].pop("the training data"))
-    resume("lora").refused("does not record 'the training data'")
+    resume("lora").refused("does not record 'train_data'")
 
 
 def reword():

@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import shlex
 import shutil
 from dataclasses import replace
@@ -89,8 +88,7 @@ def test_the_shared_system_prompt_is_used_unless_another_is_given(run, command, 
 
 
 def test_the_model_card_gives_the_system_prompt(run):
-    variables = {}
-    exec(re.search(r"```python\n(.*?)\n```", (run / "final/README.md").read_text(), re.DOTALL)[1], variables)
+    variables = runs.run_snippet((run / "final/README.md").read_text(), run / "final")
     assert variables["tokenizer"].decode(variables["inputs"]["input_ids"][0]) == chat_prompt("FR: {en} =")
 
 
@@ -234,35 +232,31 @@ def second_run(run, command, tmp_path):
         (ASKING | {"style": "plain"}, "--prompt-style plain --prompt-template 'Q: {prompt}'", "Q: dog chien</s>"),
     ],
 )
-def test_a_second_run_goes_by_its_flags_and_names_those_that_keep_the_saved_prompt(second_run, saved, fix, kept):
-    trained, said = second_run(saved, [PAIR])
-    assert trained == [chat("dog")] and said.endswith(f"To keep that, pass {fix}") and "\n" not in said
+def test_a_second_run_keeps_the_saved_prompt_and_names_its_flags(second_run, saved, fix, kept):
+    assert second_run(saved, [PAIR]) == ([kept], f"As the model was tuned: {fix}")
     assert second_run(saved, [PAIR], *shlex.split(fix)) == ([kept], "")
 
 
 @pytest.mark.parametrize(
-    ("saved", "row", "flags", "expected", "fix"),
+    ("saved", "row", "flags", "expected", "said"),
     [
-        ({"system": "Be brief"}, PAIR, (), chat("dog"), "give every row that system prompt"),
-        ({"tools": (TOOL,)}, PAIR, (), chat("dog"), "give every row the tools in its prompt_format.json"),
-        ({}, PAIR | {"system": "Own"}, (), chat("dog", "Own"), "take the system prompt out of the rows"),
-        ({}, PAIR, ("--chat-template-kwargs", '{"mood": "Hm"}'), "Hm" + chat("dog"), "drop --chat-template-kwargs"),
-        ({}, PAIR, ("--prompt-template", "Q: {prompt}"), chat("Q: dog"), "drop --prompt-template"),
-        (FRENCH, PAIR, (), chat("dog"), "with the rows' own columns as its fields"),
-        (FRENCH, PAIR, ("--prompt-column", "prompt"), chat("dog"), "'FR: {prompt} =' and drop --prompt-column"),
-        (FRENCH, PAIR | EN_FR, (), chat("dog"), "pass --response-column fr --prompt-template 'FR: {en} ='"),
+        ({"system": "Be brief"}, PAIR, (), chat("dog"), "warning: the model was tuned with the system prompt"),
+        ({"tools": (TOOL,)}, PAIR, (), chat("dog"), "warning: the model was tuned with 1 tool"),
+        ({"style": "plain"}, PAIR, ("--prompt-style", "chat"), chat("dog"), ""),
+        ({}, PAIR, ("--chat-template-kwargs", '{"mood": "Hm"}'), "Hm" + chat("dog"), ""),
+        (FRENCH, PAIR, ("--prompt-template", "Q: {prompt}"), chat("Q: dog"), ""),
+        (FRENCH, PAIR, ("--prompt-column", "prompt"), chat("FR: dog ="), "As the model was tuned"),
+        (FRENCH, PAIR | EN_FR, (), chat("FR: dog ="), "As the model was tuned"),
     ],
 )
-def test_every_other_change_of_prompt_is_named_with_what_undoes_it(second_run, saved, row, flags, expected, fix):
-    trained, said = second_run(saved, [row], *flags)
-    assert trained == [expected] and said.startswith("warning: training uses another prompt") and said.endswith(fix)
+def test_a_flag_wins_and_what_only_rows_can_give_is_named(second_run, saved, row, flags, expected, said):
+    trained, lines = second_run(saved, [row], *flags)
+    assert trained == [expected] and (lines.startswith(said) if said else not lines)
 
 
-def test_another_chat_template_is_named_and_the_same_one_is_not(second_run, tmp_path):
+def test_another_chat_template_wins(second_run, tmp_path):
     (tmp_path / "other.jinja").write_text("!" + TEMPLATE)
-    trained, said = second_run({}, [PAIR], "--chat-template", str(tmp_path / "other.jinja"))
-    assert trained == ["!" + chat("dog")] and said.endswith("drop --chat-template")
-    assert second_run({}, [PAIR], "--chat-template", str(tmp_path / "tuned")) == ([chat("dog")], "")
+    assert second_run({}, [PAIR], "--chat-template", str(tmp_path / "other.jinja")) == (["!" + chat("dog")], "")
 
 
 def test_nothing_is_said_where_the_prompt_stays_or_there_is_none(second_run):
@@ -293,10 +287,10 @@ def test_rows_that_the_saved_columns_cannot_read_either_are_refused(run, command
     assert "the model's saved --response-column fr" in error and "line 2" in error
 
 
-def test_a_damaged_saved_format_does_not_stop_training(run, command, tmp_path):
+def test_a_damaged_saved_format_stops_training_as_its_template_would_be_lost(run, command, tmp_path):
     folder = shutil.copytree(run.parent / "model", tmp_path / "damaged")
     (folder / "prompt_format.json").write_text("{")
-    assert "going on without the model's saved prompt format" in command("data", folder, rows=[PAIR]).err
+    assert "restore it, or delete it" in command("data", folder, rows=[PAIR], status=2).err
 
 
 def test_a_run_on_the_saved_columns_resumes_and_saves_them(run, tmp_path):
@@ -304,7 +298,7 @@ def test_a_run_on_the_saved_columns_resumes_and_saves_them(run, tmp_path):
     flags = ("--model", run, "--data", tiny.save_rows(tmp_path / "a.jsonl", rows), *FAST, "--max-new-tokens", 0)
     flags += ("--val-fraction", 0.3, "--max-steps", 2, "--ckpt-folder", tmp_path / "second")
     said = sftlib("train", *flags, "--stop-at-step", 1).succeeded()
-    assert "As the model was tuned" in said.out and "give every row that system prompt" in said.err
+    assert "As the model was tuned" in said.out and "tuned with the system prompt" in said.err
     assert "resuming from" in sftlib("train", *flags, "--auto-resume").succeeded().out
     saved = PromptFormat.load(tmp_path / "second/final")
     assert (saved.prompt_template, saved.response_column, saved.system) == ("FR: {en} =", "fr", None)

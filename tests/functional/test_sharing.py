@@ -132,7 +132,7 @@ def test_without_a_cache_a_trunk_is_repeated_and_the_run_says_so(tmp_path):
     step = documents([1100], questions=9, reply=70)
     settings = {"micro_batch_tokens": 200, "activation_checkpointing": True}
     (found,), out = train_plainly(long_model(tmp_path), step, **settings)
-    assert "computed again for each micro-batch" in out and "activation_checkpointing=True" in out
+    assert "computed again for each micro-batch" in out and "--activation-checkpointing" in out
     assert 1.5 * tree_size(step) < found["computed_tokens"] < 0.6 * found["tokens"]
 
 
@@ -152,7 +152,7 @@ def test_a_hybrid_does_not_fork_where_nothing_is_shared(tmp_path):
 
 def test_a_hybrid_with_activation_checkpointing_falls_back_and_says_so(tmp_path):
     (found,), out = train_plainly(hybrid(tmp_path), reference.step_with_passage(), activation_checkpointing=True)
-    assert found["packing"] == "none" and "Not using forks of the model's cache: activation_checkpointing=True" in out
+    assert found["packing"] == "none" and "Not using forks of the model's cache: --activation-checkpointing" in out
 
 
 def test_a_fork_that_would_be_wrong_is_refused(tmp_path):

@@ -121,7 +121,7 @@ def test_the_time_limit_stops_and_the_timer_saves(unbroken, tmp_path):
     sftlib("train", *flags, "--set", "save_minutes=1e-9", "--stop-at-step", 4, ranks=2).succeeded()
     sftlib("train", *flags, "--stop-at-step", 4, ranks=2).succeeded()
     assert runs.saved_steps(tmp_path) == [1, 2, 3, 4]
-    sftlib("train", *flags, ranks=2).succeeded()
+    sftlib("train", *flags, "--set", "save_minutes=30", ranks=2).succeeded()
     assert runs.saved_steps(tmp_path) == [1, 2, 3, 4, 6]
     runs.assert_identical(tmp_path / "final", unbroken[1] / "final")
 

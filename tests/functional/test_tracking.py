@@ -63,7 +63,7 @@ def test_two_ranks_log_one_run_with_the_config_and_every_row_and_no_secret(flags
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("WANDB_ENTITY", "team")
-    flags = [*flags, "--wandb-project", "tuning", "--weight_decay=0.25", "--max-new-tokens", 2]
+    flags = [*flags, "--wandb-project", "tuning", "--wandb-answers", "--weight_decay=0.25", "--max-new-tokens", 2]
     outcome = sftlib(*flags, ranks=2, before=partial(sys_argv_has, "api_key: hunter2")).succeeded()
     run = tmp_path / "run"
     (log,) = wandb_files.logs(run)
@@ -212,7 +212,8 @@ def stall_tables():
 
 
 def test_a_table_that_the_server_never_takes_holds_up_neither_training_nor_rows(flags, tmp_path):
-    outcome = sftlib(*flags, "--wandb-project", "tuning", "--max-new-tokens", 2, before=stall_tables).succeeded()
+    flags += ["--wandb-project", "tuning", "--wandb-answers", "--max-new-tokens", 2]
+    outcome = sftlib(*flags, before=stall_tables).succeeded()
     assert outcome.err.count("W&B did not take the table answers") == 1
     assert points(*wandb_files.logs(tmp_path / "run"), "loss") == own_points(tmp_path / "run", "loss")
 

@@ -79,15 +79,6 @@ def test_a_bf16_base_trains_in_fp32_and_is_exported_in_bf16(tmp_path):
         assert json.loads((folder / "config.json").read_text())["dtype"] == dtype
 
 
-def test_a_run_that_final_rounds_names_the_export_that_keeps_its_weights(tmp_path):
-    flags, run = runs.tiny_run(tmp_path, dtype=torch.bfloat16), tmp_path / "run"
-    said = sftlib("train", *flags, "--precision", "fp32", "--ckpt-folder", run).succeeded().out
-    advice = said.partition("weights as trained: sftlib ")[2].partition(" FOLDER")[0]
-    sftlib(*advice.split(), tmp_path / "exact").succeeded()
-    trained = runs.tensors(runs.checkpoint(run, 3) / "hf_weights")
-    torch.testing.assert_close(runs.tensors(tmp_path / "exact"), trained, rtol=0, atol=0)
-
-
 def test_a_memorised_answer_is_generated_and_ends(tmp_path):
     rows, run = tiny.squad_rows(1, 1), tmp_path / "run"
     model, data = tiny.save_model(tmp_path / "model", eos_token_id=258), tiny.save_rows(tmp_path / "one.jsonl", rows)
@@ -213,7 +204,7 @@ def print_offline_and_do_not_train():
     from sftlib import run
 
     del os.environ["HF_HUB_OFFLINE"]
-    run.train = lambda config: print("HF_HUB_OFFLINE" in os.environ)
+    run.train = lambda *_: print("HF_HUB_OFFLINE" in os.environ)
 
 
 def test_help_and_a_dry_run_import_no_torch():

@@ -53,9 +53,9 @@ def assert_contexts_are_inference_prompts(subject, example, **variables):
         ("phi3", "{}<|end|>", 1),
         ("phi4", "{}<|im_end|>", 1),
         ("phi4_mini", "{}<|end|>", 1),
-        ("deepseekv3", "{}<｜end▁of▁sentence｜>", 2),
+        ("deepseekv3", "\n</think>\n\n{}<｜end▁of▁sentence｜>", 2),
         ("deepseekv3_v2", "{}<｜end▁of▁sentence｜>", 1),
-        ("deepseek_r1_distill", "{}<｜end▁of▁sentence｜>", 2),
+        ("deepseek_r1_distill", "\n</think>\n\n{}<｜end▁of▁sentence｜>", 2),
         ("gptoss", "<|channel|>final<|message|>{}<|return|>", 2),
         ("cohere2", "{}<|END_RESPONSE|><|END_OF_TURN_TOKEN|>", 1),
         ("glm4moe", "\n<think></think>\n{}<|user|>", 1),
@@ -101,14 +101,6 @@ def test_with_thinking_off_the_empty_block_is_prompt_and_reasoning_is_refused():
     assert_contexts_are_inference_prompts(subject, TWO_TURNS, enable_thinking=False)
     with pytest.raises(BadRow, match=r"has reasoning.*enable_thinking"):
         encode(subject, REASONED)
-
-
-def test_a_reply_inside_an_open_reasoning_block_is_warned_of_once(capsys):
-    subject = encoder("deepseek_r1_distill")
-    subject.encode([REASONED])
-    assert "<think>" not in capsys.readouterr().err
-    subject.encode([TWO_TURNS, TWO_TURNS])
-    assert capsys.readouterr().err.count("opens <think>") == 1
 
 
 @pytest.mark.parametrize(

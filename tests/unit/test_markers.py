@@ -33,7 +33,7 @@ def test_a_pair_that_the_template_has_written_gives_the_ids_of_the_bare_pair(fam
     history = [system("Be brief."), user("Hi"), assistant("Hello."), user("Name a prime.")]
     expected = texts(enc, chat(*history, assistant("Seven.")))[-1]
     prompt = enc.tokenizer.apply_chat_template(history, tokenize=False, add_generation_prompt=True)
-    stop = expected[1].removeprefix("Seven.")
+    stop = expected[1].partition("Seven.")[2]
     for asked in (prompt, prompt.removeprefix("<s>")):
         for response in ("Seven.", f"Seven.{stop}", f"Seven.{stop}\n", f"Seven.{stop}\n</s>"):
             assert texts(enc, pair(asked, response)) == [expected]

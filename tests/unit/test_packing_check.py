@@ -130,7 +130,7 @@ def test_a_run_says_in_one_line_that_all_is_well(tmp_path, capsys):
 def test_a_run_gives_the_cause_of_each_fallback(tmp_path, capsys):
     assert status_lines(tmp_path, "conv", capsys)[0].startswith("Packing: forks of the model's cache")
     chosen, tree, fork, flat = status_lines(tmp_path, "conv", capsys, activation_checkpointing=True)
-    assert fork == "  Not using forks of the model's cache: activation_checkpointing=True turns the model's cache off"
+    assert fork == "  Not using forks of the model's cache: --activation-checkpointing turns the model's cache off"
     assert chosen.startswith("Packing: none, so batches are padded")
     assert tree.startswith("  Not using prefix trees: the model raises RuntimeError")
     assert flat == "  Not using flat packing: the examples of a micro-batch would see each other"

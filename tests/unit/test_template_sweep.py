@@ -5,6 +5,7 @@ family's stop tokens from the table below.
 """
 
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -112,6 +113,11 @@ def assert_right(name, tokenizer, example, variables, encoded):
             reasoning, text = text.split("</think>")
             assert prompt.rstrip().endswith("<think>") and reasoning.strip() == reply["reasoning_content"]
             text = text.lstrip()
+        elif "reasoning_content" not in reply and prompt.rstrip().endswith(("<think>", "<|channel>thought")):
+            closing = re.match(r"\s*(</think>|<channel\|>)\s*", text)
+            assert closing, "the reply must close the block that its prompt opens"
+            if closing[1] not in finished.rpartition(history[-1]["content"])[2]:  # which no finished turn has
+                text = text[closing.end() :]
         # From the last message of the history on, prompt and target are the finished conversation up to its stop.
         prompt = prompt.rpartition(history[-1]["content"])[2]
         finished = finished[: finished.rindex(stop) + len(stop)].rpartition(history[-1]["content"])[2]
