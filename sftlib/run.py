@@ -190,7 +190,7 @@ class Training:
             holder.go_on_with(self.earlier, ranks)
         elif output.ckpt_mirror and output.resumes_newest:
             holder.read_base(ranks)
-        self.folder.claim(ranks, plan_of(self.module, self.data))
+        self.folder.claim(ranks, plan_of(self.module, self.data), self.data.is_private)
         if self.folder.resume_from is None:
             holder.resumed = None
 

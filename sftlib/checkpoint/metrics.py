@@ -6,6 +6,7 @@ from typing import Any
 
 from sftlib.checkpoint import atomic, layout, store
 from sftlib.console import warn
+from sftlib.paths import are_private
 
 _LOGS = (layout.METRICS, layout.WORST_ROWS)
 
@@ -55,7 +56,7 @@ def rewind(run: Path, step: int, earlier: Path | None, is_private: bool) -> None
             path.chmod(0o600)
     for answered, path in (layout.answers(earlier) if earlier else {}).items():
         if answered <= step and answered not in own:
-            save_answers(run, answered, path.read_text(encoding="utf-8"), is_private)
+            save_answers(run, answered, path.read_text(encoding="utf-8"), is_private or are_private([path], run))
 
 
 def save_answers(run: Path, step: int, lines: str, is_private: bool) -> None:

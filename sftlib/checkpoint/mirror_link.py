@@ -21,9 +21,10 @@ ANOTHER = "choose another --ckpt-mirror"
 
 
 class MirrorLink:
-    def __init__(self, settings: OutputSettings, run: Path) -> None:
+    def __init__(self, settings: OutputSettings, run: Path, is_private: bool = False) -> None:
         assert settings.ckpt_mirror
         self.settings, self.run = settings, run
+        self.is_private = is_private  # whether what is fetched and quotes rows must be
         self.remote = RemoteFolder(settings.ckpt_mirror)
         place = Path(settings.ckpt_mirror.removeprefix("file://")).resolve()
         is_nested = place.is_relative_to(run.resolve()) or run.resolve().is_relative_to(place)

@@ -97,14 +97,13 @@ def _fetch_newest(link: MirrorLink, abandoned_after: int | None) -> None:
 
 
 def _fetch_run_files(link: MirrorLink) -> None:
-    """Those that quote rows are private, as who may read their source is not known yet."""
-    link.adopted.write(link.run, is_private=True)  # first, as it marks the folder
+    link.adopted.write(link.run, link.is_private)  # first, as it marks the folder
     for name in sorted(link.remote.files):
         is_run_file = any(fnmatch(name, pattern) for pattern in layout.RUN_FILES) and name.count("/") <= 1
         if is_run_file and name != layout.RUN_INFO:
             (link.run / name).parent.mkdir(exist_ok=True)
             text = (link.remote.read(name) or b"").decode(errors="replace")
-            atomic.write_text(link.run / name, text, is_private=True)
+            atomic.write_text(link.run / name, text, link.is_private)
 
 
 def fetch(link: MirrorLink, name: str) -> bool:

@@ -9,7 +9,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -140,7 +140,7 @@ class RemoteFolder:
                 self.files[f"{name}/{own}"] = source.tell()
         confirm()
         self.write(f"{name}/{layout.MANIFEST}", manifest)
-        self.delete(f"{name}/{_UNFINISHED}")
+        self._delete(f"{name}/{_UNFINISHED}")
 
     def download(self, name: str, folder: Path) -> None:
         """`folder` appears only if it matches its manifest. Otherwise this raises `Damaged`."""
@@ -170,13 +170,17 @@ class RemoteFolder:
             listed = list(json.loads(manifest)["files"])
         paths = [f"{name}/{own}" for own in (layout.MANIFEST, *listed, _UNFINISHED)]
         for path in [path for path in paths if path in self.files]:
-            self.delete(path)
-        if not self._fs.async_impl:
-            for folder in sorted({str(PurePosixPath(path).parent) for path in paths if ".." not in path}, reverse=True):
-                with suppress(OSError):  # it is not empty
-                    self._fs.rmdir(self._path(folder))
+            self._delete(path)
+        self._remove_empty_folders(paths)
 
-    def delete(self, name: str) -> None:
+    def _remove_empty_folders(self, paths: Iterable[str]) -> None:
+        """Those that held these files. An object store has none."""
+        folders = {str(PurePosixPath(path).parent) for path in paths if ".." not in path} - {"."}
+        for folder in sorted(folders, reverse=True) if not self._fs.async_impl else ():
+            with suppress(OSError):  # it is not empty
+                self._fs.rmdir(self._path(folder))
+
+    def _delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._fs.rm_file(self._path(name))
         self.files.pop(name, None)
@@ -185,9 +189,11 @@ class RemoteFolder:
         stem = f"{layout.SET_ASIDE}/{PurePosixPath(name).name}"
         numbered = (f"{stem}.{number}" for number in itertools.count(1))
         aside = next(place for place in itertools.chain([stem], numbered) if not self._inside(place))
-        for own in sorted(self._inside(name), key=lambda own: not own.endswith(layout.MANIFEST)):
+        moved = sorted(self._inside(name), key=lambda own: not own.endswith(layout.MANIFEST))
+        for own in moved:
             self._fs.mv(self._path(own), self._prepared(aside + own.removeprefix(name)))
             self.files[aside + own.removeprefix(name)] = self.files.pop(own)
+        self._remove_empty_folders(moved)
 
     def _inside(self, name: str) -> set[str]:
         return {own for own in self.files if f"{own}/".startswith(f"{name}/")}

@@ -51,9 +51,10 @@ class RunFolder:
         self._lock: filelock.BaseFileLock | None = None
         self._made: list[Path] = []  # folders that did not exist, innermost first
 
-    def claim(self, ranks: Ranks, planned: RunRecord) -> None:
+    def claim(self, ranks: Ranks, planned: RunRecord, is_private: Callable[[Path], bool]) -> None:
         """Make the folder, lock it and choose `resume_from` for the `planned` run. Every rank must call this."""
         self.path = ranks.run_on_rank0(self._acquire)
+        self.is_private = is_private(self.path)
         ranks.run_on_all(lambda: self._require_shared(ranks.rank))
         if self.settings.ckpt_mirror:
             _while_waiting(ranks, lambda: self._restore_from_mirror(planned))
@@ -74,7 +75,7 @@ class RunFolder:
                 folder.rmdir()
 
     def _restore_from_mirror(self, planned: RunRecord) -> None:
-        self.mirror = Mirror(MirrorLink(self.settings, self.path))
+        self.mirror = Mirror(MirrorLink(self.settings, self.path, self.is_private))
         self.set_aside += restore(self.mirror.link, planned)
 
     def finish_mirror(self, ranks: Ranks) -> None:

@@ -3,7 +3,6 @@
 import json
 import multiprocessing.forkserver
 import shutil
-import time
 from functools import partial
 from pathlib import Path
 
@@ -196,20 +195,14 @@ def test_a_best_step_that_later_ones_cannot_be_compared_with_is_kept(flags, run,
     assert runs.saved_steps(run)[0] == 2 and f"is kept in {runs.checkpoint(run, 2)}" in out
 
 
-def wait_for(path):
-    deadline = time.monotonic() + 60
-    while not path.exists():
-        assert time.monotonic() < deadline, f"{path} never appeared"
-        time.sleep(0.01)
-
-
-def after_step(step, needed, action):
-    """In a rank: once that step is done and the mirror has `needed`, do something to it."""
+def after_step(step, action):
+    """In a rank: do something once that step is done, and the mirror has all that came before."""
     from sftlib.lightning.callbacks.progress import Progress
 
     def act(self, trainer, *_):
         if trainer.global_step == step:
-            wait_for(needed)
+            trainer.strategy.checkpoint_io.wait()
+            assert trainer.checkpoint_callback.folder.mirror.wait(60)
             action()
 
     Progress.on_train_batch_end = act
@@ -237,7 +230,7 @@ def replace_folder(folder, by):
 def test_a_mirror_that_another_run_takes_in_mid_run_is_not_written_to(flags, run, tmp_path):
     mirror, theirs = tmp_path / "mirror", tmp_path / "theirs"
     sftlib(*flags, "--lr", 0.3, "--ckpt-folder", tmp_path / "second", "--ckpt-mirror", theirs).succeeded()
-    taking = partial(after_step, 2, mirror / "metrics.jsonl", partial(replace_folder, mirror, theirs))
+    taking = partial(after_step, 2, partial(replace_folder, mirror, theirs))
     sftlib(*flags, "--ckpt-mirror", mirror, before=taking).refused("holds another run", "is whole in", status=1)
     runs.assert_identical(mirror, theirs)
     assert (mirror / "run.json").read_text() == (theirs / "run.json").read_text() and (run / "final").exists()
@@ -246,10 +239,7 @@ def test_a_mirror_that_another_run_takes_in_mid_run_is_not_written_to(flags, run
 def test_a_mirror_that_is_emptied_in_mid_run_gets_everything_again(flags, run, tmp_path):
     mirror = tmp_path / "mirror"
     flags += ["--ckpt-mirror", mirror, "--save-every", 1, "--keep-last", "all", "--max-new-tokens", 2]
-    emptying = partial(shutil.rmtree, mirror, ignore_errors=True)
-    sftlib(
-        *flags, before=partial(after_step, 2, mirror / "checkpoints/step-000001/manifest.json", emptying)
-    ).succeeded()
+    sftlib(*flags, before=partial(after_step, 2, partial(shutil.rmtree, mirror))).succeeded()
     ours = {path.relative_to(run): content for path, content in contents(run).items()}
     assert {path.relative_to(mirror): content for path, content in contents(mirror).items()} == ours
 
@@ -261,7 +251,7 @@ def test_a_stale_machine_follows_the_mirror_and_puts_no_abandoned_branch_back(fl
     shutil.copytree(run, other)
     changed = [*flags, "--lr", 0.1]
     sftlib(*changed, "--ckpt-folder", other, "--resume", runs.checkpoint(other, 1), "--stop-at-step", 2).succeeded()
-    assert runs.saved_steps(mirror) == [1, 2]
+    assert [step_in(path.parent) for path in sorted(mirror.glob("checkpoints/*/manifest.json"))] == [1, 2]
 
     sftlib(*changed, "--auto-resume").succeeded()
     for folder in (run, mirror):

@@ -170,8 +170,9 @@ def base_with_unseen_tokens(folder):
     """Their rows are all alike, as pre-training leaves those of tokens that it never saw."""
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<file_sep>", "<issue_closed>", "<issue_comment>"], special_tokens=True)
-    model = tiny.model("tied", vocab_size=len(tokenizer))
+    model = tiny.model(vocab_size=len(tokenizer))
     with torch.no_grad():
+        model.lm_head.weight.mul_(20)  # so that a frozen row can be sure of itself
         model.lm_head.weight[tiny.VOCABULARY :] = model.lm_head.weight[-1].clone()
     model.save_pretrained(folder), tokenizer.save_pretrained(folder)
     return ["--model", folder, "--data", UNSEEN, "--lora-r", 8, "--precision", "fp32", *CPU]
@@ -203,7 +204,7 @@ def answers_of_a_loaded_base(base, has_own_adapter):
 def test_a_loaded_base_learns_them_too_and_a_users_adapter_that_cannot_is_refused(tmp_path):
     base_with_unseen_tokens(tmp_path / "base")
     (message,) = run_ranks(answers_of_a_loaded_base, tmp_path / "base", True).succeeded().values
-    assert "trainable_token_indices=[260, 261]" in message
+    assert "trainable_token_indices={'model.embed_tokens': [260, 261], 'lm_head': [260, 261]}" in message
     assert run_ranks(answers_of_a_loaded_base, tmp_path / "base", False).succeeded().values == [100]
 
 

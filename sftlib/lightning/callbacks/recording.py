@@ -57,7 +57,6 @@ class KeepRecord(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         data, step = pl_module.data, trainer.global_step
-        self.folder.is_private = data.is_private(self.folder.path)
 
         def start() -> None:
             record = replace(
