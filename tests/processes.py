@@ -5,6 +5,7 @@ import faulthandler
 import multiprocessing
 import os
 import pickle
+import shlex
 import socket
 import sys
 import tempfile
@@ -128,3 +129,8 @@ def _rank(function, arguments, rank, ranks, port, folder, environment):
         with contextlib.suppress(ValueError):
             stream.flush()
     os._exit(status)
+
+
+def printed_commands(outcome):
+    """The arguments of each `sftlib` command that a refusal has printed on a line of its own."""
+    return [shlex.split(line)[1:] for line in outcome.err.splitlines() if line.startswith("  sftlib ")]

@@ -62,7 +62,7 @@ def checkpoint_record(stored: Json, read: Read, checkpoint: str) -> Json:
     model = chosen.pop("model", described.get("model"))
     prompt_format = read(f"{layout.WEIGHTS}/prompt_format.json") or read(f"{layout.ADAPTER}/prompt_format.json")
     return {
-        "settings": {"model": model},
+        "settings": {"model": model, "data_rules": 1},
         "chosen": chosen,
         "base": described.get("base", {}).get("name", model),
         "prompt_format": json.loads(prompt_format or "null"),
@@ -79,7 +79,7 @@ def run_record(stored: Json, read: Read, newest_checkpoint: Callable[[], Json]) 
     if "validation" not in stored:
         stored = _with_counts_of_0_1(stored)
     in_checkpoint = newest_checkpoint()
-    settings = dict(stored["settings"])
+    settings = stored["settings"] | {"data_rules": 1}
     # The query of a URL was hidden in every setting, but the prompt format has the template whole.
     template = (in_checkpoint.get("prompt_format") or {}).get("prompt_template")
     if template and without_credentials(template) == settings.get("prompt_template"):

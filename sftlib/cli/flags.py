@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import itertools
 import json
+import shlex
 import typing
 from collections.abc import Collection
 from functools import partial
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from sftlib.console import warn
-from sftlib.errors import InputError, did_you_mean
+from sftlib.errors import InputError, as_arguments, did_you_mean
 from sftlib.paths import require_local
 from sftlib.settings.fields import S, Settings, alternatives, as_flag, flag_name, hints
 from sftlib.settings.sources import COLUMN_KEYS
@@ -106,6 +107,20 @@ def _warn_of_repeats(words: list[str], parsed: argparse.Namespace) -> None:
             f"{', '.join(f'{source} -> {values[-1]}' for source in sources)}. To give each its own, put this in a "
             f"--config file in place of --data:\n  data: {json.dumps(mappings, ensure_ascii=False)}"
         )
+
+
+def with_settings(words: list[str], settings: dict[str, Any]) -> str:
+    """The command `words` with these settings in place of its own, as a line for a shell."""
+    replaced = {as_flag(name) for name, value in settings.items() if value is not True}
+    kept = []
+    remaining = iter(words)
+    for word in remaining:
+        flag, equals, _ = word.partition("=")
+        if flag.replace("_", "-") not in replaced:
+            kept.append(word)
+        elif not equals:
+            next(remaining, None)  # its value
+    return shlex.join([*kept, *as_arguments(settings)])
 
 
 def is_boolean_flag(action: argparse.Action) -> bool:

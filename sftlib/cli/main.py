@@ -6,9 +6,10 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from sftlib.cli.flags import Parser
+from sftlib.cli.flags import Parser, with_settings
 from sftlib.console import is_first_rank, show
 from sftlib.errors import InputError, RankError, SftlibError, did_you_mean
 from sftlib.version import __version__
@@ -29,7 +30,7 @@ def main(arguments: list[str] | None = None) -> int:
     """Run the command line, by default the process's own, and give the exit status."""
     if arguments is None:
         arguments = sys.argv[1:]
-    return exit_status_of(lambda: _dispatch(arguments))
+    return exit_status_of(lambda: _dispatch(arguments), ["sftlib", *arguments])
 
 
 def _dispatch(arguments: list[str]) -> int | None:
@@ -57,13 +58,14 @@ def go_offline() -> None:
     os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 
-def exit_status_of(command: Callable[[], int | None]) -> int:
-    """Run `command`. A known failure is printed as one line, and any other keeps its traceback."""
+def exit_status_of(command: Callable[[], int | None], words: list[str]) -> int:
+    """Run `command`, which was typed as `words`. A known failure is one message, and any other keeps its traceback."""
     try:
         return command() or 0
     except SftlibError as error:
         if _is_first_to_report(error):
-            show(f"error: {error}", sys.stderr)
+            message = error.with_ways(partial(with_settings, words)) if isinstance(error, InputError) else error
+            show(f"error: {message}", sys.stderr)
         else:
             time.sleep(2)  # a launcher kills every rank when one exits, so let the one that speaks finish
         return error.exit_status

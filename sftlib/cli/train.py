@@ -31,7 +31,7 @@ def run_recipe(config: "fdl.Config[Any]", arguments: list[str] | None = None) ->
     add_arguments(parser)
     if arguments is None:
         arguments = sys.argv[1:]
-    return exit_status_of(lambda: run(parser.parse(arguments), config))
+    return exit_status_of(lambda: run(parser.parse(arguments), config), ["python", sys.argv[0], *arguments])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -63,6 +63,13 @@ class DataSettings(Settings):
         "stop if that loses over 10% of the examples)",
     )
     on_bad_row: Literal["error", "skip"] = option("error", "what to do with a row that cannot be used")
+    data_rules: int = option(
+        2,
+        "the version of the rules by which rows are read and chosen; a run keeps its own",
+        at_least=1,
+        below=3,
+        flag=False,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,6 +86,11 @@ class DataSettings(Settings):
                 raise InputError(
                     f"--encoding {self.encoding} is no text encoding; give one such as utf-8, cp1252 or shift_jis"
                 ) from None
+
+    @property
+    def has_old_rules(self) -> bool:
+        """Whether rows are read and chosen as by sftlib 0.2.0 and earlier, for a run that those began."""
+        return self.data_rules == 1
 
     @property
     def weights(self) -> tuple[float, ...] | None:

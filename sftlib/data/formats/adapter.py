@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from sftlib.data.example import BadRow, Example
+from sftlib.data.example import BadRow, Example, LeftOut
 from sftlib.data.formats import advice
 from sftlib.data.formats.chat import TOOLS, system_names
 from sftlib.data.formats.custom import custom
@@ -43,6 +43,8 @@ class Adapter:
 
     def read(self, row: Row) -> tuple[Example, list[str]]:
         """The example, and the unused fields of the row that the description does not name."""
+        if row.left_out is not None:
+            raise LeftOut(f"left out, as {row.left_out}")
         if row.problem is not None:
             raise BadRow(row.problem)
         unread = Unread(self.ignored)

@@ -72,7 +72,8 @@ def read_rows(source: Source, settings: DataSettings) -> Iterator[Row]:
     """A source's rows, read with the help of what the flags say about its columns."""
     settings = settings.with_own(source.own)
     columns = _flagged_columns(settings)
-    return source.rows(Hints(columns, prose=settings.format == "text" and not columns, encoding=settings.encoding))
+    is_prose = settings.format == "text" and not columns
+    return source.rows(Hints(columns, prose=is_prose, encoding=settings.encoding, has_old_rules=settings.has_old_rules))
 
 
 def _flagged_columns(settings: DataSettings) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ class Row:
     problem: str | None = None
     header: str = ""  # in a table, where its columns' names were read, such as "line 2"
     remarks: tuple[str, ...] = ()  # what the user should know of a row that is used all the same
+    left_out: str | None = None  # why its file itself says not to use it, such as "it is hidden"
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +98,7 @@ class Hints(NamedTuple):
     prose: bool = False  # a text file need not be a table
     encoding: str | None = None  # of a text file, if the user has named it
     top_only: bool = False  # only the first rows will be read
+    has_old_rules: bool = False  # see `DataSettings`
 
 
 NO_HINTS = Hints()
