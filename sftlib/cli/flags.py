@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from sftlib.console import warn
 from sftlib.errors import InputError, as_arguments, did_you_mean
 from sftlib.paths import require_local
 from sftlib.settings.fields import S, Settings, alternatives, as_flag, flag_name, hints
@@ -45,7 +44,7 @@ class Parser(argparse.ArgumentParser):
             for path in value if isinstance(value, list) else [value]:
                 if isinstance(path, Path):
                     require_local(as_flag(name) if as_flag(name) in self._option_string_actions else self.prog, path)
-        _warn_of_repeats(words, parsed)
+        _refuse_repeats(words, parsed)
         return parsed
 
     def _respell(self, arguments: list[str]) -> tuple[list[str], dict[str, bool]]:
@@ -89,24 +88,23 @@ class Parser(argparse.ArgumentParser):
         self.error(f"unknown argument {name}")
 
 
-def _warn_of_repeats(words: list[str], parsed: argparse.Namespace) -> None:
-    """A flag that follows each --data looks as if it were that source's own, but the last one holds for all."""
+def _refuse_repeats(words: list[str], parsed: argparse.Namespace) -> None:
+    """Such a flag looks as if it added a model, or held for the --data before it, but it has one value for all."""
     sources = getattr(parsed, "data", ())
-    for key in ("split", "val_split", "encoding", *COLUMN_KEYS):
+    for key in ("model", "split", "val_split", "encoding", *COLUMN_KEYS):
         values = []
         for word, following in itertools.pairwise([*words, ""]):
             flag, equals, value = word.partition("=")
             if flag == as_flag(key):
                 values.append(value if equals else following)
-        if len(sources) < 2 or len(set(values)) < 2:
+        if len(set(values)) < 2:
             continue
-        mappings = [{"source": source, key: value} for source, value in zip(sources, values, strict=False)]
-        mappings += [{"source": source} for source in sources[len(values) :]]
-        warn(
-            f"{as_flag(key)} is given {len(values)} times, and the last holds for every source: "
-            f"{', '.join(f'{source} -> {values[-1]}' for source in sources)}. To give each its own, put this in a "
-            f"--config file in place of --data:\n  data: {json.dumps(mappings, ensure_ascii=False)}"
-        )
+        cause = f"{as_flag(key)} is given {len(values)} times, and has one value for the whole command"
+        if key != "model" and len(sources) == len(values):
+            mappings = [{"source": source, key: value} for source, value in zip(sources, values, strict=True)]
+            cause += ". To give each source its own, put this in a --config file in place of those flags: "
+            cause += f"data: {json.dumps(mappings, ensure_ascii=False)}"
+        raise InputError(cause, {f"To use {value!r}": {key: value} for value in values})
 
 
 def with_settings(words: list[str], settings: dict[str, Any]) -> str:

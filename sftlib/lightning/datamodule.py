@@ -87,8 +87,11 @@ class SFTDataModule(LightningDataModule):
 
     @in_python()
     def prepare_for(self, source: ModelSource, resumed: RunRecord | None = None) -> None:
-        """Read and encode the data, once. A run that goes on keeps to the prompt format that it has `resumed`."""
+        """Read and encode the data, once. A run that goes on keeps the rules and the format that it has `resumed`."""
         saved = PromptFormat.from_json(resumed.prompt_format) if resumed and resumed.prompt_format else None
+        rules = resumed.settings.get("data_rules") if resumed else None
+        if rules not in (None, self.settings.data_rules):
+            self.settings = replace(self.settings, data_rules=rules)
         if source is self._prepared_for and (saved is None or saved.encodes_like(self.prompt_format)):
             return
         training = prepare_training(source, part_of(self.settings, DataSettings), self.settings.seed, saved)

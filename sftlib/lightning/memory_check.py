@@ -21,6 +21,7 @@ from sftlib.model import assembly
 from sftlib.model.attention.masks import DENSE_MASK_TOKENS
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import DTYPES
+from sftlib.settings.data import DEFAULT_MAX_LENGTH
 from sftlib.settings.execution import CPU_MICRO_BATCH_TOKENS, Precision, StrategySettings
 from sftlib.settings.fields import as_keywords
 from sftlib.settings.lora import LoraSettings
@@ -129,7 +130,7 @@ def _precision(given: Literal["auto", Precision], on_gpu: bool) -> Precision:
 def _workload(run: Run, source: ModelSource, setup: Setup, data_ranks: int) -> tuple[Heaviest, str]:
     """The data's own micro-batches, or without data the worst that --max-length allows; and which, in words."""
     if not run.data.data:
-        longest = source.max_length(run.data.max_length)
+        longest = min(source.max_length(run.data), run.data.max_length or DEFAULT_MAX_LENGTH)
         return _heaviest_possible(longest), f"sequences of up to {longest:,} tokens (--max-length)"
     data = SFTDataModule(**as_keywords(run.data, run.steps))
     data.prepare_for(source)

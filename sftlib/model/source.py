@@ -96,7 +96,7 @@ class ModelSource:
         return Encoder(
             self.tokenizer(),
             data,
-            self.max_length(data.max_length),
+            self.max_length(data),
             offline=self.settings.offline,
             date=earlier.date if earlier else None,
             closes_reasoning=earlier.closes_reasoning if earlier else True,
@@ -119,13 +119,13 @@ class ModelSource:
             offline=settings.offline,
         )
 
-    def max_length(self, asked: int | None) -> int:
-        """--max-length or its default, held against the model's positions."""
-        limit = self.position_limit
+    def max_length(self, data: DataSettings) -> int:
+        """--max-length, held against the model's positions. By default it is all of those, except for a window."""
+        asked, limit = data.max_length, self.position_limit
         if limit is None:
             return asked or DEFAULT_MAX_LENGTH
         if not asked:
-            return min(DEFAULT_MAX_LENGTH, limit)
+            return min(DEFAULT_MAX_LENGTH, limit) if data.overlong == "windows" or data.has_old_rules else limit
         if asked > limit:
             # Rotary embeddings can be computed for any position, but a learned table ends at the limit.
             if not getattr(self.config.get_text_config(), "rope_parameters", None):

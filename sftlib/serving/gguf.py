@@ -40,8 +40,7 @@ def export_gguf(model: LoadedModel, output: Path, kind: str, tools: LlamaCpp, ex
                 (staged / "unquantized").unlink()
             added_start = check_gguf(staged / name, model, tools, examples)
             generation = model.wrapper.model.generation_config.to_diff_dict()
-            data_kind = model.saved_format.kind if model.saved_format else None
-            text = modelfile(name, model.encoder, data_kind, generation, added_start)
+            text = modelfile(name, model.encoder, model.saved_format, generation, added_start)
             (staged / MODELFILE).write_text(text, encoding="utf-8")
             for path in [path for pattern in (*LICENCES, FILE_NAME) for path in folder.glob(pattern)]:
                 shutil.copyfile(path, staged / path.name)

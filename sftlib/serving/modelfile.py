@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sftlib.console import warn
-from sftlib.data.encoding import Encoder
+from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.encoding.sentinels import sentinel
 from sftlib.data.encoding.template import Message
-from sftlib.data.example import BadRow, Kind
+from sftlib.data.example import BadRow
 
 OLLAMA_CONTEXT = 4096  # its default, past which it cuts a prompt
 
@@ -31,9 +31,11 @@ class Frame:
     closing: str  # after the last user turn
 
 
-def modelfile(gguf: str, encoder: Encoder, kind: Kind | None, generation: dict[str, Any], added_start: str) -> str:
-    """`kind` is that of the training data. `added_start` is what Ollama puts before a prompt by itself."""
-    saved = replace(encoder.prompt_format, kind=kind)
+def modelfile(
+    gguf: str, encoder: Encoder, trained: PromptFormat | None, generation: dict[str, Any], added_start: str
+) -> str:
+    """`trained` is the format that its run saved. `added_start` is what Ollama puts before a prompt by itself."""
+    saved = replace(encoder.prompt_format, kind=trained.kind if trained else None)
     lines = [f"FROM ./{gguf}"]
     if encoder.template and saved.kind not in ("text", "tokens"):
         frame = _chat_frame(encoder)
@@ -47,7 +49,9 @@ def modelfile(gguf: str, encoder: Encoder, kind: Kind | None, generation: dict[s
     if system and is_quotable:
         lines.append(f'SYSTEM """{system}"""')
     lines += [f'PARAMETER stop "{encoder.tokenizer.decode([token])}"' for token in encoder.stop_token_ids]
-    parameters = _sampling(generation) | {"num_ctx": max(OLLAMA_CONTEXT, encoder.max_length)}
+    # Ollama allocates the whole context, so it gets what training used and not all the model's positions.
+    longest = (trained.max_length or trained.longest or 0) if trained else 0
+    parameters = _sampling(generation) | {"num_ctx": max(OLLAMA_CONTEXT, longest)}
     lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
     return "\n".join(lines) + "\n"
 

@@ -9,7 +9,7 @@ from sftlib.errors import InputError
 from sftlib.settings.fields import Settings, option
 from sftlib.settings.sources import COLUMN_KEYS, READING_KEYS, as_mapping, check_mapping, weights_of
 
-DEFAULT_MAX_LENGTH = 2048
+DEFAULT_MAX_LENGTH = 2048  # of a window, and for a model that states no positions
 
 # A caller gives one source or several: a name, a `datasets.Dataset`, a `DatasetDict` or a list of dicts, each
 # by itself or in a mapping with its own settings.
@@ -55,12 +55,14 @@ class DataSettings(Settings):
     tools_as_text: bool = option(False, "write tools, calls and results as text, for a chat template that has no tools")
     train_on: Literal["assistant", "last", "all"] = option("assistant", "which turns carry loss")
     max_length: int | None = option(
-        None, f"longest sequence, in tokens (default: {DEFAULT_MAX_LENGTH}, or the model's limit if lower)", at_least=2
+        None,
+        f"longest sequence, in tokens (default: the model's positions; {DEFAULT_MAX_LENGTH} for a window)",
+        at_least=2,
     )
     overlong: Literal["skip", "truncate", "error", "windows"] | None = option(
         None,
-        "what to do with a longer example; windows reads a question's passage in overlapping parts (default: skip, but "
-        "stop if that loses over 10% of the examples)",
+        "what to do with a longer example; windows reads a question's passage in overlapping parts (default: stop at a "
+        "training example)",
     )
     on_bad_row: Literal["error", "skip"] = option("error", "what to do with a row that cannot be used")
     data_rules: int = option(

@@ -99,7 +99,7 @@ def run_go_template(template, system, messages):
 @pytest.mark.parametrize("template", [CHATML, QUOTING])
 def test_the_modelfile_frames_a_chat_as_the_trained_template_does(template, system):
     encoder = encoder_with(template, system)
-    quoted = dict(re.findall(r'(?ms)^(TEMPLATE|SYSTEM) """(.*?)"""$', modelfile("m.gguf", encoder, "chat", {}, "<s>")))
+    quoted = dict(re.findall(r'(?ms)^(TEMPLATE|SYSTEM) """(.*?)"""$', modelfile("m.gguf", encoder, None, {}, "<s>")))
     assert not any('"""' in text for text in quoted.values())
     chat = [{"role": "system", "content": system}] * bool(system)
     for number, role in enumerate(["user", "assistant"] * 2 + ["user"]):
@@ -111,7 +111,7 @@ def test_the_modelfile_frames_a_chat_as_the_trained_template_does(template, syst
 
 @pytest.mark.parametrize(("given", "written"), [({}, 50), ({"top_k": 0}, 0), ({"top_k": 20}, 20)])
 def test_the_modelfile_samples_as_the_generation_config_does(given, written):
-    text = modelfile("m.gguf", encoder_with(CHATML, None), "chat", {"do_sample": True} | given, "")
+    text = modelfile("m.gguf", encoder_with(CHATML, None), None, {"do_sample": True} | given, "")
     assert f"PARAMETER top_k {written}\n" in text
 
 

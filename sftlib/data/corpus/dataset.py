@@ -72,8 +72,8 @@ class TokenizedDataset:
     ) -> None:
         fits = pool.fits[chosen]
         kept = chosen if fits.all() else chosen[fits]
-        self._pool = pool
-        self._chosen = chosen
+        self.pool = pool
+        self.chosen = chosen  # as indices into the pool, with the overlong ones
         self._kept = kept
         self.groups = pool.groups(kept)  # numbered by first appearance
         self.lengths: NDArray[np.int32] = pool.column("longest")[kept]  # of each example's longest sequence
@@ -93,7 +93,7 @@ class TokenizedDataset:
         return len(self._kept)
 
     def sequences(self, index: int) -> tuple[TokenSequence, ...]:
-        return self._pool.sequences(int(self._kept[index]))
+        return self.pool.sequences(int(self._kept[index]))
 
     def numbered_sequences(self, indices: Iterable[int]) -> list[TokenSequence]:
         """The sequences of these examples, each marked with its example's position among them."""
@@ -107,24 +107,24 @@ class TokenizedDataset:
 
     def place(self, index: int) -> str:
         """Where an example is in its source, such as "train.csv, line 7"."""
-        return self._pool.place(int(self._kept[index]))
+        return self.pool.place(int(self._kept[index]))
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the ids, masks and groups alone: the same for the same examples in any file or container."""
-        checksums = self._pool.column("digest")[self._kept]
+        checksums = self.pool.column("digest")[self._kept]
         return xxhash.xxh3_128_hexdigest(checksums.astype("<u8").tobytes() + self.groups.astype("<i8").tobytes())
 
     @functools.cached_property
     def source_fingerprints(self) -> dict[str, str]:
         """By each source's name, a hash of the ids and masks of its examples here."""
-        checksums = self._pool.column("digest")[self._kept].astype("<u8")
+        checksums = self.pool.column("digest")[self._kept].astype("<u8")
         parts = {name: checksums[self.sources == number] for number, name in enumerate(self.source_names)}
         return {name: xxhash.xxh3_64_hexdigest(part.tobytes()) for name, part in parts.items()}
 
     def is_private(self, folder: Path) -> bool:
         """Whether a file in `folder` that quotes these rows must be. Who may read a Python object is not known."""
-        sources = [encoded.source for encoded in self._pool.sources]
+        sources = [encoded.source for encoded in self.pool.sources]
         if not all(isinstance(source.own.get("source"), str | os.PathLike) for source in sources):
             return True
         named = [Path(origin) for source in sources for origin in (source.name, *source.origins)]
@@ -133,7 +133,7 @@ class TokenizedDataset:
     def rename_sources(self, names: dict[str, str]) -> None:
         """In metrics. It must come before the prompts are asked for."""
         self.source_names = [names.get(name, name) for name in self.source_names]
-        for encoded, name in zip(self._pool.sources, self.source_names, strict=True):
+        for encoded, name in zip(self.pool.sources, self.source_names, strict=True):
             encoded.source.label = name
         vars(self).pop("source_fingerprints", None)
 
@@ -141,8 +141,8 @@ class TokenizedDataset:
     def target_counts(self) -> NDArray[np.int64]:
         """How often each token is a target, by its id."""
         counts = np.zeros(max(self.encoder.tokenizer.get_vocab().values()) + 1, np.int64)
-        is_kept = np.isin(self._pool.everything, self._kept)
-        for source, start in zip(self._pool.sources, self._pool.starts, strict=False):
+        is_kept = np.isin(self.pool.everything, self._kept)
+        for source, start in zip(self.pool.sources, self.pool.starts, strict=False):
             for ids in source.tokens.targets(is_kept[start:]):
                 counts += np.bincount(ids, minlength=len(counts))
         return counts
@@ -153,10 +153,10 @@ class TokenizedDataset:
 
     @functools.cached_property
     def _eval_prompts(self) -> list[EvalPrompt]:
-        rows = self._pool.column("row")
+        rows = self.pool.column("row")
         rows_before = 0  # in the earlier sources; a row with no id is named by its number across them all
         prompts = []
-        for source, chosen in self._pool.by_source(self._chosen):
+        for source, chosen in self.pool.by_source(self.chosen):
             if len(chosen):
                 prompts += load_eval_prompts(source, rows[chosen], rows_before)
             rows_before += source.rows_read

@@ -14,13 +14,14 @@ import pyarrow as pa
 import xxhash
 
 from sftlib.data.corpus.cache import cached
-from sftlib.data.corpus.keys import content_key, group_key, prompt_keys
+from sftlib.data.corpus.keys import content_key, group_key, prompt_keys, question_key
 from sftlib.data.corpus.progress import Progress
 from sftlib.data.corpus.tables import INDEX, TOKENS, TokenTable, map_table, token_batch
 from sftlib.data.corpus.workers import map_batches
 from sftlib.data.encoding import Encoder
 from sftlib.data.encoding.encoder import Encoded
 from sftlib.data.encoding.limits import TemplateTooSlow, characters
+from sftlib.data.encoding.preamble import Preamble, in_common
 from sftlib.data.example import BadRow, Example, Kind, LeftOut
 from sftlib.data.formats.example_reader import BadRows, ExampleReader, Item, UnusableRows
 from sftlib.data.readers.row import Remarks, split_place
@@ -53,9 +54,9 @@ class Reading:
     kinds: list[Kind] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     bad: BadRows = field(default_factory=BadRows)
-    first_overlong: str | None = None  # its place and length
     warnings: list[str] = field(default_factory=list)
-    left_out: int = 0  # rows that are labelled false
+    left_out: int = 0  # rows that their own data says not to train on
+    preamble: Preamble | None = None  # what all its rows with a prompt share, if it has any
 
 
 class EncodedSource:
@@ -121,7 +122,10 @@ class EncodedSource:
             pa.ipc.new_file(index_file, INDEX) as index,
             Progress(f"Encoding {self.source.name}") as progress,
             closing(
-                map_batches(functools.partial(_encode, self.encoder, self.source.origins), batched(items))
+                map_batches(
+                    functools.partial(_encode, self.encoder, self.source.origins, self.settings.has_old_rules),
+                    batched(items),
+                )
             ) as batches,
         ):
             for batch in batches:
@@ -132,7 +136,7 @@ class EncodedSource:
                     remarks.add(remark, place)
                 reading.left_out += batch.left_out
                 reading.kinds = sorted({*reading.kinds, *batch.kinds})
-                reading.first_overlong = reading.first_overlong or batch.first_overlong
+                reading.preamble = in_common(filter(None, (reading.preamble, batch.preamble)))
                 tokens.write_batch(batch.tokens)
                 index.write_batch(batch.index)
                 progress.advance(batch.index.num_rows + len(batch.bad))
@@ -196,9 +200,9 @@ def _load_reading(path: Path, name: str) -> Reading:
         saved["kinds"],
         [renamed(note) for note in saved["notes"]],
         BadRows(saved["bad"]["count"], [renamed(message) for message in saved["bad"]["first"]]),
-        saved["first_overlong"] and renamed(saved["first_overlong"]),
         [renamed(warning) for warning in saved["warnings"]],
         saved["left_out"],
+        saved["preamble"] and Preamble(**saved["preamble"] | {"tools": tuple(saved["preamble"]["tools"])}),
     )
 
 
@@ -225,12 +229,12 @@ class _Batch(NamedTuple):
     index: pa.RecordBatch
     kinds: set[Kind]
     bad: list[str]  # a message for each bad row
-    first_overlong: str | None
+    preamble: Preamble | None
     remarks: list[tuple[str, str]]  # each with its row's place
     left_out: int
 
 
-def _encode(encoder: Encoder, origins: list[str], items: list[Item]) -> _Batch:
+def _encode(encoder: Encoder, origins: list[str], has_old_rules: bool, items: list[Item]) -> _Batch:
     """Encode one batch, possibly in a worker process. A bad row comes back as its message."""
     try:
         results = iter(encoder.encode([item.example for item in items if isinstance(item.example, Example)]))
@@ -243,7 +247,7 @@ def _encode(encoder: Encoder, origins: list[str], items: list[Item]) -> _Batch:
     index = []
     kinds = set()
     bad = []
-    first_overlong = None
+    prompted = []
     origin = 0
     for item in items:
         if isinstance(item.example, LeftOut):
@@ -255,19 +259,20 @@ def _encode(encoder: Encoder, origins: list[str], items: list[Item]) -> _Batch:
         if isinstance(result, BadRow):
             bad.append(f"{item.place}: {result}")
             continue
-        # An overlong example has no sequences, but keeps its row in the index, as it can still be scored.
-        if not result.sequences and first_overlong is None:
-            first_overlong = f"{item.place} has {result.length:,} tokens"
         remarks += [(remark, item.place) for remark in result.remarks]
         kinds.add(item.example.kind)
-        sequences.append(result.sequences)
+        if item.example.kind not in ("text", "tokens"):
+            prompted.append(item.example)
+        sequences.append(result.sequences)  # an overlong example has none, but keeps its row, as it can be scored
         origin, place = split_place(item.place, origins, origin)
-        index.append(_index_row(item, item.example, result, origin, place))
+        index.append(_index_row(item, item.example, result, origin, place, has_old_rules))
     tables = token_batch(sequences), pa.RecordBatch.from_pylist(index, INDEX)
-    return _Batch(*tables, kinds, bad, first_overlong, remarks, left_out)
+    return _Batch(*tables, kinds, bad, in_common(map(Preamble.of, prompted)), remarks, left_out)
 
 
-def _index_row(item: Item, example: Example, encoded: Encoded, origin: int, place: str) -> dict[str, Any]:
+def _index_row(
+    item: Item, example: Example, encoded: Encoded, origin: int, place: str, has_old_rules: bool
+) -> dict[str, Any]:
     # A data set's fingerprint is made of these checksums and stored in checkpoints, so their bytes must not change.
     checksum = xxhash.xxh3_64()
     lengths, targets = [], 0
@@ -280,7 +285,8 @@ def _index_row(item: Item, example: Example, encoded: Encoded, origin: int, plac
         "origin": origin,
         "place": place,
         "group_key": group_key(example),
-        "prompt_keys": prompt_keys(example),
+        "question_key": question_key(example),
+        "prompt_keys": prompt_keys(example, has_old_rules),
         "has_passage": bool(example.passage),
         "digest": checksum.intdigest(),
         "length": encoded.length,

@@ -1,10 +1,10 @@
 """Keep the cache under its size limit, by removing the entries that have gone unused the longest."""
 
+import fcntl
 import os
 import re
 import shutil
 import socket
-import sys
 import time
 import weakref
 from contextlib import suppress
@@ -87,8 +87,5 @@ def _remove(folder: Path) -> None:
 
 
 def _lock(descriptor: int, exclusive: bool) -> None:
-    """A user waits for a removal, and a removal waits for nobody. Windows refuses to move an open file's folder."""
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+    """A user waits for a removal, and a removal waits for nobody."""
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)

@@ -1,14 +1,21 @@
 """Hashes that tell which examples are the same, and which ask the same."""
 
+import functools
 import json
+import re
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from sftlib.data.example import Example, trained_replies
+from sftlib.data.example import SYSTEM_ROLES, Example, trained_replies
 
 PROMPT_KEYS = 4  # for each example; a scripted opening is seldom longer than three exchanges
+_CALENDAR = (
+    "(?:Mon|Tues?|Wed(?:nes)?|Thu(?:rs)?|Fri|Sat(?:ur)?|Sun)(?:day)?|Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|"
+    "May|June?|July?|Aug(?:ust)?|Sep(?:tember)?|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?"
+)
+_STAMPS = re.compile(rf"\b(?:{_CALENDAR}|[AP]M|[0-9a-fA-F-]{{0,36}}\d[\w-]{{0,36}})\b")
 
 
 def content_key(example: Example) -> int:
@@ -34,7 +41,11 @@ def group_key(example: Example) -> int:
     return content_key(example)
 
 
-def prompt_keys(example: Example) -> list[int]:
+def question_key(example: Example) -> int:
+    return _hash(f"{example.passage}\0{example.prompt}") if example.passage else 0
+
+
+def prompt_keys(example: Example, has_old_rules: bool = False) -> list[int]:
     """Hashes of what precedes each of the first trained replies, and then the last one.
 
     A passage stands for all its prompts. There are always `PROMPT_KEYS`, as the last is repeated:
@@ -45,20 +56,22 @@ def prompt_keys(example: Example) -> list[int]:
     """
     if example.passage or example.kind == "text":
         return [group_key(example)] * PROMPT_KEYS
-    keys = _token_prompts(example) if example.kind == "tokens" else _turn_prompts(example)
+    keys = _token_prompts(example) if example.kind == "tokens" else _turn_prompts(example, has_old_rules)
     if not keys:  # nothing precedes its targets
         keys = [content_key(example)]
     first = keys[: PROMPT_KEYS - 1]
     return first + keys[-1:] * (PROMPT_KEYS - len(first))
 
 
-def _turn_prompts(example: Example) -> list[int]:
+def _turn_prompts(example: Example, has_old_rules: bool) -> list[int]:
     """A hash of all that precedes each trained reply. A pair has the key of the chat that says the same."""
     digest = xxhash.xxh3_64()
     if example.tools:
         digest.update(json.dumps(example.tools, sort_keys=True, default=str).encode())
 
     def add(role: str, text: str) -> None:
+        if role in SYSTEM_ROLES and not has_old_rules:
+            text = _without_stamps(text)
         digest.update(f"{role}\0{text}\0".encode(errors="surrogatepass"))
 
     if example.kind != "chat":
@@ -76,6 +89,12 @@ def _turn_prompts(example: Example) -> list[int]:
         if calls:  # without their ids, which may differ between chats that say the same
             add("calls", json.dumps([call.get("function") for call in calls], sort_keys=True, default=str))
     return keys
+
+
+@functools.lru_cache(maxsize=64)
+def _without_stamps(system: str) -> str:
+    """A date, a time or an id in a system prompt does not make a row another question."""
+    return " ".join(re.findall(r"\w+", _STAMPS.sub("", system)))
 
 
 def _token_prompts(example: Example) -> list[int]:

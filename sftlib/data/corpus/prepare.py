@@ -7,15 +7,17 @@ The sources, laid end to end, are called the pool. `chosen` and `candidates` are
 """
 
 import dataclasses
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sftlib.console import tell, warn
+from sftlib.console import counted, tell, warn
 from sftlib.data.corpus import summary
-from sftlib.data.corpus.checks import check_overlong, compare_train_and_val
+from sftlib.data.corpus.checks import is_asked_in, overlong_refusal, require_fitting
 from sftlib.data.corpus.dataset import ConcatenatedSources, TokenizedDataset
 from sftlib.data.corpus.encoded import EncodedSource
 from sftlib.data.corpus.keys import group_key
@@ -32,7 +34,7 @@ from sftlib.data.example import Example, Kind, LeftOut
 from sftlib.data.formats.example_reader import BadRows, ExampleReader, readers_for
 from sftlib.data.readers.sources import Source
 from sftlib.data.readers.train_val_sources import evaluation_sources, training_sources, validation_sources
-from sftlib.errors import InputError
+from sftlib.errors import InputError, Ways
 from sftlib.settings.data import DataSettings
 from sftlib.settings.sources import as_mapping
 
@@ -93,7 +95,7 @@ def prepare_sources(
         lines += summary.source_lines("Validation data", val_pool)
         warnings += summary.source_warnings(val_pool)
 
-    warnings += check_overlong(pool, for_training, training=True)
+    require_fitting(pool, for_training, "training")
     fitting = for_training[pool.fits[for_training]]
     chosen = _choose_training(pool, fitting, settings, seed)
     train = TokenizedDataset(pool, chosen, settings.weights)
@@ -105,20 +107,18 @@ def prepare_sources(
     val = None
     if for_validation and len(for_validation.indices):
         val_pool = for_validation.pool
-        val_chosen = _choose_validation(val_pool, for_validation.indices, settings, seed)
-        warnings += check_overlong(val_pool, val_chosen, training=False)
+        unseen, overlap_lines = _unseen(for_validation, train, settings)
+        val_chosen = _choose_validation(val_pool, unseen, settings, seed)
+        require_fitting(val_pool, val_chosen, "validation")
         val = TokenizedDataset(val_pool, val_chosen)
         val.is_mixed |= train.is_mixed  # so that it is plain which source the loss is of
-        available = len(for_validation.indices)
-        lines.append(summary.choice_line("Validation", val, available, "--max-val", for_validation.origin))
-        overlap_lines, overlap_warnings = compare_train_and_val(pool, chosen, val_pool, val_chosen)
+        lines.append(summary.choice_line("Validation", val, len(unseen), "--max-val", for_validation.origin))
         lines += overlap_lines
-        warnings += overlap_warnings
     else:
         lines.append("Validation: none; give --val-data or --val-fraction to measure progress")
 
     if not settings.val_data:
-        warnings += _sources_without_validation(train, val)
+        lines += _sources_without_validation(train, val)
     kinds = _kinds_in(pool)
     lines += dict.fromkeys(f"Prompt: {encoder.prompt_format.describe(kind)}" for kind in kinds)
     for own in map(as_mapping, settings.data):
@@ -129,15 +129,52 @@ def prepare_sources(
     return PreparedData(train, val, kinds, warnings, pool, lines)
 
 
+def _unseen(
+    candidates: _Candidates, train: TokenizedDataset, settings: DataSettings
+) -> tuple[NDArray[np.int64], list[str]]:
+    """The candidates that are not trained on, with lines for the summary. A source named for both stays whole."""
+    pool, indices = candidates.pool, candidates.indices
+    if pool is train.pool:  # they were held out
+        return indices, []
+    is_seen = is_asked_in(train.pool, train.chosen, pool, indices)
+    trained = [_identity(encoded) for encoded in train.pool.sources]
+    in_both = [number for number, encoded in enumerate(pool.sources) if _identity(encoded) in trained]
+    is_meant = np.isin(pool.source_numbers(indices), in_both) | settings.has_old_rules
+    lines = []
+    if count := int((is_seen & is_meant).sum()):
+        lines.append(f"  trained on too, so that their scores measure only recall: {counted(count, 'example')}")
+    is_left_out = is_seen & ~is_meant
+    if is_left_out.all():
+        ways: Ways = {"To hold out a tenth of the data": {"val_data": None, "val_split": None, "val_fraction": 0.1}}
+        if settings.data and all(isinstance(name, str) for name in settings.data):
+            ways["To score the rows that are trained on"] = {
+                "val_data": list(settings.data),
+                "val_split": settings.split,
+            }
+        raise InputError(
+            "every validation example is trained on too, so its scores would say nothing of new rows", ways
+        )
+    if count := int(is_left_out.sum()):
+        first = pool.place(int(indices[is_left_out][0]))
+        lines.append(f"  left out, as they are trained on too: {counted(count, 'example')}, the first at {first}")
+    return indices[~is_left_out], lines
+
+
+def _identity(encoded: EncodedSource) -> tuple[Any, ...]:
+    """Equal for the same rows of the same files, or of the same Python object."""
+    given = encoded.source.own["source"]
+    place = os.path.realpath(given) if isinstance(given, str | os.PathLike) else id(given)
+    return place, encoded.inputs["source"]
+
+
 def _sources_without_validation(train: TokenizedDataset, val: TokenizedDataset | None) -> list[str]:
-    """A warning where some sources are validated and others not, or one is neither validated nor trained on."""
+    """A line where some sources are validated and others not, or one is neither validated nor trained on."""
     validated = {val.source_names[number] for number in np.unique(val.sources)} if val else set()
     weights = dict(zip(train.source_names, train.weights or (), strict=False))
     names = [name for name in train.source_names if name not in validated and (validated or weights.get(name) == 0)]
     if not names:
         return []
-    fix = "give each source a val_split, or use a --val-fraction that is large enough"
-    return [f"there is no validation example from {' or '.join(names)}, so nothing will show how it fares; {fix}"]
+    return [f"  none from {' or '.join(names)}; give each source a val_split, or a --val-fraction that is large enough"]
 
 
 def _kinds_in(pool: ConcatenatedSources) -> tuple[Kind, ...]:
@@ -158,11 +195,12 @@ def prepare_evaluation(
     pool = _encode_for_validation(readers_for(evaluation_sources(settings, offline), settings), encoder)
     chosen = _choose_validation(pool, pool.everything, settings, seed)
     has_prompts = any(source.has_prompts for source in pool.sources)
-    warnings = summary.source_warnings(pool)
-    warnings += check_overlong(pool, chosen, training=False, may_lose_all=has_prompts)
+    fits = pool.fits[chosen]
+    if not fits.all() and (settings.overlong == "error" or not (fits.any() or has_prompts)):
+        raise overlong_refusal(pool, chosen, "evaluation")
     for line in summary.source_lines("Data", pool):
         tell(line)
-    for warning in warnings:
+    for warning in summary.source_warnings(pool):
         warn(warning)
     return TokenizedDataset(pool, chosen)
 

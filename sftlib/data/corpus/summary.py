@@ -16,19 +16,21 @@ NAMED_VALUES = 8  # of the --balance-by field
 def source_lines(label: str, pool: ConcatenatedSources) -> list[str]:
     """A line for each source, in which every row read is kept, skipped or bad, then the reader's notes."""
     lines = []
-    truncated = pool.column("truncated")
+    truncated, lengths, kept_lengths = (pool.column(name) for name in ("truncated", "length", "longest"))
     for source, part in pool.by_source(pool.everything):
         reading = source.reading
         kept = int(pool.fits[part].sum())
         cut = int(truncated[part].sum())
         counts = [f"{source.rows_read:,} read", f"{kept:,} kept"]
-        if cut:
-            how = "cut into windows" if source.encoder.has_windows else "truncated"
-            counts[-1] += f" ({cut:,} {how})"
+        if cut and source.encoder.has_windows:
+            counts[-1] += f" ({cut:,} cut into windows)"
+        elif cut:
+            lost = int((lengths - kept_lengths)[part][truncated[part]].sum())
+            counts[-1] += f" ({cut:,} truncated, by {counted(lost, 'token')} in all)"
         if kept < len(part):
             counts.append(f"{len(part) - kept:,} skipped as over {source.encoder.max_length} tokens")
         if reading.left_out:
-            counts.append(f"{reading.left_out:,} left out as labelled false")
+            counts.append(f"{reading.left_out:,} left out")
         if reading.bad.count:
             counts.append(f"{reading.bad.count:,} skipped as bad")
         lines.append(f"{label}: {reading.name}, as {reading.format}: {', '.join(counts)}")

@@ -21,6 +21,7 @@ INDEX = pa.schema(
         "origin": pa.int32(),  # which of the source's files
         "place": pa.string(),  # in that file, such as ", line 7"
         "group_key": pa.uint64(),
+        "question_key": pa.uint64(),  # of a passage with its question, and else 0
         "prompt_keys": pa.list_(pa.uint64(), PROMPT_KEYS),
         "has_passage": pa.bool_(),
         "digest": pa.uint64(),  # a checksum of the ids and masks

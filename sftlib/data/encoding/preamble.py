@@ -73,8 +73,8 @@ class Preamble:
 NO_PREAMBLE = Preamble()
 
 
-def in_common(preambles: Iterable[Preamble]) -> Preamble:
-    """The system prompt if all have the same, and likewise the rest. It reads no further once nothing is left."""
+def in_common(preambles: Iterable[Preamble]) -> Preamble | None:
+    """The system prompt if all have the same, and likewise the rest. It is None if there are none."""
     shared = None
     for other in preambles:
         if shared is None:
@@ -87,7 +87,7 @@ def in_common(preambles: Iterable[Preamble]) -> Preamble:
             shared = replace(shared, variables={})
         if not shared.system and not shared.tools and not shared.variables:
             return NO_PREAMBLE
-    return shared or NO_PREAMBLE
+    return shared
 
 
 def _has_system_turn(example: Example) -> bool:

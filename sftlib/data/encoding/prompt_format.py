@@ -29,6 +29,7 @@ class PromptFormat:
     # Whether a reply without reasoning first closes a block that its prompt opens. Runs of format 1 left it open.
     closes_reasoning: bool = True
     greedy: bool = False  # whether the replies copy from their prompts or are labels, so that sampling only harms them
+    longest: int | None = None  # of the sequences that it was trained on
     # What the training rows had in common.
     system: str | None = None
     system_role: str = "system"

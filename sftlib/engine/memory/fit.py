@@ -101,7 +101,10 @@ class _Search:
             ways = [self._least([("--cpu-offload", {"sharded": True, "offloaded": True})], harmless)]
         fitting = [way for way in ways if way]
         if not fitting:
-            return "No setting makes it fit; use a lower --max-length, a smaller model or a larger device"
+            return (
+                "No setting makes it fit; use a smaller model, a larger device, or a lower --max-length with "
+                "--overlong truncate or skip"
+            )
         return f"It fits with {'; or with '.join(fitting)}"
 
     def _harmless(self) -> list[Change]:
