@@ -166,9 +166,9 @@ def counting_opens(path, monkeypatch):
 def test_a_file_is_inspected_once_and_then_opened_once_for_each_pass(tmp_path, monkeypatch, name):
     path = save_pairs(tmp_path / name, [{"prompt": f'"café" {n}', "response": "thé"} for n in range(20)])
     settings = DataSettings(path, val_fraction=0.25)
-    # The fingerprint and the inspection; then the tokens, the shared system prompt and the evaluation prompts, each
-    # read in a pass and followed by a check of the fingerprint. With all three cached, the fingerprint alone.
-    for expected in (2 + 3 * 2, 1):
+    # The fingerprint and the inspection; then the tokens and the evaluation prompts, each read in a pass and
+    # followed by a check of the fingerprint. With both cached, the fingerprint alone.
+    for expected in (2 + 2 * 2, 1):
         with counting_opens(path, monkeypatch) as opens:
             data = prepare(settings, encoder(settings), 0)
             training_format(settings, encoder(settings), data)

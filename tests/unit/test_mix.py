@@ -64,10 +64,10 @@ def test_the_summary_gives_each_sources_shares_and_passes():
 def test_a_source_of_weight_0_adds_no_steps_and_one_without_validation_is_named():
     data = prepared([pairs("a", 16), pairs("b", 80)], data_weights="1,0")
     assert StepSource(data.train, StepSettings(global_batch_size=8)).steps == 2
-    assert "no validation example from source-2" in data.warnings[-1]
+    assert "none from source-2" in "".join(data.summary())
     validated = {"source": pairs("a", 16), "split": "train[:12]", "val_split": "train[12:]"}
-    assert "no validation example from source-2" in prepared([validated, pairs("b", 8)]).warnings[-1]
-    assert not prepared([pairs("a", 40), pairs("b", 40)], val_fraction=0.5).warnings
+    assert "none from source-2" in "".join(prepared([validated, pairs("b", 8)]).summary())
+    assert "none from" not in "".join(prepared([pairs("a", 40), pairs("b", 40)], val_fraction=0.5).summary())
 
 
 @pytest.mark.parametrize("item", ["{source: FILE, prompt: q, response: a}", "{path: FILE, weight: 3}"])

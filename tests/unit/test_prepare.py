@@ -23,7 +23,7 @@ def test_examples_keep_their_order_masks_and_counts_across_batches_and_workers(t
     kept = rows[:20] + rows[24:]
     rows[20:24] = [lengthened(rows[20]), lengthened(rows[21]), {"id": 1}, {"id": 2}]  # two batches that keep nothing
     path = save_rows(tmp_path / "rows.jsonl", rows)
-    data = prepared(path, on_bad_row="skip")
+    data = prepared(path, on_bad_row="skip", overlong="skip")
     assert texts(data.train) == written(kept)
     targets = [tokenizer().decode(ids[mask]) for index in range(38) for ids, mask in data.train.sequences(index)]
     assert targets == [f" {row['answers']['text'][0]}</s>" for row in kept]
@@ -89,7 +89,7 @@ def test_a_bad_row_is_an_error_even_after_it_was_cached_as_skipped(tmp_path):
 
 def test_no_usable_example_is_an_error(tmp_path):
     rows = squad_rows()
-    with pytest.raises(InputError, match=f"no training example is usable.*--max-length {max(map(length, rows))} "):
+    with pytest.raises(InputError, match=f"(?s)12 of 12 training examples.*--max-length {max(map(length, rows))}\n"):
         prepared(save_rows(tmp_path / "long.jsonl", rows), max_length=8, overlong="skip")
     with pytest.raises(InputError, match=r"no usable example.*12 bad rows"):
         prepared(save_rows(tmp_path / "bad.jsonl", [row | {"question": None} for row in rows]), on_bad_row="skip")
@@ -97,34 +97,17 @@ def test_no_usable_example_is_an_error(tmp_path):
         prepared(save_rows(tmp_path / "empty.jsonl", []))
 
 
-def test_losing_over_a_tenth_stops_and_names_the_lengths_that_keep_them(tmp_path):
+def test_a_run_of_format_1_still_skips_what_is_overlong(tmp_path):
     rows = squad_rows(passages=10, questions=2)
-    rows[3], rows[9] = lengthened(rows[3], 600), lengthened(rows[9], 450)
-    assert len(prepared(save_rows(tmp_path / "tenth.jsonl", rows)).train) == 18
-    rows[12] = lengthened(rows[12])
-    path = save_rows(tmp_path / "more.jsonl", rows)
-    keep_all, keep_most = length(rows[3]), length(rows[12])
-    with pytest.raises(InputError, match=rf"3 of 20 .*--max-length {keep_all} .*\({keep_most} would keep 90%"):
-        prepared(path)
-    assert len(prepared(path, max_length=keep_all).train) == 20
-    assert len(prepared(path, max_length=keep_most).train) == 18
-    assert len(prepared(path, overlong="skip").train) == 17
-    with pytest.raises(InputError, match=rf"more\.jsonl\W+(line )?4 has {keep_all} tokens"):
-        prepared(path, overlong="error")
-
-
-def test_a_small_source_that_is_lost_whole_is_named(tmp_path):
-    rows = squad_rows(passages=10)
-    paths = [save_rows(tmp_path / "big.jsonl", rows), save_rows(tmp_path / "small.jsonl", [lengthened(rows[0])])]
-    (warning,) = prepared(paths).warnings
-    assert "1 of 1 training example of" in warning and "small.jsonl" in warning
+    rows[3] = lengthened(rows[3])
+    assert len(prepared(save_rows(tmp_path / "rows.jsonl", rows), data_rules=1).train) == 19
 
 
 def test_truncated_examples_are_kept_and_counted(tmp_path):
     rows = squad_rows()
     rows[4] |= {"context": rows[4]["context"] + " more" * 100}
     data = prepared(save_rows(tmp_path / "rows.jsonl", rows), overlong="truncate")
-    assert "12 read, 12 kept (1 truncated)" in data.summary()[0]
+    assert "12 read, 12 kept (1 truncated, by " in data.summary()[0]
     assert data.train.longest <= 256
 
 

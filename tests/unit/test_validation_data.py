@@ -89,22 +89,28 @@ def test_val_fraction_keeps_copies_of_an_example_together(tmp_path):
 
 def test_overlap_with_the_training_data_is_counted(tmp_path, plain):
     new_question = TRAIN[0] | {"question": "another?"}
-    (warning,) = prepared(plain, val_data=save_rows(tmp_path / "val.jsonl", [*VAL, TRAIN[9], new_question])).warnings
-    assert "overlap: 2 of 32" in warning
-    assert "overlap: 30 of 30" in prepared(plain, val_data=plain).warnings[0]
+    val = save_rows(tmp_path / "val.jsonl", [*VAL, TRAIN[9], new_question])
+    data = prepared(plain, val_data=val)
+    assert texts(data.val) == written([*VAL, new_question])
+    assert f"  left out, as they are trained on too: 1 example, the first at {val}, line 31" in data.summary()
+    assert len(prepared(plain, val_data=val, data_rules=1).val) == 32
+    assert (
+        "  trained on too, so that their scores measure only recall: 30 examples"
+        in prepared(plain, val_data=plain).summary()
+    )
 
 
-def test_overlong_validation_examples_only_warn_and_stay_among_the_questions(tmp_path, plain):
+def test_overlong_validation_examples_are_counted_and_stay_among_the_questions(tmp_path, plain):
     rows = [lengthened(row) if index % 3 == 0 else row for index, row in enumerate(VAL)]
     path = save_rows(tmp_path / "val.jsonl", rows)
     for _ in ("encoded", "cached"):
         data = prepared(plain, val_data=path)
-        assert len(data.val) == 20 and "10 of 30 validation examples" in data.warnings[0]
+        assert len(data.val) == 20 and "20 kept, 10 skipped as over 256 tokens" in data.summary()[1]
         assert [(q.id, q.references, tokenizer().decode(q.prompt_ids)) for q in data.val.eval_prompts()] == [
             (row["id"], tuple(row["answers"]["text"]), f"Context: {row['context']} Question: {row['question']} Answer:")
             for row in rows
         ]
-    with pytest.raises(InputError, match="no validation example is usable"):
+    with pytest.raises(InputError, match="10 of 10 validation examples are over"):
         prepared(plain, val_data=save_rows(tmp_path / "long.jsonl", rows[::3]))
 
 
@@ -175,13 +181,12 @@ def test_a_prompt_with_several_replies_is_on_one_side(tmp_path, row):
     data = prepared_chats([rows], tmp_path, val_fraction=0.3, train_on="last")
     assert (len(data.val), len(asked(data.val)), asked(data.train) & asked(data.val)) == (12, 3, set())
     assert data.train.groups.tolist() == list(range(28)) and not data.warnings
-    (warning,) = prepared_chats([rows], tmp_path, val_data=[[row("q3", "new"), row("q77", "new")]]).warnings
-    assert "overlap: 1 of 2 validation examples has" in warning
+    assert asked(prepared_chats([rows], tmp_path, val_data=[[row("q3", "new"), row("q77", "new")]]).val) == {"q77"}
 
 
-def test_data_with_one_prompt_is_split_by_reply_with_a_warning():
+def test_data_with_one_prompt_is_split_by_reply():
     data = prepared([[{"prompt": "A poem", "completion": f"a{n}"} for n in range(10)]], val_fraction=0.2)
-    assert (len(data.train), len(data.val)) == (8, 2) and "split it by reply" in data.warnings[0]
+    assert (len(data.train), len(data.val)) == (8, 2)
 
 
 def test_turns_after_the_last_reply_are_counted(tmp_path):
@@ -194,6 +199,6 @@ def test_turns_after_the_last_reply_are_counted(tmp_path):
 def test_evaluation_keeps_the_questions_where_no_example_fits(capsys):
     dataset = evaluation([[{"prompt": "q", "completion": "a" * 300}]])
     assert (len(dataset), [question.prompt for question in dataset.eval_prompts()]) == (0, ["q"])
-    assert "1 of 1 example (100.0%) is over" in capsys.readouterr().err
-    with pytest.raises(InputError, match="no validation example is usable"):
+    assert "1 skipped as over 256 tokens" in capsys.readouterr().err
+    with pytest.raises(InputError, match="1 of 1 evaluation example is over"):
         evaluation([[{"text": "a" * 300}]])
