@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sftlib.console import warn
 from sftlib.distributed.checksums import tensor_checksums
 from sftlib.distributed.parallel_layout import ParallelLayout, whole
 from sftlib.distributed.ranks import Ranks
@@ -56,7 +55,9 @@ class Borrowed:
         if wrapper.adapter:
             assembly.import_lora("own_adapter").name_its_base(wrapper.adapter, source)
         if "_loss_function" in vars(model):
-            warn("training does not call the model's loss_function; pass loss=, a function of each target's logits")
+            raise InputError(
+                "training would not call the model's loss_function; pass loss=, a function of each target's logits"
+            )
         if model.training:  # then a part that is not has been set so on purpose
             wrapper.kept_in_eval = [module for module in model.modules() if not module.training]
         if must_grow(model, vocabulary):

@@ -162,14 +162,16 @@ def written_as_for_lightning():
 
     model = tiny.model("dropout").train()
     model.model.layers[0].eval()
-    model.loss_function = print
     module, _ = fit(model, {"training_step": training_step, "loss": lambda self: 0, "learning_rate": 0.5})
     assert module.trainer.callback_metrics["mine_epoch"] == 2
+    model.loss_function = print
+    with pytest.raises(sftlib.InputError, match="would not call the model's loss_function"):
+        fit(model, {})
 
 
 def test_lightnings_habits_work_and_what_is_not_read_is_named():
     err = run_ranks(written_as_for_lightning).succeeded().err
-    assert "Mine.loss; pass loss=..." in err and "pass lr=0.5" in err and "the model's loss_function" in err
+    assert "Mine.loss; pass loss=..." in err and "pass lr=0.5" in err
 
 
 def by_epochs():
