@@ -5,6 +5,7 @@ given, and the flags that are given now.
 """
 
 import contextlib
+import glob
 import os
 import shlex
 from collections.abc import Collection
@@ -29,7 +30,7 @@ from sftlib.settings.sources import is_mapping, names_objects
 _OF_ONE_START = ("ckpt_folder", "auto_resume", "resume", "stop_at_step", "max_time", "show_layout", "trust_remote_code")
 _SHARDING = ("strategy", "tensor_parallel", "replicas", "cpu_offload")
 _PROCESSES = ("devices", "num_nodes")
-_PATHS = ("model", "base_model", "init_adapter", "chat_template", "data", "val_data")
+_PATHS = ("model", "base_model", "init_adapter", "chat_template", "data", "val_data", "ckpt_mirror")
 
 # A setting that is given anew, and the run's own settings that give way to it.
 _REPLACES = {
@@ -57,7 +58,7 @@ def inherit(config: fdl.Config[Run], given: Collection[str], *, waits: bool = Tr
     present = {name: value for group in GROUPS for name, value in fdl.ordered_arguments(getattr(config, group)).items()}
     own = {name: value for name, value in record.settings.items() if name not in _OF_ONE_START}
     for name in given:
-        if name in _REPLACES and present.get(name) != own.get(name):
+        if name in _REPLACES and (present.get(name) != own.get(name) or name not in record.flags):
             own = {other: value for other, value in own.items() if other not in _REPLACES[name]}
     if _has_other_processes(record, {name: present.get(name) for name in _PROCESSES if name in given}):
         own = {name: value for name, value in own.items() if name not in (*_SHARDING, *_PROCESSES)}
@@ -138,7 +139,8 @@ def _from_here(value: Any, directory: str | None) -> Any:
         return [_from_here(item, directory) for item in value]
     if is_mapping(value):
         return value | {"source": _from_here(value["source"], directory)}
-    if isinstance(value, str) and directory and not os.path.exists(value):  # noqa: PTH110 (which never raises)
+    if isinstance(value, str) and directory and Path(directory) != Path.cwd():
         there = os.path.join(directory, value)  # noqa: PTH118
-        return there if os.path.exists(there) else value  # noqa: PTH110
+        if os.path.exists(there) or glob.glob(there, recursive=True):  # noqa: PTH110, PTH207 (which never raise)
+            return there
     return value

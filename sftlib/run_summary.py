@@ -64,9 +64,10 @@ def _how_it_finished(training: Any, step: int) -> list[str]:
 
 
 def resume_flags(training: Any) -> str:
+    flags = f"--ckpt-folder {shlex.quote(str(training.folder.path))} --auto-resume"
     if not training.owns_process:
-        return f"ckpt_folder={str(training.folder.path)!r}, auto_resume=True"
-    return f"--ckpt-folder {shlex.quote(str(training.folder.path))} --auto-resume"
+        flags = f"ckpt_folder={str(training.folder.path)!r}, auto_resume=True"
+    return f"{flags}, and no --resume" if training.run.output.resume else flags
 
 
 def _how_it_stopped(training: Any, step: int) -> list[str]:
@@ -75,12 +76,8 @@ def _how_it_stopped(training: Any, step: int) -> list[str]:
     if training.saving.latest:
         where += f" and saved in {training.saving.latest}"
     go_on = f"To go on, run the same command with {resume_flags(training)}"
-    for flag, value in {
-        "--stop-at-step": training.run.output.stop_at_step,
-        "--resume": training.run.output.resume,
-    }.items():
-        if value:
-            go_on += f", and no {flag}"
+    if training.run.output.stop_at_step:
+        go_on += ", and no --stop-at-step"
     if training.stopping.agreed:
         return [f"Stopped by {signal.Signals(training.stopping.agreed).name} {where}.", go_on]
     if training.early_stop.reason is None:

@@ -81,6 +81,11 @@ def run_of(path: Path) -> Path | None:
     return None
 
 
+def is_set_aside(path: Path) -> bool:
+    """Whether it is a checkpoint that its run has gone back from, so that the run's files no longer describe it."""
+    return enclosing_checkpoint(path).resolve().parent.name == SET_ASIDE and is_checkpoint(enclosing_checkpoint(path))
+
+
 def is_checkpoint(path: Path) -> bool:
     """Whether it looks like a checkpoint, whole or not. `read_verified` tells which."""
     return any((path / name).exists() for name in (WEIGHTS, ADAPTER, TRAINER))

@@ -1,6 +1,7 @@
 """Find the weights that a path means, be it a model, a checkpoint or a run."""
 
 import contextlib
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -149,7 +150,8 @@ def remember_base(adapter: Path, base: str) -> None:
     with contextlib.suppress(OSError, InputError):  # then --base-model gives it
         note = _note_in_cache(adapter)
         note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        atomic.write_text(note, base, is_private=True)
+        fingerprint = (RunRecord.beside(adapter) or RunRecord()).identity.get("base")
+        atomic.write_text(note, json.dumps([base, fingerprint]), is_private=True)
 
 
 def _note_in_cache(adapter: Path) -> Path:
@@ -158,11 +160,13 @@ def _note_in_cache(adapter: Path) -> Path:
 
 def _where_the_base_is(saved: SavedAdapter) -> str:
     record = RunRecord.beside(saved.folder) or RunRecord()
-    base = saved.base
-    if saved.note.has_local_base and not base:
-        with contextlib.suppress(OSError):
-            base = record.base or _note_in_cache(saved.folder).read_text(encoding="utf-8")
-    return as_it_was(base, record.identity.get("base"))
+    if saved.base or not saved.note.has_local_base:
+        return as_it_was(saved.base, record.identity.get("base"))
+    if record.base:
+        return as_it_was(record.base, record.identity.get("base"))
+    with contextlib.suppress(OSError, ValueError):
+        return as_it_was(*json.loads(_note_in_cache(saved.folder).read_bytes()))
+    return ""
 
 
 def _find_adapter(name: str, settings: ModelSettings) -> SavedAdapter:

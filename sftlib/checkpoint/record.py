@@ -176,7 +176,8 @@ class RunRecord:
     @classmethod
     def beside(cls, path: Path) -> Self | None:
         """For a checkpoint, its weights or a finished model: that of the run which it lies in, or else its own."""
-        if (run := layout.run_of(path)) and (record := cls.of_run(run)):
+        run = None if layout.is_set_aside(path) else layout.run_of(path)
+        if run and (record := cls.of_run(run)):
             return record
         checkpoint = layout.enclosing_checkpoint(path)
         with contextlib.suppress(*_UNREADABLE):

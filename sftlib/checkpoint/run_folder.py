@@ -62,7 +62,8 @@ class RunFolder:
         if checkpoint:
             ranks.run_on_rank0(lambda: planned.require_same_run(RunRecord.of_checkpoint(checkpoint), checkpoint))
             self.resumed_step = Manifest.read(checkpoint).step or 0
-            self.resumed_run = self.path if self._holds(checkpoint) else layout.run_of(checkpoint)
+            if not layout.is_set_aside(checkpoint):
+                self.resumed_run = self.path if self._holds(checkpoint) else layout.run_of(checkpoint)
 
     def release(self) -> None:
         """Unlock the folder. A run that failed before it wrote anything leaves no folder behind."""
@@ -118,8 +119,10 @@ class RunFolder:
         metrics.rewind(self.path, step, self.resumed_run, self.is_private)
         with atomic.writing(self.path / layout.SAMPLE):
             atomic.write_text(self.path / layout.SAMPLE, json.dumps(sample), self.is_private)
-        if self.resumed_run not in (None, self.path):
-            self._bring_best(self.resumed_run)
+        if self.resume_from and self.resumed_run != self.path:
+            store.copy(self.resume_from, layout.checkpoint_path(self.path, step))
+            if self.resumed_run and self.record.best_step and self.record.best_step != step:
+                self._bring(self.resumed_run, self.record.best_step)
         if self.mirror:
             self.mirror.start(self.record)
 
@@ -133,11 +136,8 @@ class RunFolder:
             earlier = [*earlier, record.best_step]
         self.record = replace(record, best_step=best_step, earlier_bests=earlier)
 
-    def _bring_best(self, earlier: Path) -> None:
-        """A branch has its own copy of a best step that lies in the `earlier` run, which may prune it or go."""
-        step = self.record.best_step
-        if step is None:
-            return
+    def _bring(self, earlier: Path, step: int) -> None:
+        """A branch has its own copy of a step that lies in the `earlier` run, which may prune it or go."""
         if layout.checkpoint_path(earlier, step).is_dir():
             store.copy(layout.checkpoint_path(earlier, step), layout.checkpoint_path(self.path, step))
         elif store.step_of_final(earlier) == step:
@@ -247,6 +247,10 @@ class RunFolder:
                 raise InputError(f"{self.path} already holds a run; add --auto-resume, or choose another --ckpt-folder")
             return None
         given = Path(resume).expanduser()
+        if holds_run and layout.is_set_aside(given):
+            raise InputError(
+                f"{self.path} has gone another way since {given} was set aside; choose a new --ckpt-folder"
+            )
         if holds_run and not self._holds(given):
             raise InputError(f"{self.path} holds another run than {given}'s; choose a new --ckpt-folder")
         return _named_checkpoint(given, ranks)

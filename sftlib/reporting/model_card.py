@@ -109,7 +109,9 @@ def _hub_base(run: RunRecord) -> str | None:
 
 
 def _base_name(run: RunRecord) -> str:
-    return Path(run.base or "").name or "model"
+    base = Path(run.base or "")
+    run_folder = layout.run_of(base) if base.is_absolute() else None
+    return (run_folder or base).name or "model"
 
 
 def _front_matter(run: RunRecord, is_adapter: bool) -> dict[str, Any]:

@@ -211,6 +211,9 @@ def saved_after_lora(strategy, folder):
     module.save_pretrained(folder / "by-module")
     with pytest.raises(sftlib.InputError, match="holds files that saving would replace"):
         module.save_pretrained(folder / "model")
+    (folder / "run.json").touch()
+    with pytest.raises(sftlib.InputError, match="is a run's finished model"):
+        module.save_pretrained(folder / "final")
     if strategy == "single":
         ids = torch.tensor([[1, 2, 3]])
         loaded = peft.PeftModel.from_pretrained(reference.load(folder / "model"), folder / "by-model")

@@ -96,6 +96,8 @@ def test_a_replaced_final_is_set_aside_and_an_adapter_on_it_still_finds_it(flags
     on_it = [*flags, "--model", run, "--lora-r", 2, "--ckpt-folder", tmp_path / "lora", "--auto-resume"]
     sftlib(*on_it, "--stop-at-step", 1).succeeded()
     sftlib("export", tmp_path / "lora", "--output", tmp_path / "before").succeeded()
+    sftlib(*on_it, "--max-steps", 1, "--ckpt-folder", tmp_path / "short").succeeded()
+    copied = shutil.copytree(tmp_path / "short/final", tmp_path / "copied")
 
     out = sftlib(*flags, "--max-steps", 4, "--save-every", 1, "--keep-last", 1, "--auto-resume").succeeded().out
     runs.assert_identical(run / "set-aside/final", first)
@@ -103,6 +105,7 @@ def test_a_replaced_final_is_set_aside_and_an_adapter_on_it_still_finds_it(flags
     sftlib("export", tmp_path / "lora", "--output", tmp_path / "after").succeeded()
     runs.assert_identical(tmp_path / "after", tmp_path / "before")
     sftlib(*on_it).succeeded()
+    sftlib("export", copied, "--output", tmp_path / "of-the-copy").succeeded()
 
 
 def test_the_only_copy_of_the_best_model_outlives_a_rerun_and_an_extension(flags, run, tmp_path):
@@ -127,6 +130,41 @@ def test_a_branch_keeps_a_best_step_that_lies_in_the_earlier_run(flags, run, tmp
     shutil.rmtree(run)
     sftlib(*flags, "--auto-resume").succeeded()
     runs.assert_identical(branch / "final", best)
+
+
+def test_a_branch_that_has_taken_no_step_goes_on_from_where_it_branched(flags, run, tmp_path):
+    with_early_best(flags)
+    branch = tmp_path / "branch"
+    out = sftlib("train", "--resume", run, "--ckpt-folder", branch, "--final", "last").succeeded().out
+    assert "--auto-resume, and no --resume" in out and runs.saved_steps(branch) == [2, 6]
+    sftlib("export", branch, "--output", tmp_path / "out").succeeded()
+    sftlib("train", "--ckpt-folder", branch, "--auto-resume").succeeded()
+    runs.assert_identical(branch / "final", tmp_path / "out")
+    assert step_in(tmp_path / "out") == 6 and not (branch / "set-aside").exists()
+
+
+def test_a_checkpoint_that_was_set_aside_takes_nothing_from_the_way_that_its_run_went(flags, run, tmp_path):
+    sftlib(*flags, "--max-steps", 3, "--save-every", 1, "--eval-every", 1, "--keep-last", "all").succeeded()
+    sftlib("train", "--ckpt-folder", run, "--resume", runs.checkpoint(run, 1), "--lr", 1e-4).succeeded()
+    again = ["train", "--resume", run / "set-aside/step-000002", "--ckpt-folder"]
+    sftlib(*again, run).refused("choose a new --ckpt-folder")
+    sftlib(*again, tmp_path / "new").succeeded()
+    runs.assert_identical(tmp_path / "new/final", run / "set-aside/final")
+    assert [row["step"] for row in runs.metrics(tmp_path / "new", "loss")] == [3]
+
+
+def test_a_resume_finds_the_runs_relative_paths_from_any_directory(flags, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = [{str(tmp_path / "train.jsonl"): "tr*.jsonl"}.get(str(flag), flag) for flag in flags]
+    flags = [{str(tmp_path / "val.jsonl"): "val.jsonl"}.get(str(flag), flag) for flag in flags]
+    sftlib(*flags, "--ckpt-mirror", "mirror", "--max-steps", 1).succeeded()
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    tiny.save_rows(tmp_path / "elsewhere/val.jsonl", tiny.squad_rows(1, seed=2))
+    assert (
+        "validation data" not in sftlib("train", "--ckpt-folder", run, "--auto-resume", "--epochs", 1).succeeded().out
+    )
+    assert runs.saved_steps(tmp_path / "mirror")[-1] == 3 and not (tmp_path / "elsewhere/mirror").exists()
 
 
 def test_another_base_is_refused_by_its_weights_and_so_are_settings_with_no_step_left(flags, run, tmp_path):

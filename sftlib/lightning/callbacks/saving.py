@@ -137,7 +137,7 @@ class SaveAndStop(Checkpoint):
         self.final_step = step = validations.step_for_final(self._validation.settings.final, last_step, kept)
         best_step = self._validation.best_step
         if self._validation.settings.final == "best" and best_step not in (None, step):
-            say(f"The weights of the best step, {best_step}, have been deleted, so final/ is step {step}.")
+            say(f"The best step, {best_step}, has no checkpoint any more, so final/ is step {step}.")
         if step == last_step:
             self._require_trained(module)
         elif kept[step] != final:  # an export is checked against the live model, which a loaded one goes on to be
