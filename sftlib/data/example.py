@@ -28,6 +28,8 @@ class BadRow(Exception):
 class LeftOut(BadRow):
     """A sound row that its own data says not to train on. It is counted, and never stops a run."""
 
+    field: str | None = None  # the one that says so
+
 
 class TokenSequence(NamedTuple):
     """Whole, unshifted ids. The mask is true on each token that the model must produce, so never on the first."""
@@ -131,3 +133,20 @@ def last_user_text(chat: Example) -> str:
         if message["role"] == "user":
             return message["content"]
     return ""
+
+
+def reply_text(example: Example) -> str:
+    """Return the last reply's text, which is empty for a chat that ends on another turn."""
+    if not example.messages:
+        return example.response
+    last = example.messages[-1]
+    return last["content"] if last["role"] == "assistant" else ""
+
+
+def asked_text(example: Example) -> str:
+    """Return all the text that comes before the last reply, a part to a line."""
+    messages = example.messages
+    if messages and messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    parts = [example.system, example.passage, example.prompt, *(message["content"] for message in messages)]
+    return "\n".join(filter(None, parts))

@@ -1,6 +1,5 @@
 """Small files of the kinds that people bring from other trainers. They are model-written."""
 
-import re
 import shlex
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pytest
 
 from sftlib.cli.flags import Parser, add_flags, settings_from
 from sftlib.data.corpus.prepare import prepare
-from sftlib.errors import InputError
+from sftlib.errors import InputError, as_arguments
 from sftlib.settings.data import DataSettings
 from tests import chats
 from tests.chats import assistant, user
@@ -44,8 +43,8 @@ def targets(examples):
     return [[target.removesuffix("<|im_end|>") for _, target in example] for example in examples]
 
 
-def advised(message):
-    return re.search(r"pass (--.*)", str(message))[1]
+def advised(refusal):
+    return shlex.join(as_arguments(next(iter(refusal.value.ways.values()))))
 
 
 @pytest.mark.parametrize("name", ["langchain-args", "anthropic", "openai-responses"])
@@ -76,7 +75,7 @@ def test_a_reply_that_is_labelled_false_is_left_out(read):
     for data in ("judged.jsonl", as_chats):
         examples, said = read(data)
         assert targets(examples) == [["Seven."]]
-        assert "2 read, 1 kept, 1 left out as labelled false" in said
+        assert "2 read, 1 kept, 1 left out" in said and "as its label is false" in said
     assert targets(read("judged.jsonl", "--ignore-field label")[0]) == [["Seven."], ["Nine."]]
 
 
@@ -85,7 +84,7 @@ def test_a_label_that_repeats_the_answer_is_no_verdict(read):
         return [{"prompt": prompt, "completion": reply, "label": label} for prompt, reply, label in given]
 
     examples, said = read(rows(("Spam? Hi mum", "Not spam", False), ("Spam? Win", "Spam", True)))
-    assert targets(examples) == [["Not spam"], ["Spam"]] and "label is not used" in said
+    assert targets(examples) == [["Not spam"], ["Spam"]] and "not used: label" in said
     assert targets(read(rows(("Is 7 prime?", "No.", False), ("Is 7 prime?", "Yes.", True)))[0]) == [["Yes."]]
     late = [{"prompt": "Name a prime.", "completion": "Seven."}] * 120 + rows(("Name a prime.", "Nine.", False))
     assert len(read(late)[0]) == 120
@@ -99,9 +98,9 @@ def test_a_label_that_repeats_the_answer_is_no_verdict(read):
         {"output": {"message": assistant("Four.")}},
     ],
 )
-def test_a_reply_beside_the_turns_gets_flags_that_train_it(beside, read):
+def test_a_reply_beside_the_turns_is_trained(beside, read):
     row = {"messages": [user("Hi"), assistant("Hello"), user("2+2?")]} | beside
-    assert targets(read([row], advised(read([row])[1]))[0]) == [["Four."]]
+    assert targets(read([row])[0]) == [["Four."]]
 
 
 @pytest.mark.parametrize(
@@ -114,13 +113,13 @@ def test_a_reply_beside_the_turns_gets_flags_that_train_it(beside, read):
         ({"question": "Floats?", "opa": "brick", "opb": "cork"}, "Floats? (1) brick (2) cork"),
         (
             {"instruction": "Pick.", "input": "Floats?", "options": ["brick", "cork"]},
-            "Pick. Floats? (1) brick (2) cork",
+            "Pick.\n\nFloats? (1) brick (2) cork",
         ),
     ],
 )
-def test_advised_choices_are_labelled_as_the_answers_are(row, prompt, read):
+def test_choices_are_labelled_as_the_answers_are(row, prompt, read):
     rows = [row | {"answer": "2"}]
-    assert read(rows, advised(read(rows)[1]))[0] == [[(ASKED.format(prompt), "2<|im_end|>")]]
+    assert read(rows)[0] == [[(ASKED.format(prompt), "2<|im_end|>")]]
 
 
 def test_a_passage_is_in_the_prompt(read):
@@ -157,18 +156,11 @@ def test_a_code_page_is_found_and_can_be_overruled(name, words, read):
     assert words not in read(f"{name}.csv", "--encoding latin-1")[0][0][0][0]
 
 
-def test_choices_get_a_warning_whose_flags_work(read):
-    _, said = read("choices.jsonl")
-    assert "the choices are not in the prompt" in said
-    examples, said = read("choices.jsonl", advised(said))
+def test_choices_that_may_count_from_0_or_1_stop_the_run(read):
+    with pytest.raises(InputError, match="from 0 or from 1") as refusal:
+        read("choices.jsonl")
+    examples, _ = read("choices.jsonl", advised(refusal))
     assert examples == [[(ASKED.format("Which of these floats? (0) a brick (1) a cork (2) a coin"), "1<|im_end|>")]]
-    assert "choices are not" not in said
-
-
-def test_text_beside_a_label_is_text_and_the_note_gives_the_flags(read):
-    examples, said = read("text-and-label.csv")
-    assert "".join(examples[0][0]) == "My card has not arrived</s>"
-    assert targets(read("text-and-label.csv", advised(said))[0]) == [["delivery"], ["billing"]]
 
 
 def test_a_pair_with_tools_is_a_user_turn_and_a_call(read):
@@ -190,7 +182,7 @@ def test_a_pair_with_tools_is_a_user_turn_and_a_call(read):
 def test_preference_data_is_named_and_its_flags_train_the_chosen_reply(data, read):
     with pytest.raises(InputError, match="is preference data") as refusal:
         read(data)
-    assert read(data, advised(refusal.value))[0] == [[(ASKED.format("Name a prime."), "Seven.<|im_end|>")]]
+    assert read(data, advised(refusal))[0] == [[(ASKED.format("Name a prime."), "Seven.<|im_end|>")]]
 
 
 def test_rows_in_several_layouts_are_named_as_such(read):

@@ -45,7 +45,9 @@ def adapt(row, **flags):
         ({"t.en": "q", "output": "a"}, {"prompt_column": "T.en"}, "q"),
         ({"src": "{q}", "n": [7], "dst": "a"}, {"prompt_template": "{{{n.0}}} {src}:"}, "{7} {q}:"),
         (SQUAD | {"answers": [{"text": "a"}]}, {"prompt_template": "{question}|{context}"}, "q|c a"),
-        (SQUAD | {"answer": "a"}, {"format": "pairs", "prompt_column": "question"}, "q"),
+        (SQUAD | {"answer": "a"}, {"format": "pairs", "prompt_column": "question"}, "c a\n\nq"),
+        (SQUAD | {"answer": "a"}, {"prompt_column": "question", "ignore_field": ("context",)}, "q"),
+        ({"src": "q", "n": None, "dst": "a"}, {"prompt_template": "{n:?} {m:?} {src}"}, "q"),
     ],
 )
 def test_pairs(row, flags, prompt):
@@ -57,8 +59,10 @@ def test_optional_fields_count_even_if_the_first_rows_lack_them():
     alpaca = adapter({"instruction": "q", "output": "a"})
     late = alpaca(Row("", {"Instruction": "q", "Input": "i", "output": 42, "system": "s", "id": 3}))
     assert late == Example(kind="pairs", id="3", system="s", prompt="q\n\ni", response="42")
-    with pytest.raises(BadRow, match="context would be left out"):
-        adapter({"prompt": "q", "response": "a"})(Row("", {"prompt": "q", "response": "a", "context": "c"}))
+    pairs = adapter({"prompt": "q", "response": "a"})
+    assert pairs(Row("", {"prompt": "q", "response": "a", "context": "c d"})).prompt == "c d\n\nq"
+    with pytest.raises(BadRow, match="input would be left out"):
+        pairs(Row("", {"prompt": "q", "response": "a", "input": "i"}))
 
 
 @pytest.mark.parametrize(
@@ -66,6 +70,7 @@ def test_optional_fields_count_even_if_the_first_rows_lack_them():
     [
         ({"answers": {"text": [" a ", "c a"], "answer_start": [1, 0]}}, ("a", "c a"), 2),
         ({"answers": '[{"text": "a", "answer_start": 2}]'}, ("a",), 2),
+        ({"answers": "{'text': array(['a', 'c a'], dtype=object), 'answer_start': array([2, 0])}"}, ("a", "c a"), 2),
         ({"answers": ["a"]}, ("a",), None),
         ({"answer": 1990}, ("1990",), None),
         ({"answers": {"text": [], "answer_start": []}}, (), None),
@@ -164,7 +169,7 @@ def test_text():
         ({"instruction": "q", "instances": [{"output": "a"}] * 2}, "instances has 2"),
         (SQUAD | {"answers": None}, "answers is null"),
         (SQUAD | {"answers": [], "is_impossible": False}, "is_impossible is false"),
-        (SQUAD | {"answers": "{'text': ['a']}"}, "answers is not valid JSON"),
+        (SQUAD | {"answers": "{'text': ['a'"}, "answers is not valid JSON"),
         ({"messages": [USER, {"role": "narrator", "content": "a"}]}, r"messages\.1\.role is 'narrator'"),
         ({"messages": [USER | {"content": [{"type": "image_url"}]}]}, r"messages\.0\.content\.0 .*image_url"),
         ({"messages": [USER, REPLY | {"content": None}]}, "no content and no tool_calls"),
@@ -186,9 +191,9 @@ def test_a_bad_row_names_its_field(row, fault):
     ("columns", "flags", "advice"),
     [
         ("en fr", {}, "columns en, fr.*--prompt-column"),
-        ("question answer solution", {}, "--response-column answer or .*--response-column solution"),
-        ("messages instruction output", {}, "--format chat or --format alpaca"),
-        ("text summary", {}, "--format text or --prompt-column text --response-column summary"),
+        ("question answer solution", {}, "--response-column answer\n.*\n.*--response-column solution"),
+        ("messages instruction output", {}, "--format chat .*\n.*\n  --format alpaca"),
+        ("text summary", {}, "--prompt-column text --response-column summary\n.*\n  --format text"),
         ("prompt response", {"format": "chat"}, "needs messages.*prompt, response"),
         ("english french", {"prompt_column": "englsh"}, "did you mean english"),
         ("english french", {"prompt_column": "english"}, "name it with --response-column"),

@@ -7,6 +7,7 @@ To add one:
 3. Add its name to the choices of `format` in `settings/data.py`, and its columns to `docs/data.md`. Then run
    `python ci/flag_reference.py > docs/flags.md`.
 
+Columns beside a format's own are read by `beside.py` and `verdicts.py`, and `unused.py` judges the rest.
 `detection.py` changes only if its columns overlap another format's or the column flags apply to it. `data/encoding/`
 changes only for a new `Example.kind`. A new way to write a conversation belongs in `dialects/`. A new file type, as
 opposed to new columns, belongs in `data/readers/`.

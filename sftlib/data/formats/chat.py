@@ -15,6 +15,7 @@ from sftlib.data.formats.fields import (
     Fields,
     as_list,
     get,
+    has_any,
     has_field,
     if_structured,
     lookup,
@@ -24,6 +25,7 @@ from sftlib.data.formats.fields import (
 
 CHAT_SYSTEM = (*SYSTEM, "systemInstruction", "system_instruction")  # Gemini has both spellings
 TOOLS = ("tools", "functions", "toolConfig", "tool_config")
+_TOOL_NAMES = frozenset(name.lower() for name in TOOLS)
 COHERE_LAST = ("message", "tool_results", "text", "tool_calls")
 
 
@@ -111,7 +113,7 @@ def conversation(fields: Fields, messages: list[Fields], unread: Unread, system_
 
 def row_tools(fields: Fields) -> list[Fields]:
     found = []
-    for name in TOOLS:
+    for name in TOOLS if has_any(fields, _TOOL_NAMES) else ():
         listed = get(fields, name)
         # Bedrock lists its tools in a config. Gemini's config only says how the model is to choose among them.
         is_only_a_choice = "onfig" in name and isinstance(listed, dict) and "tools" not in listed

@@ -4,6 +4,7 @@ A bad row is yielded in its place like any other. So a row has the same number i
 whether it stops the run.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -14,7 +15,6 @@ from typing import NamedTuple
 from sftlib.console import counted
 from sftlib.data.example import BadRow, Example, LeftOut, trained_replies
 from sftlib.data.formats import Adapter, choose_format, flag_columns, has_field, lookup
-from sftlib.data.formats.fields import shown
 from sftlib.data.readers.row import Hints, Remarks
 from sftlib.data.readers.sources import Row, Source
 from sftlib.errors import InputError
@@ -50,13 +50,17 @@ class BadRows:
         if len(self.first) < NAMED_BAD_ROWS:
             self.first.append(message)
 
-    def enforce(self, settings: DataSettings) -> None:
+    def enforce(self, settings: DataSettings, any_usable: bool = True) -> None:
+        """Stop at a bad row, unless those are skipped. Skipping is advised only if a row is known to be usable."""
         if self.count and settings.on_bad_row == "error":
-            raise UnusableRows(f"{self.first[0].rstrip('.')}. To leave out such rows, pass --on-bad-row skip")
+            advice = "To leave out such rows, pass --on-bad-row skip" if any_usable else "No row read is usable"
+            raise UnusableRows(f"{self.first[0].rstrip('.')}. {advice}")
 
     def why_none_is_left(self, name: str) -> str:
         """For a source with no usable row."""
-        reason = self.warnings("it")[0] if self.count else "every reply in it is labelled false"
+        reason = (
+            self.warnings("it")[0] if self.count else "every row is left out, as hidden, cut short or labelled false"
+        )
         return f"{name} has no usable example; {reason}"
 
     def warnings(self, name: str) -> list[str]:
@@ -83,10 +87,12 @@ def _flagged_columns(settings: DataSettings) -> tuple[str, ...]:
 class ExampleReader:
     """A source with the settings to read it by. Its format is detected in the first pass, and kept for the others."""
 
-    def __init__(self, source: Source, settings: DataSettings) -> None:
+    def __init__(self, source: Source, settings: DataSettings, takes_column_flags: bool = True) -> None:
         self.source = source
+        self._takes_column_flags = takes_column_flags and not source.own.keys() & COLUMN_KEYS
         self.settings = settings.with_own(source.own)
         self._adapter: Adapter | None = None
+        self._is_judged = False  # by one whole pass, after which the others only read
 
     @property
     def format(self) -> str:
@@ -96,45 +102,85 @@ class ExampleReader:
 
     @property
     def warnings(self) -> list[str]:
-        """About columns that are not used, and probably should be."""
-        assert self._adapter is not None
-        return self._adapter.warnings
+        """There are none: a column is used, passed over or refused."""
+        return []
 
     def read(self) -> Iterator[Item]:
-        """One pass over the source. A source in no known format is refused by this call, before any iteration."""
+        """One pass over the source. A source in no known format is refused by this call, before any iteration.
+
+        A column that needs the user's decision is refused after the last row, since all of them are judged.
+        """
         rows = read_rows(self.source, self.settings)
         if self._adapter is None:
-            try:
+            with self._refusing():
                 first = list(itertools.islice(rows, FIRST_ROWS))
-                self._adapter = self._detect_format(first)
-            except InputError as error:
-                raise UnusableRows(str(error)) from None
+                if not first:
+                    raise InputError(f"{self.source.name} has no rows; check the file, and the split if you gave one")
+                self._adapter = choose_format(first, self.settings, self.source.name, self._all_rows)
             rows = itertools.chain(first, rows)
         return self._items(rows, self._adapter)
 
-    def _detect_format(self, first: list[Row]) -> Adapter:
-        if not first:
-            raise InputError(f"{self.source.name} has no rows; check the file, and the split if you gave one")
-        return choose_format(first, self.settings, self.source.name)
+    def _all_rows(self) -> Iterator[Row]:
+        return read_rows(self.source.copy(), self.settings)
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """Raise a refusal as `UnusableRows`. A way that flags cannot give to this source is spelt as its mapping."""
+        try:
+            yield
+        except InputError as error:
+            fixed = {*self.source.own, *(() if self._takes_column_flags else COLUMN_KEYS)}
+            cause, ways = error.cause, {}
+            for words, way in error.ways.items():
+                if fixed.isdisjoint(way):
+                    ways[words] = way
+                else:
+                    own = json.dumps({key: value for key, value in way.items() if value}, ensure_ascii=False)
+                    cause += f"\n{words}, give this source these settings of its own in a --config file: {own}"
+            raise UnusableRows(cause, ways) from None
 
     def _items(self, rows: Iterable[Row], adapter: Adapter) -> Iterator[Item]:
-        self.source.keep_notes(list(adapter.notes))
         remarks = Remarks()
+        columns = None if self._is_judged else adapter.unused_columns()
+        any_usable = self._is_judged
         for number, row in enumerate(rows, 1):
+            place = str(row.place)
             try:
-                example, unused = adapter.read(row)
-                item = Item(number, str(row.place), example, self._balance_value(row))
+                example, used, unused, unread = adapter.read(row)
+                item = Item(number, place, example, self._balance_value(row))
+            except LeftOut as left_out:
+                item = Item(number, place, left_out, "")
+                remarks.add(str(left_out), place)
             except BadRow as bad:
-                item = Item(number, str(row.place), bad, "")
-                if isinstance(bad, LeftOut):
-                    remarks.add(str(bad), item.place)
+                item = Item(number, place, bad, "")
+                if not any_usable and self.settings.on_bad_row == "error":
+                    any_usable = any(self._is_usable(other, adapter) for other in self._all_rows())
+                    if not any_usable:
+                        BadRows(1, [f"{place}: {bad}"]).enforce(self.settings, any_usable)
             else:
-                if unused:
-                    remarks.add(f"not used: {shown(unused)}", item.place)
+                any_usable = True
+                if columns:
+                    columns.add(example, unused)
+                if used and (new := adapter.unannounced(used)):
+                    remarks.add(f"also used: {new}", place)
+                if (unused or unread) and (new := adapter.unannounced([*unused, *unread])):
+                    remarks.add(f"not used: {new}", place)
                 if _has_untrained_end(example):
-                    remarks.add("the turns after the last trained reply are left out", item.place)
+                    remarks.add("the turns after the last trained reply are left out", place)
             yield item
+        if columns:
+            with self._refusing():
+                columns.check(self.source.name)
+        self._is_judged = True
         self.source.keep_notes(remarks.notes())
+
+    def _is_usable(self, row: Row, adapter: Adapter) -> bool:
+        try:
+            adapter.read(row)
+            self._balance_value(row)
+        except BadRow:
+            return False
+        return True
 
     def _balance_value(self, row: Row) -> str:
         name = self.settings.balance_by
@@ -158,24 +204,30 @@ def _has_untrained_end(example: Example) -> bool:
 
 
 def readers_for(sources: list[Source], settings: DataSettings) -> list[ExampleReader]:
-    """A reader for each source. The column flags apply only to the sources that have their columns.
+    """A reader for each source. `--format` and the column flags apply only to the sources that have their columns.
 
     One that lacks them and has a known format is read without the flags, with a note. Where no source has the columns
     all keep the flags, so that a misspelt name is refused.
     """
-    named = flag_columns(settings)
-    if not named or len(sources) < 2:
+    flags = [flag for flag, _ in flag_columns(settings)]
+    if not flags and isinstance(settings.format, str) and settings.format != "auto":
+        flags = ["--format"]
+    if not flags or len(sources) < 2:
         return [ExampleReader(source, settings) for source in sources]
     flagged = [source for source in sources if not source.own.keys() & COLUMN_KEYS]  # the others have their own
     missing = {id(source): _missing_columns(source, settings) for source in flagged}
-    unflagged = dataclasses.replace(settings, prompt_column=None, response_column=None, prompt_template=None)
-    flags = " and ".join(dict.fromkeys(flag for flag, _ in named))
+    # A --format may be meant for all sources, or only say how to read the named column.
+    unflagged = [
+        dataclasses.replace(settings, format=format, prompt_column=None, response_column=None, prompt_template=None)
+        for format in (settings.format, "auto")
+    ]
     readers = []
     for source in sources:
-        lacks = missing.get(id(source))
-        if lacks and not all(missing.values()) and _has_known_format(source, unflagged):
-            source.keep_notes([f"{source.name}: read without {flags}, as it has no column {' or '.join(lacks)}"])
-            readers.append(ExampleReader(source, unflagged))
+        lacks = None if all(missing.values()) else missing.get(id(source))
+        if lacks and (own := next((own for own in unflagged if _has_known_format(source, own)), None)):
+            without = " and ".join(dict.fromkeys(flags))
+            source.keep_notes([f"{source.name}: read without {without}, as it has no column {' or '.join(lacks)}"])
+            readers.append(ExampleReader(source, own, takes_column_flags=False))
         else:
             readers.append(ExampleReader(source, settings))
     return readers
@@ -187,6 +239,8 @@ def first_rows(source: Source, settings: DataSettings) -> list[Row]:
 
 
 def _missing_columns(source: Source, settings: DataSettings) -> list[str]:
+    if not _flagged_columns(settings):
+        return [] if _has_known_format(source, settings) else [f"for the format {settings.format}"]
     rows = first_rows(source, settings)
     return [name for name in _flagged_columns(settings) if not any(has_field(row.fields, name) for row in rows)]
 

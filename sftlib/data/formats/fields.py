@@ -6,6 +6,7 @@ import decimal
 import functools
 import json
 import math
+import re
 from typing import Any
 
 from sftlib.console import shortened
@@ -21,6 +22,8 @@ VARIABLES = "chat_template_kwargs"
 
 _SHOWN_NAMES = 20
 _SHOWN_CHARACTERS = 40  # of each name
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # Thai to Chinese
+_FULL_STOPS = (".", "?", "!", "\u3002", "\uff1f", "\uff01", "\u0964", "\u061f")
 _ABSENT = object()  # None cannot mean absent, as it is the value of a null
 
 
@@ -46,6 +49,10 @@ def get(fields: Fields, name: str, default: Any = None) -> Any:
     if len(keys) > 1:
         raise BadRow(f"the fields {' and '.join(map(repr, keys))} could both be {name}; keep one")
     return fields[keys[0]]
+
+
+def has_any(fields: Fields, plain_names: frozenset[str]) -> bool:
+    return not plain_names.isdisjoint(_spellings(tuple(fields)))
 
 
 def lookup(fields: Fields, name: str) -> Any:
@@ -86,6 +93,20 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_sentence(text: str) -> bool:
+    """Whether a text says something, where an id, a link, a date, a name or a list of tags only labels its row."""
+    has_full_stop = text.rstrip().endswith(_FULL_STOPS)
+    least = 2 if has_full_stop else 5  # words that are no names or numbers
+    if text.isascii() and text.count(" ") < least - 1:
+        return False
+    if len(text) > 200:
+        return True
+    words = sum(word.isalpha() and not word.istitle() for word in text.rstrip(" .?!").split())
+    if not text.isascii():
+        words = max(words, len(_UNSPACED.findall(text)) // 3, len(text.split()) * (text.lower() == text.upper()))
+    return words >= least
 
 
 def as_text(value: Any, name: str) -> str:

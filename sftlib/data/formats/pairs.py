@@ -12,9 +12,12 @@ from sftlib.data.formats.dialects.turns import is_turns, turns
 from sftlib.data.formats.dialects.unread import Unread
 from sftlib.data.formats.fields import (
     SYSTEM,
+    VARIABLES,
     Fields,
     as_list,
     get,
+    has_any,
+    has_field,
     if_structured,
     is_blank,
     lookup,
@@ -26,6 +29,7 @@ from sftlib.data.formats.fields import (
 )
 from sftlib.data.formats.prompt_template import Template
 from sftlib.data.formats.squad import squad
+from sftlib.data.readers.table import plain_name
 
 
 class TurnsIn(NamedTuple):
@@ -38,6 +42,12 @@ class TurnsIn(NamedTuple):
 Prompt = Callable[[Fields], str | TurnsIn]
 
 CONTEXT = ("input", "context")  # what an instruction is about, in Alpaca's word and in Dolly's
+_EXTRAS = frozenset((*SYSTEM, "tools", "functions", "history", VARIABLES))
+# Where a log of requests keeps the reply to each.
+_REPLIES = (
+    *("completion", "response", "answer", "reply", "output", "output.message", "output_text", "candidates.0.content"),
+    *(f"{holder}choices.0.message" for holder in ("", "response.", "response.body.")),
+)
 
 
 def pair(fields: Fields, unread: Unread, *, prompt: Prompt, response: str, passage: str | None = None) -> Example:
@@ -48,6 +58,10 @@ def pair(fields: Fields, unread: Unread, *, prompt: Prompt, response: str, passa
     asked = prompt(fields)
     if passage and isinstance(asked, str):
         asked = "\n\n".join([*optional_texts(fields, (passage,)), asked])
+    if isinstance(asked, str) and not has_any(fields, _EXTRAS):  # as most rows, which are spared a search for each
+        reply = _text_or_turns(fields, response)
+        if isinstance(reply, str):
+            return Example(kind="pairs", id=row_id(fields), prompt=asked, response=reply)
     if not isinstance(asked, str):
         fields = chat.with_request(fields, asked.name)
     has_tools = is_tools(get(fields, "tools")) or is_tools(get(fields, "functions"))
@@ -65,7 +79,9 @@ def pair(fields: Fields, unread: Unread, *, prompt: Prompt, response: str, passa
     if isinstance(asked, str):
         context = [{"role": "user", "content": asked}]
     else:  # replies inside a prompt are context: only the response is the row's target
+        cut = unread.cut
         context = [_without_loss(turn) for turn in turns(*asked, unread)]
+        unread.cut = cut
         first = next((turn for turn in context if turn["role"] == "user"), None)
         if passage and first:
             first["content"] = "\n\n".join([*optional_texts(fields, (passage,)), first["content"]])
@@ -75,6 +91,20 @@ def pair(fields: Fields, unread: Unread, *, prompt: Prompt, response: str, passa
             answered[0]["tool_calls"] = made
     system_columns = SYSTEM if isinstance(asked, str) else chat.system_names(asked.name)
     return chat.conversation(fields, earlier + context + answered, unread, system_columns)
+
+
+def with_reply_beside(example: Example, fields: Fields, unread: Unread) -> tuple[Example, list[str]]:
+    """Return a chat that ends before its reply together with that reply, if a column has it, and that column."""
+    if example.messages[-1]["role"] == "assistant":
+        return example, []
+    for name in _REPLIES:
+        value = lookup(fields, name) if has_field(fields, name) else None
+        if is_turns(value) or is_turns([value]) or (isinstance(value, str | int | float) and not is_blank(value)):
+            reply = _reply(fields, name, bool(example.tools), unread)
+            added = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
+            column = next(key for key in fields if plain_name(key) in (name, name.partition(".")[0]))
+            return replace(example, messages=(*map(_without_loss, example.messages), *added)), [column]
+    return example, []
 
 
 def _reply(fields: Fields, name: str, has_tools: bool, unread: Unread) -> str | list[Fields]:

@@ -3,13 +3,15 @@
 {choices}      a list, one item to a line; an object, as "(key) value" for each field; and likewise
                choices that have labels of their own
 {choices:A}    "(A) a brick (B) a cork"; a, 0 and 1 count likewise
+{notes:?}      nothing, and not the spaces after it either, in a row that lacks the field
 """
 
+import functools
 import string
 from typing import Any
 
 from sftlib.data.example import BadRow
-from sftlib.data.formats.fields import Fields, as_text, if_structured, is_blank, lookup
+from sftlib.data.formats.fields import Fields, as_text, has_field, if_structured, is_blank, lookup
 from sftlib.errors import InputError
 
 FIRST_LABELS = ("A", "a", "0", "1")
@@ -23,24 +25,28 @@ class Template:
             self._pieces = list(string.Formatter().parse(text))
         except ValueError as error:
             raise InputError(f"--prompt-template {text!r} has an unmatched brace ({error}); {fix}") from None
-        for _, name, first_label, conversion in self._pieces:
-            if name == "" or conversion or first_label not in (None, "", *FIRST_LABELS):
+        for _, name, spec, conversion in self._pieces:
+            if name == "" or conversion or (spec or "").removesuffix("?") not in ("", *FIRST_LABELS):
                 raise InputError(f"--prompt-template {text!r} has braces that hold more or less than a name; {fix}")
-        self.names = [name for _, name, _, _ in self._pieces if name]
-        if not self.names:
+        names = {(name, "?" in (spec or "")): None for _, name, spec, _ in self._pieces if name}
+        self.names = [name for name, is_optional in names if not is_optional]  # those that every row must have
+        self.optional = [name for name, is_optional in names if is_optional]
+        if not names:
             raise InputError(f"--prompt-template {text!r} names no field, so all prompts would be the same; {fix}")
 
     def __call__(self, fields: Fields) -> str:
         parts, values = [], []
-        for literal, name, first_label, _ in self._pieces:
-            parts.append(literal)
-            if name:
-                values.append(_written(lookup(fields, name), name, first_label))
+        is_absent = False
+        for literal, name, spec, _ in self._pieces:
+            parts.append(literal.lstrip(" ") if is_absent else literal)
+            if not name:
+                continue
+            is_absent = "?" in (spec or "") and (not has_field(fields, name) or is_blank(lookup(fields, name)))
+            if not is_absent:
+                values.append(_written(lookup(fields, name), name, (spec or "").removesuffix("?")))
                 parts.append(values[-1])
         if all(map(is_blank, values)):
-            raise BadRow(
-                f"every field of --prompt-template ({', '.join(dict.fromkeys(self.names))}) is empty; give one text"
-            )
+            raise BadRow(f"every field of --prompt-template ({', '.join(self.names)}) is empty; give one text")
         return "".join(parts)
 
 
@@ -68,6 +74,12 @@ def labelled(choices: Any) -> dict[str, Any] | None:
         ):
             return {str(item[label]): item[text] for item in choices}
     return None
+
+
+@functools.cache
+def labels_from(first: str) -> tuple[str, ...]:
+    """Return more labels than any question has choices, such as A, B, C and so on."""
+    return tuple(_label(first, index) for index in range(10_000))
 
 
 def _label(first: str, index: int) -> str:

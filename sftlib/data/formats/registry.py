@@ -1,5 +1,6 @@
 """Every way in which a set of columns can be read, format by format."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from sftlib.data.formats import chat, pairs, tokens
 from sftlib.data.formats.dialects.tools import is_tools
 from sftlib.data.formats.dialects.turns import is_turns
 from sftlib.data.formats.dialects.unread import Unread
-from sftlib.data.formats.fields import SYSTEM, VARIABLES, Fields, get, if_structured, is_blank
+from sftlib.data.formats.fields import SYSTEM, VARIABLES, Fields, get, has_field, if_structured, is_blank, is_sentence
 from sftlib.data.formats.prompt_template import Template
 from sftlib.data.formats.squad import squad
 from sftlib.data.formats.text import text
@@ -29,6 +30,13 @@ PAIRS = {
     "prompts": ("completions", "responses"),
     "context": ("response",),
 }
+# Beside one of these, `text` is more likely a prompt than a document.
+TARGETS = (*RESPONSES, "label", "labels", "summary", "translation", "answers")
+# The names of columns that say where a row is from, and so are no prompt, reply or label.
+NOT_CONTENT = re.compile(
+    r"(.*_)?(ids?|uuid|index|url|uri|link|date|time|timestamp|at|year|source|title|meta|metadata|count|tags?"
+    r"|lang|language|author|licen[cs]e|domain|split|subset|file|path|page|score)|unnamed.*|"
+)
 # What each format needs, for the error when `--format` names one whose columns are not there.
 NEEDS = {
     "squad": "context, question and answers",
@@ -53,15 +61,18 @@ class Layout:
     columns: tuple[str, ...]  # those that it needs
     adapt: Callable[[Fields, Unread], Example]
     optional: tuple[str, ...] = ()  # those that it reads where a row has them
+    passage: str | None = None  # the one of those that goes before the prompt
 
 
-def layouts(columns: Collection[str], rows: list[Fields]) -> list[Layout]:
+def layouts(columns: Collection[str], rows: list[Fields], has_old_rules: bool = False) -> list[Layout]:
     """The layouts whose columns are all there. The rows settle what a column's name leaves open."""
     if "input" in columns and any(map(chat.is_responses, rows)):
         return [Layout("chat", ("input", "output"), chat.responses, (*_CHAT_EXTRAS, "instructions"))]
-    found = list(_by_name(columns, passage_column(columns, rows)))
+    found = list(_by_name(columns, passage_column(columns, rows, has_old_rules)))
     if all(layout.format == "text" for layout in found):
         found += _by_value(columns, rows)
+    if not found and {"q", "a"} <= {*columns} and "b" not in columns:  # beside B, A is a choice
+        found.append(pair_layout("q", "a", guessed=True))
     return found
 
 
@@ -72,9 +83,7 @@ def _by_name(columns: Collection[str], passage: str | None) -> Iterator[Layout]:
     yield from (chat_layout(column) for column in CHAT_COLUMNS if column in columns)
     answers = squad_answers(columns)
     if answers:
-        yield Layout(
-            "squad", ("context", "question", answers), _without_turns(partial(squad, column=answers)), _SQUAD_EXTRAS
-        )
+        yield Layout("squad", ("context", "question", answers), partial(_on_context, answers=answers), _SQUAD_EXTRAS)
     elif passage and (answers := squad_answers({*columns, "context"})):
         adapt = partial(_on_passage, passage=passage, answers=answers)
         yield Layout("squad", (passage, "question", answers), adapt, (*_SQUAD_EXTRAS, *_PAIR_EXTRAS))
@@ -120,12 +129,20 @@ def prompt_columns(columns: Collection[str]) -> list[str]:
     return likelier or found
 
 
-def passage_column(columns: Collection[str], rows: list[Fields]) -> str | None:
+def passage_column(columns: Collection[str], rows: list[Fields], has_old_rules: bool = False) -> str | None:
+    is_passage = (lambda text: len(text.split()) > 6 or len(text) > 100) if has_old_rules else is_sentence
     for name in PASSAGES:
         texts = [value for row in rows if name in columns and isinstance(value := get(row, name), str)]
-        if any(name == PASSAGES[0] or len(text.split()) > 6 or len(text) > 100 for text in texts):
+        if any(name == PASSAGES[0] or is_passage(text) for text in texts):
             return name
     return None
+
+
+def _on_context(fields: Fields, unread: Unread, *, answers: str) -> Example:
+    """As SQuAD, or as a pair where the row is a plain question and answer."""
+    if answers == "answer" and not unread.has_old_rules and not has_field(fields, "context"):
+        return pair_layout("question", answers).adapt(fields, unread)
+    return squad(fields, column=answers)
 
 
 def _on_passage(fields: Fields, unread: Unread, *, passage: str, answers: str) -> Example:
@@ -162,17 +179,21 @@ def alpaca_layout(response: str, passage: str | None = None) -> Layout:
         prompt = pairs.instance_prompt
         context += [f"instances.0.{name}" for name in pairs.CONTEXT]
     adapt = partial(pairs.pair, prompt=prompt, response=response, passage=passage)
-    return Layout("alpaca", ("instruction", response), adapt, (*context, *_pair_extras(passage)))
+    return Layout("alpaca", ("instruction", response), adapt, (*context, *_pair_extras(passage)), passage)
 
 
 def pair_layout(prompt: str, response: str, *, guessed: bool = False, passage: str | None = None) -> Layout:
-    """A prompt column that was only guessed refuses a row whose context it would leave out."""
-    unexpected: tuple[str, ...] = ()
-    if guessed:
-        unexpected = tuple(name for name in pairs.CONTEXT if name not in (prompt, response))
-    read = partial(pairs.column_prompt, column=prompt, unexpected=unexpected)
-    adapt = partial(pairs.pair, prompt=read, response=response, passage=passage)
-    return Layout("pairs", (prompt, response), adapt, _pair_extras(passage))
+    """A prompt column that was only guessed refuses a row whose `input` it would leave out."""
+    unexpected = tuple(name for name in pairs.CONTEXT if guessed and name not in (prompt, response))
+    old = partial(pairs.column_prompt, column=prompt, unexpected=unexpected)
+    new = partial(pairs.column_prompt, column=prompt, unexpected=tuple({*unexpected} - {"context"}))
+
+    def adapt(fields: Fields, unread: Unread) -> Example:
+        return pairs.pair(
+            fields, unread, prompt=old if unread.has_old_rules else new, response=response, passage=passage
+        )
+
+    return Layout("pairs", (prompt, response), adapt, _pair_extras(passage), passage)
 
 
 def _pair_extras(passage: str | None) -> tuple[str, ...]:
@@ -181,9 +202,9 @@ def _pair_extras(passage: str | None) -> tuple[str, ...]:
 
 def template_layout(template: Template, response: str) -> Layout:
     adapt = partial(pairs.pair, prompt=template, response=response)
-    return Layout("pairs", (*dict.fromkeys(template.names), response), adapt, _PAIR_EXTRAS)
+    return Layout("pairs", (*template.names, response), adapt, (*template.optional, *_PAIR_EXTRAS))
 
 
 def templated_squad_layout(template: Template, answers: str) -> Layout:
     adapt = _without_turns(partial(pairs.templated_squad, prompt=template, column=answers))
-    return Layout("pairs", (*dict.fromkeys(template.names), answers), adapt, (VARIABLES,))
+    return Layout("pairs", (*template.names, answers), adapt, (*template.optional, VARIABLES))

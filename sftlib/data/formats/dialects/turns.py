@@ -36,6 +36,11 @@ def is_turns(value: Any) -> bool:
     return not first.keys().isdisjoint(("role", "from", "parts", "lc")) or str(first.get("type")) in ROLES
 
 
+def is_cut(ending: Any) -> bool:
+    """Whether a provider's reason for the end of a reply says that the model had not finished it."""
+    return str(ending).lower() in ("length", "max_tokens", "max_output_tokens", "model_length", "content_filter")
+
+
 def turns(value: Any, name: str, unread: Unread) -> list[Fields]:
     """The messages in the field `name`."""
     messages: list[Fields] = []
@@ -99,6 +104,8 @@ def _add(turn: Item, messages: list[Fields]) -> None:
     content = _content(turn, role)
     if role == "assistant":
         _join(messages, content, weight)
+        if turn.fields and not weight:
+            _note_cut(turn)
     elif content.calls or content.reasoning:
         raise BadRow(
             f"the field {turn.place} is a {role} turn with tool calls or reasoning; only an assistant's has them"
@@ -111,6 +118,15 @@ def _add(turn: Item, messages: list[Fields]) -> None:
         messages.append(calls.result(turn, content.text))
     else:
         messages.append({"role": role, "content": content.text})
+
+
+def _note_cut(turn: Item) -> None:
+    """LangChain keeps the reason for a reply's end in its `response_metadata`."""
+    metadata = turn.fields.get("response_metadata")
+    fields = turn.fields | metadata if isinstance(metadata, dict) else turn.fields
+    for name in ("finish_reason", "stop_reason"):
+        if name in fields and is_cut(fields[name]) and name not in turn.unread.ignored:
+            turn.unread.cut = name, fields[name]
 
 
 def _role(turn: Item) -> str:

@@ -43,7 +43,7 @@ def is_empty(value: Any) -> bool:
     return is_blank(value) or value in ([], {})
 
 
-def may_switch_loss(name: str, value: Any) -> bool:
+def _may_switch_loss(name: str, value: Any) -> bool:
     if is_empty(value):
         return False
     return bool(_SWITCHES_LOSS.fullmatch(name) or (value in (0, 1) and _SWITCHES_IF_BOOLEAN.fullmatch(name)))
@@ -52,8 +52,10 @@ def may_switch_loss(name: str, value: Any) -> bool:
 class Unread:
     """Keeps account, over one row, of the fields that were not read. `ignored` are the names of --ignore-field."""
 
-    def __init__(self, ignored: Collection[str] = ()) -> None:
+    def __init__(self, ignored: Collection[str] = (), has_old_rules: bool = False) -> None:
         self.ignored = {snake_case(name) for name in ignored}
+        self.has_old_rules = has_old_rules  # see `DataSettings`
+        self.cut: tuple[str, str] | None = None  # the field and value by which a trained reply was cut short
         self.names: dict[str, None] = {}  # in order, and in the words of a note, such as "a turn's language"
 
     def open(self, value: Any, place: str, noun: str) -> "Item":
@@ -118,7 +120,7 @@ class Item:
         """With `lacks_arguments`, this is a call with no arguments, so any field may be one of them."""
         for name, value in self.fields.items():
             inside = value.items() if isinstance(value, dict) and name in ("metadata", "meta", "extras") else ()
-            if any(may_switch_loss(snake_case(str(key)), item) for key, item in ((name, value), *inside)):
+            if any(_may_switch_loss(snake_case(str(key)), item) for key, item in ((name, value), *inside)):
                 raise self._refusal(name, "may switch the loss", "give the turn train: true or false in its place")
             if name in HARMLESS or is_empty(value):
                 continue
