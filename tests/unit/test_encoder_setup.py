@@ -74,9 +74,16 @@ def test_a_template_setting_that_cannot_work_is_refused(template, settings, mess
         encoder(template, **settings)
 
 
-def test_a_misspelt_template_variable_is_warned_of(capsys):
-    encoder("qwen3", chat_template_kwargs={"enable_thinkng": False})
-    assert "never reads enable_thinkng" in capsys.readouterr().err
+def test_a_misspelt_template_variable_is_refused_unless_the_model_was_saved_with_it(tmp_path):
+    variables = {"enable_thinkng": False}
+    with pytest.raises(InputError, match="never reads enable_thinkng") as refusal:
+        encoder("qwen3", chat_template_kwargs=variables)
+    assert [way["chat_template_kwargs"] for way in refusal.value.ways.values()] == [{"enable_thinking": False}, {}]
+
+    tiny.tokenizer().save_pretrained(tmp_path)
+    PromptFormat(style="chat", chat_template_kwargs=variables).save(tmp_path)
+    tuned = encoder("qwen3", load_tokenizer(str(tmp_path)), chat_template_kwargs=variables)
+    assert tuned.prompt_format.chat_template_kwargs == variables
 
 
 def test_a_tokenizer_that_cannot_stop_is_refused():

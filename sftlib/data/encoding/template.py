@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import difflib
 import inspect
 import json
 import os
@@ -32,6 +33,14 @@ def pin_date(source: str, date: datetime.date) -> str:
     return pinned
 
 
+def no_template(tokenizer: Any) -> str:
+    """The words of an error for a model that has no chat template, with the fix."""
+    return (
+        f"{tokenizer.name_or_path or 'the model'} has no chat template. Give --model an instruction-tuned model, or "
+        "--chat-template a Jinja file or a model to take one from"
+    )
+
+
 def shared_start(first: str, second: str) -> str:
     return os.path.commonprefix([first, second])  # noqa: RUF071 (these are texts, not paths)
 
@@ -45,6 +54,7 @@ class Template:
         self.tokenizer = tokenizer
         self.variables = variables
         self.day = date
+        self._meant: dict[str, str | None] = {}
         try:  # a tokenizer may hold a second template for conversations with tools
             given = [tokenizer.get_chat_template(source), tokenizer.get_chat_template(source, tools=[])]
         except ValueError as error:
@@ -62,6 +72,14 @@ class Template:
 
     def reads(self, variable: str) -> bool:
         return any(re.search(rf"\b{re.escape(variable)}\b", source) for source in self.sources)
+
+    def meant_by(self, unread: str) -> str | None:
+        """Return the variable that the template reads and that `unread` is probably a misspelling of."""
+        if unread not in self._meant:
+            tags = " ".join(re.findall(r"\{[{%].*?[%}]\}", "".join(self.sources), re.DOTALL))
+            names = {name for name in re.findall(r"(?<![\w.'\"|])[a-z_]\w+", tags) if not self.reserves(name)}
+            self._meant[unread] = next(iter(difflib.get_close_matches(unread, names, n=1, cutoff=0.8)), None)
+        return self._meant[unread]
 
     def reserves(self, variable: str) -> bool:
         """Variables are keywords of `apply_chat_template`, so its own parameters are taken, except `documents`."""

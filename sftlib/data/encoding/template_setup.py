@@ -6,13 +6,15 @@ import re
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 from tokenizers import AddedToken
 
 from sftlib.console import warn
 from sftlib.data.encoding import stop_tokens
+from sftlib.data.encoding.prompt_format import FILE_NAME, PromptFormat
 from sftlib.data.encoding.replies import Replies
 from sftlib.data.encoding.stop_tokens import NEXT_USER, REPLY, USER
-from sftlib.data.encoding.template import Template
+from sftlib.data.encoding.template import Template, no_template
 from sftlib.data.encoding.tokenizer import load_tokenizer
 from sftlib.data.encoding.tools_as_text import with_tools_as_text
 from sftlib.data.example import BadRow
@@ -21,14 +23,6 @@ from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import as_flag
 
 _TEMPLATE_FLAGS = ("chat_template", "chat_template_kwargs", "tools_as_text")
-
-
-def no_template(tokenizer: Any) -> str:
-    """The words of an error for a model that has no chat template, with the fix."""
-    return (
-        f"{tokenizer.name_or_path or 'the model'} has no chat template. Give --model an instruction-tuned model, or "
-        "--chat-template a Jinja file or a model to take one from"
-    )
 
 
 def install_template(
@@ -55,7 +49,7 @@ def install_template(
     if settings.tools_as_text:
         tokenizer.chat_template = with_tools_as_text(tokenizer.get_chat_template())
         template = Template(tokenizer, variables, date)
-    _check_variables(template)
+    _check_variables(template, settings)
     # These come first, since `Replies` looks for the stop token among the tokenizer's added tokens.
     _add_missing(tokenizer, [token for token in borrowed if token.content.strip() and template.mentions(token.content)])
     replies = Replies(template, closes_reasoning)
@@ -101,12 +95,33 @@ def _read_template_file(path: Path, source: str) -> str:
     return text
 
 
-def _check_variables(template: Template) -> None:
+def _check_variables(template: Template, settings: DataSettings) -> None:
     for name in template.variables:
         if template.reserves(name):
             raise InputError(f"--chat-template-kwargs cannot set {name}, which comes from sftlib or the data; drop it")
-        if not template.reads(name):
-            warn(f"the chat template never reads {name}, so that part of --chat-template-kwargs has no effect")
+    unread = [name for name in template.variables if not template.reads(name)]
+    if not unread or settings.has_old_rules or template.variables == _saved_variables(template.tokenizer):
+        return
+    meant = {name: other for name in unread if (other := template.meant_by(name))}
+    ways = {}
+    if meant:
+        kept = [name for name in template.variables if name in meant or name not in unread]
+        corrected = {meant.get(name, name): template.variables[name] for name in kept}
+        ways[f"If you meant {' and '.join(meant.values())}"] = {"chat_template_kwargs": corrected}
+    read = {name: value for name, value in template.variables.items() if name not in unread}
+    ways["To go without"] = {"chat_template_kwargs": read}
+    raise InputError(f"the chat template never reads {' or '.join(unread)}, of --chat-template-kwargs.", ways)
+
+
+def _saved_variables(tokenizer: Any) -> dict[str, Any] | None:
+    """Return the variables that a tuned model was saved with. It is prompted with them, whatever they are."""
+    folder = Path(tokenizer.name_or_path)
+    if not folder.is_dir():
+        with contextlib.suppress(ValueError):  # for a name that is no hub id
+            cached = huggingface_hub.try_to_load_from_cache(tokenizer.name_or_path, FILE_NAME)
+            folder = Path(cached).parent if isinstance(cached, str) else folder
+    saved = PromptFormat.load(folder)
+    return saved.chat_template_kwargs if saved else None
 
 
 def _markers(template: Template) -> list[str]:

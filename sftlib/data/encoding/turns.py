@@ -9,8 +9,7 @@ from sftlib.data.encoding.plain import plain_prompt, plain_target, squad_prompt
 from sftlib.data.encoding.rendered import Rendered, without_stops
 from sftlib.data.encoding.replies import Replies, Turn
 from sftlib.data.encoding.sequences import TurnIds
-from sftlib.data.encoding.template import Message, Template
-from sftlib.data.encoding.template_setup import no_template
+from sftlib.data.encoding.template import Message, Template, no_template
 from sftlib.data.encoding.tokens import Tokens
 from sftlib.data.encoding.tools_as_text import has_tools, with_tools_as_text
 from sftlib.data.example import BadRow, Example
@@ -73,8 +72,8 @@ class Turns:
         if example.kind == "text":
             text, stop = without_stops(example.response, self.stops, self._padding)
             turn = Turn("", text, stop or self._end_of_text)
-        elif self.rendered and self.rendered.is_example(example):
-            turn = self.rendered.turn(example)
+        elif self.replies and self.rendered and self.rendered.is_example(example):
+            turn = self.replies.with_reasoning_closed(self.rendered.turn(example))
         elif self.replies:
             turn = self._templated(example, goes_on)
         else:
