@@ -66,9 +66,11 @@ def test_a_rendered_pair_is_not_cut_through_its_markers():
     assert encode(encoder(CHATML, max_length=40, overlong="truncate"), long).sequences == ()
 
 
-def test_another_familys_markers_are_noted():
-    (remark,) = encode(encoder(CHATML), pair("[INST] Hi [/INST]", "Hello.")).remarks
-    assert "[INST]" in remark
+def test_another_familys_markers_are_refused_unless_the_style_is_plain():
+    rendered = pair("[INST] Hi [/INST]", "Hello.")
+    with pytest.raises(BadRow, match=r"another model's chat template, with \[INST\].*--prompt-style plain"):
+        encode(encoder(CHATML), rendered)
+    assert texts(encoder(CHATML, prompt_style="plain"), rendered) == [("[INST] Hi [/INST]", " Hello.</s>")]
 
 
 def test_a_special_token_inside_a_turn_is_noted_and_a_final_stop_is_not():

@@ -77,7 +77,7 @@ class Encoder:
             self._tokens = Tokens(tokenizer, max_length)
             self._turns = Turns(self._tokens, self._replies)
         self.added_token_ids = range(known, len(tokenizer))
-        self._remarker = Remarker(self._turns)
+        self._remarker = Remarker(self._turns, settings.has_old_rules)
         self._vocab_size = max(tokenizer.get_vocab().values()) + 1
         self.stop_token_ids: tuple[int, ...] = tuple(self._turns.stop_ids.values())
 
@@ -149,6 +149,7 @@ class Encoder:
             try:
                 if isinstance(turns, BadRow):
                     raise turns
+                self._remarker.check(example)
                 if example.kind == "tokens":
                     encoded = self._encode_ready_made(example)
                 else:

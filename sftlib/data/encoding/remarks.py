@@ -1,24 +1,45 @@
-"""What a user should know of an example that is trained on all the same: the markers and variables that it holds."""
+"""The markers and variables that an example holds: those that make it a bad row, and those that are only noted."""
 
 import re
 from collections.abc import Iterable, Iterator
 
 from sftlib.data.encoding.rendered import USER_HEADER, without_stops
+from sftlib.data.encoding.stop_tokens import USER
 from sftlib.data.encoding.turns import Turns
 from sftlib.data.example import BadRow, Example
 
 _NOTHING = re.compile(r"(?!)")
+_OPENS_WITH_A_MARKER = re.compile(r"\s*(<[|｜]|<(s|bos|start_of_turn)>|\[(INST|SYSTEM_PROMPT|gMASK)\])")
 
 
 class Remarker:
-    def __init__(self, turns: Turns) -> None:
+    def __init__(self, turns: Turns, has_old_rules: bool) -> None:
         self._turns = turns
+        self._has_old_rules = has_old_rules  # see `DataSettings`
+        self._own_prompt = turns.replies.template.prompt([USER]) if turns.replies else ""
         tokenizer = turns.tokens.tokenizer
         added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
         self._added = _any_of(token.content for token in added)
         self._special = _any_of(token.content for token in added if token.special)
         if turns.sanitizes or tokenizer.split_special_tokens:  # then they stay text
             self._special = _NOTHING
+
+    def check(self, example: Example) -> None:
+        """Refuse an example that another chat template has written, or that has a misspelt variable."""
+        replies = self._turns.replies
+        if not replies or self._has_old_rules:
+            return
+        texts = [turn["content"] for turn in example.messages if turn["role"] == "user"]
+        for text in texts or [example.response if example.kind == "text" else example.prompt]:
+            header = USER_HEADER.search(text) if _OPENS_WITH_A_MARKER.match(text) else None
+            if header and header[0] not in self._own_prompt:
+                fix = "" if texts else ", or pass --prompt-style plain to train on it as it is"
+                raise BadRow(
+                    f"the text is written in another model's chat template, with {header[0]}; take the markers out{fix}"
+                )
+        for name in example.chat_template_kwargs or ():
+            if not replies.template.reads(name) and (meant := replies.template.meant_by(name)):
+                raise BadRow(f"the chat template never reads {name}, of chat_template_kwargs; did you mean {meant}?")
 
     def remarks(self, example: Example) -> tuple[str, ...]:
         if example.kind == "tokens":
@@ -30,11 +51,6 @@ class Remarker:
             return (*remarks, "the prompt has the chat template's markers already, so it is used as it is")
         if token := self._spelt(self._special, example):
             remarks += (f"a turn spells the special token {token}, and the model is given that token, not its letters",)
-        if self._turns.replies and example.kind == "pairs" and (header := USER_HEADER.search(example.prompt, 0, 2000)):
-            remarks += (
-                f"the prompt has a chat template's {header[0]}, and is put inside this model's template all the same; "
-                "take the markers out, or pass --prompt-style plain",
-            )
         return remarks
 
     def naming_token(self, example: Example, error: BadRow) -> BadRow:
