@@ -261,6 +261,7 @@ STOPS = [
         [pair("Wann denn?", "Um 9."), "W{ann denn?}"],
     ),
     ([[{"t": {"en": "cat", "fr": "chat"}}]], "--format pairs", "needs a prompt", [pair("cat", "chat"), "c{hat}"]),
+    ([[FLOATS | {"key": "B"}]], "", "match no format", [pair("Floats? (A) brick (B) cork", "B"), "F{loats?}"]),
     ([[{"en": "cat", "fr": "chat"}]], "--prompt-column en", "response is not clear", [pair("cat", "chat")]),
     (
         [[{"prompt": "Plural?", "input": "ox", "completion": "oxen"}]],

@@ -69,6 +69,7 @@ def detect(rows: list[Fields], settings: DataSettings, source: str, header: str)
     layout = found[0]
     targets = [columns[name] for name in known.TARGETS if name in columns]
     if settings.format == "auto" and layout.format == "text" and targets:
+        targets += [spelling for name, spelling in columns.items() if name.startswith("label_")]
         usable = [name for name in targets if name in _text_fields(rows)]
         ways = {f"To train the model to give {name}": reading("text", name) for name in usable}
         ways["To train on the text itself"] = reading(response="text", format="text")
@@ -114,6 +115,8 @@ def _text_fields(rows: list[Fields]) -> list[str]:
 def _likely_ways(rows: list[Fields]) -> Ways:
     """Return ways to read columns of unknown names: the two with the most text as a pair, or the one as it is."""
     names = _text_fields(rows)
+    whole = [name for name in names if "0" not in name.split(".")[1:]]  # a list's first item is only a part of it
+    names = whole if len(whole) > 1 else names
     lengths = {name: sum(len(str(lookup(row, name))) for row in rows if has_field(row, name)) for name in names}
     longest = sorted(names, key=lengths.__getitem__, reverse=True)
     ways = {}
