@@ -103,6 +103,12 @@ class Replies:
         self._check_reply_text(reply, turn, len(messages))
         return turn
 
+    def with_reasoning_closed(self, turn: Turn) -> Turn:
+        """Return a ready-made turn whose reply first closes the reasoning that its prompt opens, if it does not yet."""
+        closing = re.match(r"\s*</(\w+)>", self._before_reply)
+        is_open = closing and turn.prompt.rstrip().endswith(f"<{closing[1]}>") and f"</{closing[1]}>" not in turn.target
+        return turn._replace(target=self._before_reply + turn.target) if is_open and self.closes_reasoning else turn
+
     def answer(self, target: str) -> str:
         """A reply as a person reads it: without its reasoning, and without the template's markers around it."""
         for before in (self._after_reasoning.strip(), self._before_reply.strip()):

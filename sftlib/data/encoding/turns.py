@@ -73,8 +73,8 @@ class Turns:
         if example.kind == "text":
             text, stop = without_stops(example.response, self.stops, self._padding)
             turn = Turn("", text, stop or self._end_of_text)
-        elif self.rendered and self.rendered.is_example(example):
-            turn = self.rendered.turn(example)
+        elif self.replies and self.rendered and self.rendered.is_example(example):
+            turn = self.replies.with_reasoning_closed(self.rendered.turn(example))
         elif self.replies:
             turn = self._templated(example, goes_on)
         else:
