@@ -44,7 +44,9 @@ class DataSettings(Settings):
     response_column: str | None = option(None, "column with the response, dotted for nested fields", metavar="FIELD")
     prompt_template: str | None = option(None, "prompt built from columns, such as 'Translate: {src}'")
     ignore_field: tuple[str, ...] = option(
-        (), "pass over this field of a turn, a part, a call or a row; may be repeated", metavar="NAME"
+        (),
+        "pass over this field of a turn, part, call or row, or as NAME=VALUE the rows with that value; may be repeated",
+        metavar="NAME",
     )
     encoding: str | None = option(None, "the text files' encoding, in place of the detected one", metavar="NAME")
     prompt_style: Literal["auto", "plain", "chat"] = option(

@@ -54,7 +54,6 @@ class Reading:
     kinds: list[Kind] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     bad: BadRows = field(default_factory=BadRows)
-    warnings: list[str] = field(default_factory=list)
     left_out: int = 0  # rows that their own data says not to train on
     preamble: Preamble | None = None  # what all its rows with a prompt share, if it has any
 
@@ -109,7 +108,7 @@ class EncodedSource:
     def _write(self, folder: Path) -> None:
         """Encode the source into `folder`. If this raises, the cache keeps none of it."""
         items = self.reader.read()
-        reading = Reading(self.source.name, self.reader.format, warnings=self.reader.warnings)
+        reading = Reading(self.source.name, self.reader.format)
         remarks = Remarks()
         outputs = xxhash.xxh3_128()
         has_format_function = "outputs" in self.inputs
@@ -131,7 +130,7 @@ class EncodedSource:
             for batch in batches:
                 for message in batch.bad:
                     reading.bad.add(message)
-                reading.bad.enforce(self.settings)
+                reading.bad.enforce(self.settings, any_usable=bool(reading.kinds or batch.kinds))
                 for remark, place in batch.remarks:
                     remarks.add(remark, place)
                 reading.left_out += batch.left_out
@@ -200,7 +199,6 @@ def _load_reading(path: Path, name: str) -> Reading:
         saved["kinds"],
         [renamed(note) for note in saved["notes"]],
         BadRows(saved["bad"]["count"], [renamed(message) for message in saved["bad"]["first"]]),
-        [renamed(warning) for warning in saved["warnings"]],
         saved["left_out"],
         saved["preamble"] and Preamble(**saved["preamble"] | {"tools": tuple(saved["preamble"]["tools"])}),
     )

@@ -240,7 +240,7 @@ def _read(sources: list[Source], settings: DataSettings) -> Iterator[Example]:
             raise InputError(bad.why_none_is_left(source.name))
         for note in source.notes:
             tell(note)
-        for warning in reader.warnings + bad.warnings(source.name):
+        for warning in bad.warnings(source.name):
             warn(warning)
 
 

@@ -41,7 +41,7 @@ def source_lines(label: str, pool: ConcatenatedSources) -> list[str]:
 def source_warnings(pool: ConcatenatedSources) -> list[str]:
     warnings = []
     for source in pool.sources:
-        warnings += source.reading.warnings + source.reading.bad.warnings(source.reading.name)
+        warnings += source.reading.bad.warnings(source.reading.name)
     return warnings
 
 

@@ -100,11 +100,6 @@ class ExampleReader:
         assert self._adapter is not None
         return self._adapter.description
 
-    @property
-    def warnings(self) -> list[str]:
-        """There are none: a column is used, passed over or refused."""
-        return []
-
     def read(self) -> Iterator[Item]:
         """One pass over the source. A source in no known format is refused by this call, before any iteration.
 
