@@ -191,7 +191,7 @@ def test_going_back_to_an_earlier_step_sets_the_later_work_aside(again, tmp_path
     finished = shutil.copytree(run / "final", tmp_path / "finished")
     again("--resume", runs.checkpoint(run, 2), "--lr", 0.1, "--stop-at-step", 3).succeeded()
     aside = sorted(path.name for path in (run / "set-aside").iterdir())
-    assert aside == ["final", "metrics.jsonl", "step-000003", "step-000006", "worst-rows.jsonl"]
+    assert aside == ["final", "metrics.jsonl", *(f"step-00000{step}" for step in range(3, 7)), "worst-rows.jsonl"]
     assert runs.saved_steps(run) == [2, 3] and len(runs.losses(run)) == 3
     runs.assert_identical(run / "set-aside/final", finished)
 
