@@ -10,7 +10,6 @@ from typing import Any
 
 from sftlib.data.example import BadRow, LeftOut
 from sftlib.data.formats.example_reader import BadRows, ExampleReader, UnusableRows, readers_for
-from sftlib.data.readers.files import NoQuickLook
 from sftlib.data.readers.sources import Source, find_files, is_files
 from sftlib.data.readers.train_val_sources import training_sources, validation_sources
 from sftlib.errors import InputError
@@ -51,14 +50,11 @@ def check_first_rows(data: DataSettings, model: ModelSettings, adapter: str | No
         map(_starts_at_the_top, sources)
     ):
         return
-    for source in sources:
-        source.top_only = True
     try:
-        with contextlib.suppress(NoQuickLook):
-            for number, reader in enumerate(readers_for(sources, data)):
-                if number >= len(training):
-                    reader.settings = replace(reader.settings, balance_by=None)
-                _check_first_row(reader)
+        for number, reader in enumerate(readers_for(sources, data)):
+            if number >= len(training):
+                reader.settings = replace(reader.settings, balance_by=None)
+            _check_first_row(reader)
     except UnusableRows:
         # A tuned model's saved column flags are tried next, and may read these rows.
         if not _may_be_tuned(adapter or model.model, model):
