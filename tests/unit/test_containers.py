@@ -47,6 +47,15 @@ def notes(path, split="train", **flags):
     return " ".join(source.notes)
 
 
+def readings(path):
+    """The one reading of a file, or each of those that a stop for its encoding offers."""
+    try:
+        return [read(path)]
+    except InputError as stop:
+        assert "give its --encoding" in str(stop) and len(stop.ways) > 1
+        return [read(path, **way) for way in stop.ways.values()]
+
+
 def save(folder, name, content):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return folder / name
@@ -116,7 +125,6 @@ SAVES = {
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
     "UTF-32": lambda text: text.encode("utf-32"),
-    "Windows-1252": lambda text: text.encode("cp1252"),
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "CR": lambda text: text.replace("\n", "\r"),
     "blank lines": lambda text: f"\n\n{text}\n  \n\n",
@@ -129,6 +137,7 @@ SAVES = {
 def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, name):
     for way, change in SAVES.items():
         assert read(save(tmp_path, name, change(TEXT_WRITERS[name]()))) == PAIRS, way
+    assert PAIRS in readings(save(tmp_path, name, TEXT_WRITERS[name]().encode("cp1252")))
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -246,10 +255,9 @@ def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, name, content, cau
         read(save(tmp_path, name, content))
 
 
-def test_windows_1252_is_reported_even_where_it_starts_late(tmp_path):
+def test_a_code_page_is_noticed_even_where_it_starts_late(tmp_path):
     path = save(tmp_path, "a.csv", table([("a" * 1000, "b")] * 1100 + [("café", "b")]).encode("cp1252"))
-    assert read(path)[-1] == ("café", "b")
-    assert "cp1252" in notes(path) and "café" in notes(path)
+    assert readings(path)[0][-1] == ("café", "b")
 
 
 @pytest.mark.parametrize(
@@ -259,6 +267,20 @@ def test_windows_1252_is_reported_even_where_it_starts_late(tmp_path):
         ("shift_jis", ("港はどこですか", "橋の向こうです。")),
         ("gbk", ("港口在哪里？", "在桥的后面，磨坊旁边。")),
         ("cp1250", ("Gdzie jest przystań?", "Za mostem, koło młyna. Proszę iść prosto.")),
+        ("cp866", ("Привет, где находится пристань?", "Здравствуйте, она за мостом")),
+    ],
+)
+def test_a_code_page_is_read_where_its_words_show_it(encoding, pair, tmp_path):
+    path = save(tmp_path, "a.csv", table([pair]).encode(encoding))
+    assert read(path) == [pair] and "is not UTF-8 and was read as" in notes(path)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "pair"),
+    [
+        ("cp1250", ("River?", "řeka")),
+        ("cp1251", ("Yes?", "да")),
+        ("mac-roman", ("Wo ist die Fähre?", "Sie fährt über den Fluß, gegenüber der Mühle. Schöne Grüße!")),
         ("cp1252", ("Price?", "£5")),
         ("cp1252", ("Kes?", "Tõnu õppis öösel")),
         ("cp1252", ("Colour?", "\x1b[31mcafé\x1b[0m")),
@@ -267,14 +289,18 @@ def test_windows_1252_is_reported_even_where_it_starts_late(tmp_path):
         ("cp1252", ("Che cos'è?", "È un caffè")),
     ],
 )
-def test_a_code_page_is_read_with_a_note(encoding, pair, tmp_path):
-    path = save(tmp_path, "a.csv", table([pair]).encode(encoding))
-    assert read(path) == [pair] and "give its --encoding" in notes(path)
+def test_a_few_accents_are_read_rightly_or_the_right_code_page_is_offered(encoding, pair, tmp_path):
+    assert [pair] in readings(save(tmp_path, "a.csv", table([pair]).encode(encoding)))
 
 
-def test_one_line_of_junk_is_a_bad_row_and_not_another_encoding(tmp_path):
-    rows = read(save(tmp_path, "a.csv", b"prompt,response\n" + b"one,two\n" * 5 + b"a,\xff\xfe\x81\x90\n"))
+def test_one_line_of_junk_is_a_bad_row_or_a_stop_and_not_another_encoding(tmp_path):
+    content = b"prompt,response\n" + b"one,two\n" * 5 + b"a,\xff\xfe\x81\x90\n"
+    with pytest.raises(InputError, match="give its --encoding"):
+        read(save(tmp_path, "a.csv", content))
+    rows = read(save(tmp_path, "a.csv", content), encoding="utf-8")
     assert rows[:5] == [("one", "two")] * 5 and re.match("line 7: .*response.*0xFF", rows[5])
+    rows = read(save(tmp_path, "a.csv", content.replace(b"two", "thé".encode())))
+    assert rows[:5] == [("one", "thé")] * 5 and re.match("line 7: .*response.*0xFF", rows[5])
 
 
 def test_rows_past_the_limits_are_refused_and_the_rest_are_read(tmp_path):
@@ -356,16 +382,19 @@ def test_the_flags_find_the_header_among_titles_and_unnamed_notes(tmp_path, abov
 
 
 @pytest.mark.parametrize(
-    ("text", "line"),
+    ("text", "count"),
     [
-        ("Frage,Antwort,,\nq1,a1,checked,Bob\nq2,a2,checked,Al\nq3,a3,no,Bob\n", 1),
-        ("Export,2026-01-02\nFrage,Antwort\nq1,a1\nq2,a2\n", 2),
+        ("Frage,Antwort,,\nq0,a0,checked,Bob\nq1,a1,checked,Al\nq2,a2,no,Bob\n", 3),
+        ("Export,2026-01-02\nFrage,Antwort\nq0,a0\nq1,a1\n", 2),
     ],
 )
-@pytest.mark.parametrize("flags", [{}, GERMAN | {"prompt_column": "Frag"}])
-def test_a_missing_column_names_the_line_that_was_the_header(tmp_path, text, line, flags):
-    with pytest.raises(InputError, match=rf"columns Frage, Antwort \(line {line} was read as the header"):
-        read(save(tmp_path, "a.csv", text), **flags)
+def test_unusual_names_give_their_rows_or_a_refusal_with_the_line_that_was_the_header(tmp_path, text, count):
+    path = save(tmp_path, "a.csv", text)
+    assert read(path, **GERMAN) == NUMBERED[:count]
+    with pytest.raises(InputError, match=r"\(line \d was read as the header"):
+        read(path)
+    with pytest.raises(InputError, match=r"columns Frage, Antwort \(line \d was read as the header"):
+        read(path, **GERMAN | {"prompt_column": "Frag"})
 
 
 def test_a_title_as_wide_as_the_header_is_passed_over(tmp_path):
@@ -378,21 +407,20 @@ def test_a_stray_separator_is_not_taken_for_an_unnamed_column(tmp_path):
         assert good == ("q", "a") and "where the header has 2" in bad
 
 
-def test_hidden_rows_are_counted_and_merged_cells_are_named(tmp_path):
+def test_hidden_rows_are_left_out_and_merged_cells_are_filled(tmp_path):
     book = workbook(data=[("Title",), ("prompt", "response"), *NUMBERED[:4]])
     book.active.row_dimensions[3].hidden = book.active.row_dimensions[4].hidden = True
     book.active.merge_cells("A1:B1")
     book.active.merge_cells("B5:B6")
-    *good, merged = read(path := save(tmp_path, "a.xlsx", to_bytes(book)))
-    assert good == NUMBERED[:3] and re.match("row 6: .*response.*merged cells B5:B6", merged)
-    assert re.search("row 3: a hidden row.*first of 2 rows", notes(path))
+    hidden = [f"row {number}: left out, as it is hidden" for number in (3, 4)]
+    assert read(save(tmp_path, "a.xlsx", to_bytes(book))) == [*hidden, ("q2", "a2"), ("q3", "a2")]
 
 
-def test_spreadsheet_errors_in_a_csv_stay_text_and_are_counted(tmp_path):
-    pairs = [("q", "#1"), ("q", "#N/A"), ("q", "#REF!"), ("q", "#N/A")]
-    assert read(path := save(tmp_path, "a.csv", table(pairs))) == pairs
-    assert re.search("line 3: the column response .*first of 3 rows", notes(path))
-    assert "first of 2 rows" in notes(path, "train[:3]")
+def test_a_spreadsheet_error_in_a_csv_is_a_bad_row(tmp_path):
+    pairs = [("q", "#1"), ("q", "#N/A"), ("q", "#REF!"), ("q", "It gives #N/A")]
+    first, missing, reference, last = read(save(tmp_path, "a.csv", table(pairs)))
+    assert (first, last) == (pairs[0], pairs[3])
+    assert re.match("line 3: .*response.*#N/A", missing) and re.match("line 4: .*response.*#REF!", reference)
 
 
 def test_a_code_fence_is_named(tmp_path):

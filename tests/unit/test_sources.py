@@ -96,7 +96,6 @@ def test_splits_of_a_folder_or_a_glob_are_never_merged(tmp_path):
         "train-9.jsonl": [1],
         "dev-v1.1.json": [3],
         "test/a.jsonl": [4],
-        "contest.json": [5],
     }
     folder = write(tmp_path / "train [copy]", files | {".hidden/train.jsonl": [6]})
     shutil.copytree(folder, tmp_path / "test")
@@ -104,12 +103,17 @@ def test_splits_of_a_folder_or_a_glob_are_never_merged(tmp_path):
         assert [ids(source, split) for split in ("train", "validation", None, "test")] == [[1, 2], [3], [3], [4]]
         opened = open_source(source, "train")
         assert set(opened.splits) == {"train", "dev", "test"}
-        assert "contest.json" in opened.notes[0]
+    write(folder, {"contest.json": [5]})
+    with pytest.raises(InputError, match=r"others are not \(contest\.json\)"):
+        ids(folder)
+    assert ids(folder, has_old_rules=True) == [1, 2]
 
 
 def test_a_split_may_be_named_in_a_compound_word(tmp_path):
-    write(tmp_path, {"trainset.jsonl": [0], "testset.jsonl": [1], "valdata.jsonl": [2], "dataset.jsonl": [3]})
+    write(tmp_path, {"trainset.jsonl": [0], "testset.jsonl": [1], "valdata.jsonl": [2]})
     assert [ids(tmp_path, split) for split in ("train", "test", "validation")] == [[0], [1], [2]]
+    with pytest.raises(InputError, match=r"others are not \(dataset\.jsonl\)"):
+        ids(write(tmp_path, {"dataset.jsonl": [3]}))
 
 
 def test_files_with_no_split_are_read_together(tmp_path):

@@ -8,36 +8,34 @@ from typing import Any
 import pyarrow as pa
 
 from sftlib.data.readers.json_rows import parse_json
-from sftlib.data.readers.row import Row, Unreadable
+from sftlib.data.readers.row import Note, Row, Unreadable
 from sftlib.errors import InputError
 
 BATCH_ROWS = 512
 
 
-def read_parquet(path: Path, notes: list[str]) -> Iterator[Row]:
+def read_parquet(path: Path, note: Note) -> Iterator[Row]:
     import pyarrow.parquet as pq
 
     try:
         # Without these options a whole row group is read at once, and one row group may be the whole file.
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-            yield from arrow_rows(str(path), file.iter_batches(BATCH_ROWS, use_threads=False), notes)
+            yield from arrow_rows(str(path), file.iter_batches(BATCH_ROWS, use_threads=False), note)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}); copy or write it again") from None
 
 
-def arrow_rows(name: str, batches: Iterable[Any], notes: list[str]) -> Iterator[Row]:
+def arrow_rows(name: str, batches: Iterable[Any], note: Note) -> Iterator[Row]:
     """The rows of Arrow record batches or tables, numbered from 1 across all of them."""
     numbers = itertools.count(1)
-    told = False
+    dropped: list[str] = []
     for batch in batches:
         names = batch.schema.names
         if len(set(names)) < len(names):
             raise InputError(f"{name} has two columns of one name ({', '.join(names)}); give each a name of its own")
-        dropped: list[str] = []
         columns = [_values(column, dropped) for column in batch.columns]
-        if dropped and not told:
-            told = True
-            notes.append(f"{name}: nested fields that are null, such as {dropped[0]}, were read as absent")
+        if dropped:
+            note(f"{name}: nested fields that are null, such as {dropped[0]}, were read as absent")
         for values in zip(*columns, strict=True):
             yield Row(f"{name}, row {next(numbers)}", dict(zip(names, values, strict=True)))
 

@@ -6,8 +6,10 @@ import os
 import re
 from pathlib import Path
 
-from sftlib.data.readers.files import EXTENSIONS
+from sftlib.data.readers.prose import is_prose_name
 from sftlib.errors import InputError
+
+EXTENSIONS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet")
 
 # A word in a file's name, and the split that it stands for.
 _SPLIT_WORDS = {
@@ -31,19 +33,17 @@ def is_data_name(name: str) -> bool:
     return name.lower().removesuffix(".gz").endswith(EXTENSIONS)
 
 
-def folder_files(folder: Path, notes: list[str]) -> list[Path]:
-    """The data files at any depth. Others are named in a note, so that none is left out unseen."""
+def folder_files(folder: Path) -> list[Path]:
+    """List the files at any depth, but for those that only describe the data."""
     files: list[Path] = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not _is_hidden(name)]  # in place, so os.walk skips them
         files += [Path(parent, name) for name in names if not _is_hidden(name) and name not in _METADATA]
-    data = [path for path in files if is_data_name(path.name)]
-    if not data:
-        raise InputError(f"the folder {folder} has no file that ends in {', '.join(EXTENSIONS)}; name the file itself")
-    others = [path for path in set(files) - set(data) if not path.name.upper().startswith(("README", "LICEN"))]
-    if others:
-        notes.append(f"{folder}: not read, for their extensions: {listed(sorted(others))}")
-    return _in_order(data)
+    files = [path for path in files if is_data_name(path.name) or not path.name.upper().startswith(("README", "LICEN"))]
+    if not any(is_data_name(path.name) or is_prose_name(path) for path in files):
+        extensions = ", ".join([*EXTENSIONS, ".txt", ".md"])
+        raise InputError(f"the folder {folder} has no file that ends in {extensions}; name the file itself")
+    return _in_order(files)
 
 
 def glob_files(pattern: str) -> list[Path]:
@@ -55,10 +55,10 @@ def glob_files(pattern: str) -> list[Path]:
 
 
 def by_split(files: list[Path], root: Path) -> dict[str | None, list[Path]]:
-    """Files by the split in their name, or else in the nearest folder's under `root`. None holds the rest.
+    """Group files by the split in their name, or else in the nearest folder's under `root`. None has the rest.
 
-    train-00001.parquet, squad_train.json, trainset.csv and train/a.csv are train; pretrain.json and contest.csv are
-    in no split.
+    train-00001.parquet, squad_train.json, trainset.csv and train/a.csv are train; pretrain.json, contest.csv and
+    train_test.csv are in no split.
     """
     splits: dict[str | None, list[Path]] = collections.defaultdict(list)
     for path in files:
@@ -68,9 +68,7 @@ def by_split(files: list[Path], root: Path) -> dict[str | None, list[Path]]:
             named = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
             if named:
                 break
-        if len(named) > 1:
-            raise InputError(f"{path} is named as both {' and '.join(sorted(named))}; rename it, or name one file")
-        splits[next(iter(named), None)].append(path)
+        splits[named.pop() if len(named) == 1 else None].append(path)
     return dict(splits)
 
 

@@ -4,19 +4,22 @@ A broken line spoils only its own row. A syntax error in a document refuses the 
 row begins.
 """
 
+import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
-from sftlib.data.readers.row import MAX_NESTING, MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, as_row, too_deep
-from sftlib.data.readers.text import CHUNK, TextFile
+from sftlib.data.readers.row import MAX_NESTING, TOO_DEEP, TOO_LARGE, Hints, Note, Row, as_row, too_deep
+from sftlib.data.readers.table import Record, known_names
+from sftlib.data.readers.text import lines
 from sftlib.errors import InputError
 
 WRAPPERS = ("data", "rows", "records", "examples", "items")  # keys under which a document may keep its rows
 
-_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
-_LINE_END = re.compile(r"\r\n?|\n")
+_VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-order marks
 
 
 class Number(float):
@@ -80,149 +83,112 @@ def _fault(error: Exception) -> str:
     return f"is not valid JSON at column {error.colno}: {cause}"
 
 
-def is_json_lines(file: TextFile) -> bool:
-    """Whether there are several lines with an object on each. The first of them may be broken."""
-    named = any(suffix.lower() in (".jsonl", ".ndjson") for suffix in file.path.suffixes)
-    stream = file.from_start()
-    lines: list[str] = []
-    while len(lines) < 20:
-        line = stream.readline(MAX_ROW_SIZE + 2)
-        if not line:
-            break
-        if len(line) > MAX_ROW_SIZE:  # one long document, unless the name says otherwise
-            return bool(lines) or named
-        if line.strip():
-            lines.append(line)
-        if len(lines) > 1 and len(line) > CHUNK:
-            break
-    # An array, or an object that is spread over several lines, is one document.
-    if not lines or lines[0].lstrip().startswith("[") or lines[0].rstrip().endswith(("[", "{")):
-        return False
-    if len(lines) == 1:  # a lone object may keep the rows under a key, so it is read as a document
-        return named and not _is_object(lines[0])
-    if _is_object(lines[0]) or any(line[0] == "{" and _is_object(line) for line in lines[1:-1]):
+def is_json(path: Path, file: IO[str]) -> bool:
+    """Tell whether a file opens with an object's first key or is an empty array, or is bracketed and named as JSON."""
+    file.seek(0)
+    head = file.read(2**16).lstrip()
+    if re.match(r'(\[\s*)*\{\s*["\']|\[\s*(\]\s*)?\Z', head) and head:
         return True
-    return named and all(line[0] == "{" for line in lines)
+    return bool(re.search(r"\.(jsonl?|ndjson)\b", path.name.lower()) and re.search(r"(^|[\r\n])\s*[\[{]", head))
 
 
-def _is_object(line: str) -> bool:
-    try:
-        return isinstance(parse_json(line), dict)
-    except ValueError:
+def is_json_lines(path: Path, file: IO[str], hints: Hints) -> bool:
+    """Tell whether there are several lines with a row on each. The first of them may be broken."""
+    named = bool(re.search(r"\.(jsonl|ndjson)\b", path.name.lower()))
+    written = (line for _, line in lines(file) if line is None or line.strip())
+    first, *others = itertools.islice(written, 2)
+    if first is None:  # one long document, unless the name says otherwise
+        return named
+    if first.rstrip().endswith(("[", "{")):
         return False
+    if first.lstrip().startswith("["):
+        return bool(others) and not hints.has_old_rules and _is_chat(_parsed(first))
+    if not others:  # a lone object may keep the rows under a key, so it is read as a document
+        return named and _parsed(first) is None
+    if isinstance(_parsed(first), dict):
+        return True
+    later = [line or "{" for line in (*others, *itertools.islice(written, 18))]
+    if any(line[0] == "{" and _parsed(line) is not None for line in later[:-1]):
+        return True
+    return named and all(line[0] == "{" for line in (first, *later))
 
 
-def read_json_lines(file: TextFile) -> Iterator[Row]:
-    name = f"{file.path}, line "
-    for number, line in file.lines():
+def _parsed(line: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return parse_json(line)
+
+
+def read_json_lines(path: Path, file: IO[str], hints: Hints, note: Note) -> Iterator[Row]:
+    name = f"{path}, line "
+    for number, line in lines(file):
         if line is None:
             yield Row(f"{name}{number}", {}, f"the row {TOO_LARGE}")
         elif line := line.lstrip("\ufeff").rstrip():
             try:
-                row = as_row(f"{name}{number}", parse_json(line))
+                row = _as_row(f"{name}{number}", parse_json(line), hints)
             except ValueError as error:
                 row = Row(f"{name}{number}", {}, f"the row {error}")
             yield row
 
 
-class _Document:
-    """A walk over JSON values that knows the line on which each starts."""
-
-    def __init__(self, file: TextFile) -> None:
-        self.text = _LINE_END.sub("\n", file.from_start().read())
-        self.path = file.path
-        self.at = 0  # the next character to read
-        self._counted = 0  # how far lines have been counted
-        self._line = 1
-
-    def next_character(self) -> str:
-        """Move past any space, and give the character there without taking it. It is empty at the end."""
-        self.at = _SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
-        return self.text[self.at : self.at + 1]
-
-    def place(self) -> str:
-        self._line += self.text.count("\n", self._counted, self.at)
-        self._counted = self.at
-        return f"{self.path}, line {self._line}"
-
-    def value(self) -> Any:
-        try:
-            value, self.at = _DECODER.raw_decode(self.text, self.at)
-        except (ValueError, RecursionError) as error:
-            raise self._refusal(error) from None
-        return value
-
-    def items(self) -> Iterator[Row]:
-        """The items of the array that starts here."""
-        self.at += 1
-        number = 0
-        while self.next_character() != "]":
-            number += 1
-            place = f"{self.place()}, item {number}"
-            start = self.at
-            value = self.value()
-            if self.at - start > MAX_ROW_SIZE:
-                yield Row(place, {}, f"the row {TOO_LARGE}")
-            else:
-                yield _checked(place, value)
-            if self.next_character() == ",":
-                self.at += 1
-            elif self.next_character() != "]":
-                raise self._refusal(json.JSONDecodeError("Expecting ',' or ']'", self.text, self.at))
-        self.at += 1
-
-    def _refusal(self, error: Exception) -> InputError:
-        place = self.place()
-        if isinstance(error, json.JSONDecodeError):
-            place = f"{self.path}, line {error.lineno}"
-        return InputError(f"{place}: the file {_fault(error)}")
-
-
-def read_json_document(file: TextFile, notes: list[str]) -> Iterator[Row]:
-    """The rows of an array, of one object, or of several such values in a row."""
-    document = _Document(file)
-    first = True
-    while character := document.next_character():
-        if character == "[":
-            yield from document.items()
+def read_json_document(path: Path, file: IO[str], hints: Hints, note: Note) -> Iterator[Row]:
+    """Give the rows of an array, of one object, or of several such values in a row."""
+    values = _values(path, file)
+    if len(values) == 1 and isinstance(values[0], dict):
+        items = _unwrap(path, values[0], hints, note)
+    else:
+        joined = itertools.chain.from_iterable(value if isinstance(value, list) else [value] for value in values)
+        items = ((f"item {number}", item) for number, item in enumerate(joined, 1))
+    for place, item in items:
+        if too_deep(item):
+            yield Row(f"{path}, {place}", {}, f"the row {TOO_DEEP}")
         else:
-            place = document.place()
-            value = document.value()
-            is_whole_file = first and not document.next_character()
-            if is_whole_file and isinstance(value, dict):
-                yield from _unwrap(file, place, value, notes)
-            else:
-                yield _checked(place, value)
-        first = False
+            yield _as_row(f"{path}, {place}", item, hints)
 
 
-def _unwrap(file: TextFile, place: str, document: dict[str, Any], notes: list[str]) -> Iterator[Row]:
-    """The rows of a file that is one object: a list under a key, a table by columns, or the object itself.
+def _values(path: Path, file: IO[str]) -> list[Any]:
+    file.seek(0)
+    text = re.sub(r"\r\n?", "\n", file.read())
+    text = re.sub(r",(?=\s*\]\s*\Z)", "", text)  # a loop that writes an array leaves a comma after its last item
+    values = []
+    end = 0
+    while start := _VALUE.search(text, end):
+        try:
+            value, end = _DECODER.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            place = f"{path}, line {error.lineno}" if isinstance(error, json.JSONDecodeError) else path
+            raise InputError(f"{place}: the file {_fault(error)}") from None
+        values.append(value)
+    return values
 
-    {"data": [{"q": "a"}, {"q": "b"}]} and {"q": ["a", "b"]} are the same two rows, and {"q": "a"} is one.
+
+def _unwrap(path: Path, document: dict[str, Any], hints: Hints, note: Note) -> Iterator[tuple[str, Any]]:
+    """Give the rows of a file that is one object, each with its place. All of these hold the same two:
+
+    {"data": [{"q": "a"}, {"q": "b"}]}     under a key
+    {"q": ["a", "b"]}                      by columns, as `Dataset.to_dict` gives them
+    {"q": {"0": "a", "1": "b"}}            by columns, as pandas writes them
+    {"x": {"q": "a"}, "y": {"q": "b"}}     by their ids
     """
     lists = [key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     wrappers = [key for key in WRAPPERS if key in lists or document.get(key) == []]
     if "train" in lists or len(wrappers) > 1:
-        raise InputError(f"{file.path} holds lists of rows under {', '.join(lists)}; save each as a file of its own")
+        raise InputError(f"{path} holds lists of rows under {', '.join(lists)}; save each as a file of its own")
     if wrappers:
         key = wrappers[0]
         if others := [other for other in lists if other != key]:
-            notes.append(f"{file.path}: read the rows under {key}, and not those under {', '.join(others)}")
-        for index, value in enumerate(document[key]):
-            yield _checked(f"{file.path}, {key}.{index}", value)
+            note(f"{path}: read the rows under {key}, and not those under {', '.join(others)}")
+        yield from ((f"{key}.{index}", value) for index, value in enumerate(document[key]))
     elif keys := _row_keys(list(document.values())):
-        for key in keys:
-            yield _checked(f"{file.path}, index {key}", {name: column[key] for name, column in document.items()})
+        yield from ((f"index {key}", {name: column[key] for name, column in document.items()}) for key in keys)
+    elif _is_keyed_by_id(document, hints) and not hints.has_old_rules:
+        yield from ((f"key {key}", {"id": key} | fields) for key, fields in document.items())
     else:
-        yield _checked(place, document)
+        yield "item 1", document
 
 
 def _row_keys(columns: list[Any]) -> list[Any]:
-    """The rows' keys if these are a table's columns, and otherwise none.
-
-    pandas writes a column as {"0": "a", "1": "b"}, and `Dataset.to_dict` as ["a", "b"].
-    """
+    """Give the rows' keys if these are a table's columns, and otherwise none."""
     if not columns:
         return []
     first = columns[0]
@@ -236,7 +202,41 @@ def _row_keys(columns: list[Any]) -> list[Any]:
     return []
 
 
-def _checked(place: str, value: Any) -> Row:
-    if too_deep(value):
-        return Row(place, {}, f"the row {TOO_DEEP}")
-    return as_row(place, value)
+def _is_keyed_by_id(document: dict[str, Any], hints: Hints) -> bool:
+    """Tell rows under their ids from one row whose fields are all objects, by which keys are more like columns."""
+    if not document or not all(isinstance(value, dict) for value in document.values()):
+        return False
+    outer = known_names(Record(0, list(document)), hints.columns)
+    inner = known_names(Record(0, list(next(iter(document.values())))), hints.columns)
+    return inner > outer or (not outer and len(document) > 1)
+
+
+def _is_chat(value: Any) -> bool:
+    """Tell whether a value is a list of turns or of exchanges. Items with ids are rows of their own."""
+    if not isinstance(value, list) or not value or not all(isinstance(item, dict) for item in value):
+        return False
+    return _is_turn(value[0]) or all({"prompt", "response"} <= item.keys() and "id" not in item for item in value)
+
+
+def _is_turn(item: dict[str, Any]) -> bool:
+    return {"role", "content"} <= item.keys() or {"from", "value"} <= item.keys()
+
+
+def _as_row(place: str, value: Any, hints: Hints) -> Row:
+    """Make a row of an object, or of a list that is one conversation."""
+    if isinstance(value, dict) or hints.has_old_rules or not _is_chat(value):
+        return as_row(place, value)
+    if _is_turn(value[0]):
+        return Row(place, {"messages": value})
+    messages = []
+    for item in value:
+        if system := item.pop("system", None):
+            messages.append({"role": "system", "content": system})
+        reply = item.pop("response")
+        while isinstance(reply, list) and len(reply) == 1:  # the only candidate, as in [["Yes."]]
+            reply = reply[0]
+        if isinstance(reply, list):
+            return Row(place, {}, f"an exchange has a list of {len(reply)} as its response; give it one text")
+        messages.append({"role": "user", "content": item.pop("prompt")})
+        messages.append(item | {"role": "assistant", "content": reply})
+    return Row(place, {"messages": messages})

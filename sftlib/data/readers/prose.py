@@ -3,42 +3,47 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
-from sftlib.data.readers.row import TOO_LARGE, Row
-from sftlib.data.readers.text import TextFile
+from sftlib.data.readers.delimited import read_top
+from sftlib.data.readers.row import TOO_LARGE, Hints, Note, Row
+from sftlib.data.readers.table import count_names, filled, has_width, plain_name
+from sftlib.data.readers.text import Line, lines
 
 
 def is_prose_name(name: str | Path) -> bool:
     return str(name).lower().removesuffix(".gz").endswith((".txt", ".text", ".md"))
 
 
-def has_paragraphs(file: TextFile) -> bool:
-    """Whether a blank line parts the text anywhere."""
-    stretches = (blank for blank, _ in itertools.groupby(file.lines(), _is_blank) if not blank)
-    return len(list(itertools.islice(stretches, 2))) > 1
+def is_prose(path: Path, file: IO[str], hints: Hints) -> bool:
+    """Tell whether a file is named as prose, and has neither the columns that are asked for nor a table's shape."""
+    if not is_prose_name(path) or hints.columns or (hints.has_old_rules and not hints.prose):
+        return False
+    dialect, header, below = read_top(file, hints)
+    if header and "text" in map(plain_name, header.cells):
+        return False
+    if hints.prose or not header:
+        return True
+    rows = [record for record in below if record.problem or filled(record)]
+    fitting = sum(has_width(record, header) for record in rows)
+    if fitting and count_names(header) == len(header.cells):
+        return False
+    # A few sentences in a row may have as many commas by chance, but a space follows those.
+    return fitting <= 0.75 * len(rows) or (dialect.padded and fitting < 10) or header.number > len(rows) + 1
 
 
-def read_prose(file: TextFile, by_paragraph: bool, notes: list[str]) -> Iterator[Row]:
-    """A row for each paragraph, or else for each line."""
-    unit = "paragraph, as blank lines part them" if by_paragraph else "line, as no blank line parts the text"
-    notes.append(f"{file.path}: read as prose, with one example for each {unit}")
-    for blank, stretch in itertools.groupby(file.lines(), _is_blank):
-        if blank:
-            continue
-        if by_paragraph:
-            yield _as_row(file.path, list(stretch))
-        else:
-            for line in stretch:
-                yield _as_row(file.path, [line])
+def read_prose(path: Path, file: IO[str], hints: Hints, note: Note) -> Iterator[Row]:
+    """Give a row for each paragraph, or for each line if no blank line parts the text."""
 
+    def paragraphs() -> Iterator[Iterator[Line]]:
+        stretches = itertools.groupby(lines(file), lambda line: (line[1] or "").isspace())
+        return (stretch for is_blank, stretch in stretches if not is_blank)
 
-def _as_row(path: Path, lines: list[tuple[int, str | None]]) -> Row:
-    place = f"{path}, line {lines[0][0]}"
-    texts = [text.rstrip("\r\n") for _, text in lines if text is not None]
-    if len(texts) < len(lines):
-        return Row(place, {}, f"the row {TOO_LARGE}")
-    return Row(place, {"text": "\n".join(texts)})
-
-
-def _is_blank(line: tuple[int, str | None]) -> bool:
-    return line[1] is not None and line[1].isspace()
+    by_paragraph = len(list(itertools.islice(paragraphs(), 2))) > 1
+    unit = "paragraph, as blank lines part them" if by_paragraph else "line, where no blank line parts the text"
+    note(f"prose was read with one example for each {unit}")
+    for paragraph in paragraphs():
+        for piece in [list(paragraph)] if by_paragraph else ([line] for line in paragraph):
+            texts = [text.rstrip("\r\n") for _, text in piece if text is not None]
+            problem = f"the row {TOO_LARGE}" if len(texts) < len(piece) else None
+            yield Row(f"{path}, line {piece[0][0]}", {"text": "\n".join(texts)}, problem)

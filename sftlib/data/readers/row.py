@@ -2,11 +2,14 @@
 
 import collections
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sftlib.errors import InputError
+
+Note = Callable[[str], None]  # takes a line for the user about how a source was read
 
 MAX_ROW_SIZE = 64_000_000  # characters; a million tokens take about 4 million
 MAX_NESTING = 100  # levels of lists and objects; a tool's schema has about 10
@@ -44,12 +47,6 @@ class Merged(str):
     """The empty text of a cell that a merge covers. A spreadsheet shows the first cell's text there."""
 
     cells: str  # the merged range, such as "A2:A4"
-
-    @classmethod
-    def within(cls, cells: str) -> "Merged":
-        merged = cls()
-        merged.cells = cells
-        return merged
 
 
 def check_expansion(path: Path, packed: int, unpacked: int) -> None:
@@ -97,7 +94,6 @@ class Hints(NamedTuple):
     columns: tuple[str, ...] = ()  # that the flags name, and so that the header should hold
     prose: bool = False  # a text file need not be a table
     encoding: str | None = None  # of a text file, if the user has named it
-    top_only: bool = False  # only the first rows will be read
     has_old_rules: bool = False  # see `DataSettings`
 
 

@@ -8,7 +8,6 @@ import functools
 import itertools
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,8 +17,10 @@ import xxhash
 
 import sftlib.data
 from sftlib.data.readers import folders, hub
+from sftlib.data.readers.files import Files
 from sftlib.data.readers.nested import flatten
-from sftlib.data.readers.parts import Files, Objects, Part, Table, frame_rows
+from sftlib.data.readers.objects import Objects, Table, as_part
+from sftlib.data.readers.prose import is_prose_name
 from sftlib.data.readers.row import NO_HINTS, Hints, Remarks, Row
 from sftlib.data.readers.splits import Term, choose_split, parse_split
 from sftlib.errors import InputError, did_you_mean
@@ -30,6 +31,14 @@ __all__ = ["SAMPLE", "WILDCARD", "Row", "Source", "open_source"]
 SAMPLE = Path(sftlib.data.__file__).parent / "sample"
 
 WILDCARD = re.compile(r"[*?[]")
+
+Part = Files | Table | Objects  # one whole split, before any slice is taken
+
+
+class WhichFiles(InputError):
+    """A folder or a glob can be read in several ways, and naming its files chooses one."""
+
+    readings: dict[str, dict[str | None, list[Path]]]  # by the words for each, the files of its splits
 
 
 @dataclass
@@ -42,15 +51,11 @@ class Source:
     notes: list[str]  # things to tell the user; reading adds to them
     label: str = ""  # its short name, in metrics
     own: dict[str, Any] = field(default_factory=dict, repr=False)  # the settings of its mapping
-    top_only: bool = False  # opened for a look at its first rows
 
     @property
     def origins(self) -> list[str]:
         """What its rows' places start with: each file's path, or the name of a table."""
-        found: list[str] = []
-        for part, _ in self.chosen:
-            found += part.origins
-        return found
+        return [origin for part, _ in self.chosen for origin in part.origins]
 
     def fingerprint(self) -> str:
         """A hash of the content and the slice, wherever the data lies. Each call reads the content afresh."""
@@ -63,18 +68,14 @@ class Source:
 
     def rows(self, hints: Hints = NO_HINTS) -> Iterator[Row]:
         """Every row in order, those that could not be parsed included. May be called again."""
-        hints = hints._replace(top_only=self.top_only)
-        notes: list[str] = []
         remarks = Remarks()
         for part, term in self.chosen:
             start, stop = term.bounds(functools.partial(_count_rows, part, hints))
-            for row in itertools.islice(flatten(part.rows(notes, hints)), start, stop):
-                if notes:  # kept as they come, since the caller may stop at any row
-                    self.keep_notes(notes)
+            for row in itertools.islice(flatten(part.rows(lambda note: self.keep_notes([note]), hints)), start, stop):
                 for remark in row.remarks:
                     remarks.add(remark, row.place)
                 yield row
-        self.keep_notes(notes + remarks.notes())
+        self.keep_notes(remarks.notes())
 
     def copy(self) -> "Source":
         """One whose reading adds nothing to these notes. It shares the files, so they are not inspected again."""
@@ -87,10 +88,10 @@ class Source:
 
 
 def _count_rows(part: Part, hints: Hints) -> int:
-    return sum(1 for _ in flatten(part.rows([], hints)))
+    return sum(1 for _ in flatten(part.rows(lambda note: None, hints)))
 
 
-def open_source(source: Any, split: str | None, *, offline: bool = False) -> Source:
+def open_source(source: Any, split: str | None, *, offline: bool = False, has_old_rules: bool = False) -> Source:
     """Find a file, folder, glob, hub id or Python object and its split, without parsing any row.
 
     A source with no named splits serves as whichever is asked for. `split=None` asks for the one to validate on.
@@ -99,7 +100,7 @@ def open_source(source: Any, split: str | None, *, offline: bool = False) -> Sou
     notes: list[str] = []
     if isinstance(source, str | os.PathLike):
         name = str(os.fspath(source))
-        found = _find(name, offline, notes)
+        found = _find(name, offline, notes, has_old_rules)
     else:
         name = "the list" if isinstance(source, list | tuple) else f"the {type(source).__name__}"
         found = _in_memory(name, source)
@@ -111,7 +112,7 @@ def open_source(source: Any, split: str | None, *, offline: bool = False) -> Sou
     return Source(name, (), [(found, term) for term in terms], notes)
 
 
-def _find(name: str, offline: bool, notes: list[str]) -> Part | dict[str, Part]:
+def _find(name: str, offline: bool, notes: list[str], may_leave_out: bool) -> Part | dict[str, Part]:
     """What a name stands for: its splits by name, or one part if it has none. What is on disk wins over a hub id."""
     if not name.strip():
         raise InputError("the name of the data is empty; give a file, a folder, a glob or a hub id")
@@ -125,7 +126,7 @@ def _find(name: str, offline: bool, notes: list[str]) -> Part | dict[str, Part]:
         if path.is_dir():
             if hub.is_saved_dataset(path):
                 return _in_memory(name, hub.load_saved(path))
-            return _file_splits(name, folders.folder_files(path, notes), path, notes)
+            return _file_splits(name, _data_files(path, notes, may_leave_out), path, notes, may_leave_out)
         if path.is_file():
             return Files([path])
         if path.exists():
@@ -137,7 +138,7 @@ def _find(name: str, offline: bool, notes: list[str]) -> Part | dict[str, Part]:
     if WILDCARD.search(name):
         # Splits are read from the names below the pattern's fixed start, and not from the folders above it.
         root = Path(*itertools.takewhile(lambda part: not WILDCARD.search(part), path.parts))
-        return _file_splits(name, folders.glob_files(str(path)), root, notes)
+        return _file_splits(name, folders.glob_files(str(path)), root, notes, may_leave_out)
     if hub_id := _as_hub_id(name):
         return _in_memory(name, hub.load_from_hub(hub_id["id"], hub_id["config"], offline=offline))
     raise _missing(name, path)
@@ -167,7 +168,7 @@ def is_files(source: Any) -> bool:
 
 def find_files(source: str | os.PathLike[str]) -> list[Path]:
     """The files of all the splits of a name that `is_files`. It is refused if it stands for none."""
-    found = _find(str(os.fspath(source)), True, [])
+    found = _find(str(os.fspath(source)), True, [], may_leave_out=True)
     parts = found.values() if isinstance(found, dict) else [found]
     return [Path(origin) for part in parts for origin in part.origins]
 
@@ -177,12 +178,45 @@ def _missing(name: str, path: Path) -> InputError:
     return InputError(f"{name} does not exist; {did_you_mean(path.name, beside, 'check the path')}")
 
 
-def _file_splits(name: str, files: list[Path], root: Path, notes: list[str]) -> Part | dict[str, Part]:
-    """The files by the splits in their names. If no name gives one, all the files are one part."""
+def _data_files(folder: Path, notes: list[str], may_leave_out: bool) -> list[Path]:
+    """Choose a folder's tables, or its prose if it has no table. A few text files beside tables are notes on them."""
+    files = folders.folder_files(folder)
+    tables = [path for path in files if folders.is_data_name(path.name)]
+    prose = [path for path in files if is_prose_name(path)]
+    if (
+        tables
+        and len(prose) > len(tables) + 1
+        and not may_leave_out
+        and "train" not in folders.by_split(tables, folder)
+    ):
+        error = WhichFiles(f"{folder} has both prose ({folders.listed(prose)}) and tables ({folders.listed(tables)})")
+        error.readings = {"To read the prose": {None: prose}, "To read the tables as one set": {None: tables}}
+        raise error
+    if others := sorted(set(files) - set(tables or prose)):
+        notes.append(f"{folder}: not read, for their extensions: {folders.listed(others)}")
+    return tables or prose
+
+
+def _file_splits(
+    name: str, files: list[Path], root: Path, notes: list[str], may_leave_out: bool
+) -> Part | dict[str, Part]:
+    """Group the files by the splits in their names. If no name gives one, all the files are one part."""
     splits = folders.by_split(files, root)
     unnamed = splits.pop(None, [])
     if not splits:
         return Files(unnamed)
+    if unnamed and not may_leave_out:
+        named = "; ".join(f"{split}: {folders.listed(paths)}" for split, paths in splits.items())
+        error = WhichFiles(
+            f"some files of {name} are named as splits ({named}) and others are not ({folders.listed(unnamed)})"
+        )
+        error.readings = {
+            f"To read all {len(files):,} files as one set": {None: files},
+            "To keep the named splits, and leave the other files out": splits,
+            "To keep the named splits, and train on the other files too": splits
+            | {"train": splits.get("train", []) + unnamed},
+        }
+        raise error
     if unnamed:
         notes.append(f"{name}: not read, since their names give no split: {folders.listed(unnamed)}")
     return {str(split): Files(paths) for split, paths in splits.items()}
@@ -191,22 +225,5 @@ def _file_splits(name: str, files: list[Path], root: Path, notes: list[str]) -> 
 def _in_memory(name: str, data: Any) -> Part | dict[str, Part]:
     """A mapping, such as a `DatasetDict`, holds named splits. Anything else is one part."""
     if isinstance(data, Mapping):
-        return {str(split): _part(f"{name}, split {split}", rows) for split, rows in data.items()}
-    return _part(name, data)
-
-
-def _part(name: str, data: Any) -> Part:
-    if isinstance(data, list | tuple):
-        return Objects(name, data)
-    pandas = sys.modules.get("pandas")
-    if pandas and isinstance(data, pandas.DataFrame):
-        return Objects(name, frame_rows(data))
-    import datasets
-
-    if not isinstance(data, datasets.Dataset):
-        raise InputError(
-            f"data of type {type(data).__name__} cannot be read; "
-            "give a path, a hub id, a datasets.Dataset, a DatasetDict, a pandas DataFrame or a list of dicts"
-        )
-    # The Arrow table does not hold what a transform returns.
-    return Objects(name, data) if data.format["type"] == "custom" else Table(name, data)
+        return {str(split): as_part(f"{name}, split {split}", rows) for split, rows in data.items()}
+    return as_part(name, data)

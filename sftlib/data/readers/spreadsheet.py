@@ -6,20 +6,18 @@ cell is spelt otherwise than it is shown, a note says so.
 """
 
 import collections
-import contextlib
 import datetime
 import decimal
 import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
-from xml.parsers import expat
+from typing import Any
 
-from sftlib.data.readers.row import Merged, Row, Unreadable, check_expansion
-from sftlib.data.readers.table import TOP, Record, filled, find_header, table_rows, usual_names
+from sftlib.data.readers.row import Hints, Note, Row, Unreadable, check_expansion
+from sftlib.data.readers.table import TOP, Record, count_names, filled, find_header, table_rows
 from sftlib.errors import InputError, did_you_mean
 
 # The number styles that are reproduced: 000, 0.00, #,##0, 0.0% and $#,##0.00
@@ -27,95 +25,39 @@ _DIGITS = re.compile(r'(?:"?(?P<sign>[$€£¥])"?)?(?P<groups>#,##)?(?P<whole>0
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # openpyxl leaves these as the file spells them
 _UNSAVED = Unreadable("is a formula with no saved result; open the workbook in a spreadsheet and save it")
 
-MAX_MERGED_WIDTH = 256  # columns; a title may be merged across all 16,384
 
-
-class _Range(NamedTuple):
-    """Merged cells. Rows and columns count from 1, and both ends are included."""
-
-    top: int
-    bottom: int
-    left: int
-    right: int
-    name: str
-
-
-class SheetLayout:
-    """A sheet's hidden rows and merged cells. openpyxl's read-only mode gives neither, so they come from the XML."""
-
-    def __init__(self, sheet: Any) -> None:
-        self.hidden: set[int] = set()
-        self._ahead: list[_Range] = []  # merges below the current row, the nearest last
-        self._open: list[_Range] = []  # merges that cover the current row
-        self._row = 0
-        parser = expat.ParserCreate()
-        parser.StartElementHandler = self._element
-        with sheet._get_source() as xml:
-            try:
-                parser.ParseFile(xml)
-            except expat.ExpatError as error:
-                raise ValueError(error) from None
-        self._ahead.sort(reverse=True)
-
-    def _element(self, tag: str, attributes: dict[str, str]) -> None:
-        tag = tag.rpartition(":")[2]
-        if tag == "row":
-            self._row = int(float(attributes.get("r", self._row + 1)))
-            if attributes.get("hidden") in ("1", "true"):
-                self.hidden.add(self._row)
-        elif tag == "mergeCell":
-            from openpyxl.utils import range_boundaries
-
-            left, top, right, bottom = range_boundaries(attributes["ref"])
-            if left and top and right and bottom:
-                self._ahead.append(_Range(top, bottom, left, min(right, MAX_MERGED_WIDTH), attributes["ref"]))
-
-    def with_merges(self, number: int, cells: list[Any]) -> list[Any]:
-        """Row `number`, with each empty cell that a merge covers marked. Rows must be asked for in order."""
-        while self._ahead and self._ahead[-1].top <= number:
-            self._open.append(self._ahead.pop())
-        self._open = [merge for merge in self._open if merge.bottom >= number]
-        for merge in self._open:
-            cells = cells + [""] * (merge.right - len(cells))
-            first = merge.left - 1
-            if number == merge.top:
-                first += 1  # the top left cell holds the text
-            for index in range(first, merge.right):
-                cells[index] = cells[index] or Merged.within(merge.name)
-        return cells
-
-
-def read_spreadsheet(path: Path, sheet: str | None, notes: list[str], wanted: Sequence[str]) -> Iterator[Row]:
-    with contextlib.ExitStack() as stack:
-
-        def load(data_only: bool) -> Any:
-            import openpyxl
-
-            file = stack.enter_context(path.open("rb"))  # given a name, openpyxl would judge the extension
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)  # about styles and extensions, which are not read
-                return openpyxl.load_workbook(file, read_only=True, data_only=data_only)
-
-        try:
-            with zipfile.ZipFile(path) as archive:  # which never reads more of a member than its stated size
-                check_expansion(path, path.stat().st_size, sum(member.file_size for member in archive.infolist()))
-            book = load(data_only=False)
-            title = _choose_sheet(path, book, sheet, notes)
-            name = f"{path}, sheet {title}" if len(book.sheetnames) > 1 else str(path)
-            restyled = collections.Counter[str]()  # cells that are not read as they are shown, by the note to give
-            records = _records(book[title], lambda: load(data_only=True)[title], restyled)
-            records = _laid_out(records, SheetLayout(book[title]))
-            yield from table_rows(name, "row", records, notes, wanted, delimited=False)
-        except InputError:  # which is a ValueError too
-            raise
-        except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:  # XML errors are SyntaxErrors
-            raise InputError(f"{path} is not a whole xlsx workbook ({error}); unpack it, or save it again") from None
+def read_spreadsheet(path: Path, asked: str | None, hints: Hints, note: Note) -> Iterator[Row]:
+    book = _load(path, data_only=False)
+    sheet = book[_choose_sheet(path, book, asked, note)]
+    name = f"{path}, sheet {sheet.title}" if len(book.sheetnames) > 1 else str(path)
+    # openpyxl gives either formulas or their saved results, and only the two together show that none was saved.
+    formulas = {(cell.row, cell.column) for _, row in _rows(sheet) for cell in row if cell.data_type == "f"}
+    if formulas:
+        sheet = _load(path, data_only=True)[sheet.title]
+    restyled = collections.Counter[str]()  # cells that are not read as they are shown, by the note to give
+    records = _records(sheet, formulas, restyled)
+    yield from table_rows(name, "row", records if hints.has_old_rules else _as_seen(sheet, records), hints, note)
     for style, count in restyled.items():
-        notes.append(f"{name}: {style} (cells: {count:,}); to keep another spelling, store the cells as text")
+        note(f"{name}: {style} (cells: {count:,}); to keep another spelling, store the cells as text")
 
 
-def _choose_sheet(path: Path, book: Any, asked: str | None, notes: list[str]) -> str:
-    """The sheet that was asked for, or else the one most like data. A tie is left to the user."""
+def _load(path: Path, data_only: bool) -> Any:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:  # which never reads more of a member than its stated size
+            check_expansion(path, path.stat().st_size, sum(member.file_size for member in archive.infolist()))
+        with path.open("rb") as file, warnings.catch_warnings():  # given a name, openpyxl would judge the extension
+            warnings.simplefilter("ignore", UserWarning)  # about styles and extensions, which are not read
+            return openpyxl.load_workbook(file, data_only=data_only, keep_links=False)
+    except InputError:  # which is a ValueError too
+        raise
+    except (zipfile.BadZipFile, KeyError, TypeError, ValueError, SyntaxError) as error:  # XML's are SyntaxErrors
+        raise InputError(f"{path} is not a whole xlsx workbook ({error}); unpack it, or save it again") from None
+
+
+def _choose_sheet(path: Path, book: Any, asked: str | None, note: Note) -> str:
+    """Give the sheet that was asked for, or else the one most like data. A tie is left to the user."""
     titles = [sheet.title for sheet in book.worksheets]
     if asked is not None:
         if asked not in titles:
@@ -126,63 +68,68 @@ def _choose_sheet(path: Path, book: Any, asked: str | None, notes: list[str]) ->
     if len(best) > 1 and ranks[best[0]]:
         raise InputError(f"{path} has tables on the sheets {', '.join(best)}; name one, as in '{path}:{best[0]}'")
     if others := [title for title, rank in ranks.items() if rank and title != best[0]]:
-        notes.append(
-            f"{path}: read the sheet {best[0]} and not {', '.join(others)}; '{path}:{others[0]}' names another"
-        )
+        note(f"{path}: read the sheet {best[0]} and not {', '.join(others)}; '{path}:{others[0]}' names another")
     return best[0]
 
 
 def _likeness_to_data(sheet: Any) -> int:
-    """0 for an empty sheet, 1 for notes or a hidden one, 2 for a table, 3 for a table with the usual column names."""
-    top = list(itertools.islice(filter(filled, _records(sheet, None, collections.Counter())), TOP))
+    """Give 0 for an empty sheet, 1 for notes or a hidden one, 2 for a table and 3 for one with the usual columns."""
+    top = list(itertools.islice(filter(filled, _records(sheet, set(), collections.Counter())), TOP))
     at = find_header(top)
     if at is None:
         return 0
     if sheet.sheet_state != "visible" or at + 1 == len(top):
         return 1
-    if usual_names(top[at]):
+    if count_names(top[at]):
         return 3
     if len(filled(top[at])) > 1:
         return 2
     return 1
 
 
-def _records(sheet: Any, results: Callable[[], Any] | None, restyled: collections.Counter[str]) -> Iterator[Record]:
-    """Each row of a sheet as text.
-
-    openpyxl gives either formulas or their saved results, so `results` opens the sheet again at the first formula.
-    """
-    computed = None
-    for number, cells in _numbered_rows(sheet):
-        formulas = [cell.data_type == "f" for cell in cells]
-        if results is None or not any(formulas):
-            yield Record(number, [_shown(cell, restyled) for cell in cells])
-            continue
-        computed = computed or _numbered_rows(results())
-        cells = next(row for at, row in computed if at == number)
-        texts: list[str | Unreadable] = []
-        for is_formula, cell in zip(formulas, cells, strict=True):
-            if is_formula and cell.value is None and cell.data_type == "n":
-                texts.append(_UNSAVED)
-            else:
-                texts.append(_shown(cell, restyled))
-        yield Record(number, texts)
+def _rows(sheet: Any) -> Iterator[tuple[int, Iterator[Any]]]:
+    """Give the cells that the file has, by row. `iter_rows` would create all others up to the last styled one."""
+    return itertools.groupby((sheet._cells[place] for place in sorted(sheet._cells)), lambda cell: cell.row)
 
 
-def _laid_out(records: Iterator[Record], layout: SheetLayout) -> Iterator[Record]:
+def _records(sheet: Any, formulas: set[tuple[int, int]], restyled: collections.Counter[str]) -> Iterator[Record]:
+    previous = 0
+    for number, row in _rows(sheet):
+        if number > previous + 1:  # an empty row sets a title off from the header
+            yield Record(number - 1, [], shown=[])
+        previous = number
+        texts: dict[int, str | Unreadable] = {}
+        for cell in row:
+            if cell.value is not None:
+                texts[cell.column] = _shown(cell, restyled)
+            elif cell.data_type == "n" and (number, cell.column) in formulas:
+                texts[cell.column] = _UNSAVED
+        cells = [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
+        yield Record(number, cells, shown=cells)
+
+
+def _as_seen(sheet: Any, records: Iterator[Record]) -> Iterator[Record]:
+    """Put a merge's text in every cell that it covers, and mark the rows that are hidden or are only a heading."""
+    merges = collections.defaultdict(list)  # by row
+    for merge in sheet.merged_cells.ranges:
+        for number in range(merge.min_row, merge.max_row + 1):
+            merges[number].append(merge)
     for record in records:
-        yield record._replace(
-            cells=layout.with_merges(record.number, record.cells), hidden=record.number in layout.hidden
-        )
-
-
-def _numbered_rows(sheet: Any) -> Iterator[tuple[int, Any]]:
-    sheet.reset_dimensions()  # some programs record too small a size, and openpyxl would stop there
-    return enumerate(sheet.iter_rows(), 1)
+        shown = list(record.cells)
+        left_out = None
+        for merge in merges.get(record.number, ()):
+            text = _shown(sheet.cell(merge.min_row, merge.min_col), collections.Counter())
+            shown += [""] * (merge.max_col - len(shown))
+            shown[merge.min_col - 1 : merge.max_col] = [text] * merge.size["columns"]
+            if merge.min_row == record.number and merge.size["columns"] > 1 and filled(record) == [str(text).strip()]:
+                left_out = "it is a heading across merged cells"
+        if sheet.row_dimensions[record.number].hidden:
+            left_out = "it is hidden"
+        yield record._replace(shown=shown, left_out=left_out)
 
 
 def _shown(cell: Any, restyled: collections.Counter[str]) -> str | Unreadable:
-    """A cell's text. One whose spelling differs from the spreadsheet's is counted in `restyled`."""
+    """Give a cell's text. One whose spelling differs from the spreadsheet's is counted in `restyled`."""
     value = cell.value
     if value is None:
         return ""
@@ -201,7 +148,7 @@ def _shown(cell: Any, restyled: collections.Counter[str]) -> str | Unreadable:
 
 
 def _number(value: float, style: str, restyled: collections.Counter[str]) -> str:
-    """7 in the style 000 is "007", 1.1 in 0.00 is "1.10", and 0.25 in 0% is "25%"."""
+    """Apply a style: 7 in the style 000 is "007", 1.1 in 0.00 is "1.10", and 0.25 in 0% is "25%"."""
     spelling = str(value) if isinstance(value, int) else f"{value:.15g}"  # Excel keeps 15 digits
     number = decimal.Decimal(spelling)
     digits = _DIGITS.fullmatch(style)

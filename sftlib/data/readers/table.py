@@ -11,19 +11,12 @@ The header need not be the first record, since exports often put a title and det
 import itertools
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sftlib.console import counted
-from sftlib.data.readers.row import Merged, Row
+from sftlib.data.readers.row import Hints, Note, Row, Unreadable
 from sftlib.errors import InputError
-
-_ERRORS = frozenset(
-    {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
-)
-_FENCE = re.compile(r"(```+|~~~+)\w*")
-_GAPS = re.compile(r"[\s_-]+")
-_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{2,4}\b")
 
 TOP = 60  # records in which the header is looked for
 
@@ -33,10 +26,20 @@ USUAL_NAMES = frozenset(
     | {"completion", "response", "query", "problem", "solution", "src", "dst", "tgt", "source", "target"}
     | {"user", "assistant", "text", "messages", "conversations", "input_ids", "labels", "loss_mask"}
 )
+# A spreadsheet's errors as it exports them, in English and then in other European languages.
+_ERRORS = frozenset(
+    {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
+    | {"#NV", "#BEZUG!", "#WERT!", "#ZAHL!", "#VALEUR!", "#NOM?", "#N/D", "#¡REF!", "#¡VALOR!", "#VALOR!", "#¿NOMBRE?"}
+)
+_ERROR_IN_TEXT = "is the spreadsheet error {}; correct the cell, or save the rows as JSON Lines if that text is meant"
+_BEYOND = "a cell beyond the header's last name was not read; name its column to use it"
+_DETAIL = re.compile(r".*:|\d{1,4}([-/.])\d{1,2}\1\d{2,4}\b.*")  # "Exported by:" or a date, which no column is called
+_FENCE = re.compile(r"(```+|~~~+)\w*")
+_GAPS = re.compile(r"[\s_-]+")
 
 
 def plain_name(name: object) -> str:
-    """One spelling for a name in any case and spacing: "Input IDs " and "input-ids" are both "input_ids"."""
+    """Give one spelling for a name in any case and spacing: "Input IDs " and "input-ids" are both "input_ids"."""
     return _GAPS.sub("_", str(name).strip().casefold())
 
 
@@ -46,170 +49,109 @@ class Record(NamedTuple):
     number: int  # of its first line, or of its row in a sheet
     cells: list[Any]
     problem: str | None = None
+    text: str = ""  # as a delimited file has it
     lines: int = 1  # more where a quoted cell has line breaks
-    hidden: bool = False
+    shown: list[Any] | None = None  # in a sheet, the cells with a merge's text in each that it covers
+    left_out: str | None = None
 
 
 def filled(record: Record) -> list[str]:
-    """The text of the cells that are not blank."""
+    """Give the text of the cells that are not blank."""
     return [text for cell in record.cells if (text := str(cell).strip())]
 
 
-def is_empty(record: Record) -> bool:
-    return not filled(record) and not record.problem
+def count_names(record: Record, names: Collection[str] = USUAL_NAMES) -> int:
+    """Count the `names` that a record has. A dotted name may start in a column that holds JSON."""
+    cells = {plain_name(cell) for cell in filled(record) if len(cell) < 1000}
+    if names is USUAL_NAMES:
+        return len(cells & USUAL_NAMES)
+    return sum(plain_name(name) in cells or plain_name(name.partition(".")[0]) in cells for name in names)
 
 
-def usual_names(record: Record) -> int:
-    """How many of the usual column names the record has."""
-    return len({plain_name(cell) for cell in filled(record) if len(cell) < 40} & USUAL_NAMES)
+def known_names(record: Record, wanted: Collection[str]) -> int:
+    return max(count_names(record), count_names(record, wanted))
 
 
-def wanted_names(record: Record, wanted: Sequence[str]) -> int:
-    """How many of the flags' columns the record names. A dotted name may start in a column that holds JSON."""
-    if not wanted:
-        return 0
-    cells = {plain_name(cell) for cell in filled(record)}
-    return sum(plain_name(name) in cells or plain_name(name.partition(".")[0]) in cells for name in wanted)
+def has_width(record: Record, header: Record) -> bool:
+    """Tell whether a record that is not blank has the header's cells, apart from empty ones at the end."""
+    if len(record.cells) == len(header.cells):
+        return bool(filled(record))
+    return bool(filled(record)) and _width(record) <= _width(header) <= len(record.cells)
 
 
-def find_header(top: Sequence[Record], wanted: Sequence[str] = ()) -> int | None:
-    """The header's index: the record that names most of the `wanted` columns, or else the one that looks the part."""
-    guess = _guess(top)
-    if guess is None or not wanted:
-        return guess
-    candidates = range(len(top) - 1)
-    if usual_names(top[guess]) > 1:
-        candidates = range(guess)  # under a header with the usual names, a record that spells a wanted name is data
-    return max([guess, *candidates], key=lambda index: wanted_names(top[index], wanted))
-
-
-def _guess(top: Sequence[Record]) -> int | None:
-    """The first record, below any title, that is about as full as those under it.
-
-    Export details such as `Author,Finance` can be that full too. They give way to a later record with the usual
-    column names, if that is fuller, is next or is set off by an empty row; a stray `input,output` in the data is not.
-    """
-    counts = [len(filled(record)) for record in top]
-    used = [index for index, count in enumerate(counts) if count]
+def find_header(records: Sequence[Record], wanted: Sequence[str] = ()) -> int | None:
+    """Give the index of the first record with the `wanted` or the usual names, or else of the first full one."""
+    counts = [len(filled(record)) for record in records]
+    used = [index for index, count in enumerate(counts) if count][:TOP]
     if not used:
         return None
     typical = statistics.median_high(counts[index] for index in used)
 
-    def fullness(index: int) -> int:
-        """The cells that are filled, and an empty first one: pandas leaves its index column without a name."""
-        if counts[index] > 1 and not str(top[index].cells[0]).strip():
-            return counts[index] + 1
-        return counts[index]
+    def is_full(index: int) -> bool:
+        has_index = counts[index] > 1 and not str(records[index].cells[0]).strip()  # which pandas leaves unnamed
+        return counts[index] + has_index >= typical and not any(map(_DETAIL.fullmatch, filled(records[index])))
 
-    def could_be_header(index: int) -> bool:
-        is_label = filled(top[index])[0].endswith(":")  # as in "Exported by:"
-        return fullness(index) >= typical and not is_label
+    full = next(filter(is_full, used[:10]), used[0])
+    usual = {index: count_names(records[index]) for index in used}
 
-    first = next(filter(could_be_header, used), used[0])
-    named = next((index for index in used if usual_names(top[index]) > 1), None)
-    if named is not None and named <= first:
-        return named
-    if named is not None and named != used[-1]:
-        set_off = (named == first + 1 or not counts[named - 1]) and not usual_names(top[first])
-        if set_off or fullness(named) > fullness(first):
-            return named
-    if usual_names(top[first]):
-        return first
-    # Rows with unquoted separators look fuller than the one-word header above them.
-    if usual_names(top[used[0]]):
-        return used[0]
-    # So do rows with notes in a column that has no name.
-    if first and counts[first - 1] > 1 and not _is_dated(top[first - 1]) and _is_data(top[first], top[first + 1 :]):
-        return first - 1
-    # A full record with a date, above one without, is the date of an export.
-    below = [index for index in used if index > first]
-    if len(below) > 1 and _is_dated(top[first]) and not _is_dated(top[below[0]]):
-        return below[0]
-    return first
+    def has_usual_names(index: int) -> bool:
+        """Below the first full record they may be data, as input,output is in a list of opposites."""
+        if index <= full:
+            return usual[index] > 1
+        is_set_off = not counts[index - 1] or (index == full + 1 and not usual[full]) or counts[index] > counts[full]
+        return usual[index] > 1 and is_set_off and index != used[-1]
+
+    header = next(filter(has_usual_names, used), None)
+    candidates = [index for index in used[:-1] if header is None or index < header]
+    if header is None:
+        header = used[0] if usual[used[0]] and not usual[full] else full  # unquoted separators make a row look fuller
+    return max([header, *candidates], key=lambda index: count_names(records[index], wanted))
 
 
-def _is_dated(record: Record) -> bool:
-    return any(map(_DATE.match, filled(record)))
-
-
-def _is_data(record: Record, below: Sequence[Record]) -> bool:
-    """Whether a cell comes again in its column, as a column's name does not."""
-    for other in below:
-        if other.cells == record.cells:  # a header that is repeated
-            continue
-        if any(cell == later and str(cell).strip() for cell, later in zip(record.cells, other.cells, strict=False)):
-            return True
-    return False
-
-
-def named_width(header: Record) -> int:
-    """The number of columns, up to the last that has a name."""
-    return max(index for index, cell in enumerate(header.cells, 1) if str(cell).strip())
-
-
-def table_rows(
-    name: str, unit: str, records: Iterator[Record], notes: list[str], wanted: Sequence[str], *, delimited: bool
-) -> Iterator[Row]:
-    """Rows of the table `name`, whose places are counted in `unit`: "line" or "row".
-
-    In delimited text, a record of another width than the header's is a bad row. A sheet just omits empty cells.
-    """
-    top = list(itertools.islice(itertools.dropwhile(is_empty, records), TOP))
-    at = find_header(top, wanted)
+def table_rows(name: str, unit: str, records: Iterator[Record], hints: Hints, note: Note) -> Iterator[Row]:
+    """Give the rows of the table `name`, whose places are counted in `unit`: "line" or "row"."""
+    top = list(itertools.islice(itertools.dropwhile(lambda r: not (r.problem or filled(r)), records), TOP))
+    at = find_header(top, hints.columns)
     if at is None:
         yield from (Row(f"{name}, {unit} {record.number}", {}, record.problem) for record in top if record.problem)
         return
     header = top[at]
-    if titles := [record for record in top[:at] if not is_empty(record)]:
-        count = counted(len(titles), unit)
-        first = " ".join(filled(titles[0]))[:40]
-        notes.append(f"{name}: the header is {unit} {header.number}; passed over {count} above it ({first!r})")
-    columns = _column_names(f"{name}, {unit} {header.number}", header)
-    width = len(columns)
     header_place = f"{unit} {header.number}"
+    if titles := [record for record in top[:at] if record.problem or filled(record)]:
+        first = " ".join(filled(titles[0]))[:40]
+        note(f"{name}: the header is {header_place}; passed over {counted(len(titles), unit)} above it ({first!r})")
+    columns = _column_names(f"{name}, {header_place}", header)
+    width = len(columns)
     # A spreadsheet exports a column with no name as an empty cell of the header, and makes every row that wide.
     padded = all(len(record.cells) >= len(header.cells) for record in top[at + 1 :] if len(filled(record)) > 1)
     widths = (width, len(header.cells)) if padded else (width,)
     for record in itertools.chain(top[at + 1 :], records):
-        place = f"{name}, {unit} {record.number}"
         cells = record.cells
         problem = record.problem
-        if problem is None:
-            # The first cell alone shows most rows not to be blank.
-            if not (cells and str(cells[0]).strip()) and not filled(record):
-                continue
-            if cells == header.cells and width > 1:
-                problem = "the row repeats the header; remove it"
-            elif not delimited:
-                cells = cells + [""] * (width - len(cells))
-            elif len(cells) not in widths and (len(cells) < width or "".join(cells[width:]).strip()):
-                problem = _wrong_width(record, width)
-        if problem:
-            yield Row(place, {}, problem)
-        else:
-            remarks = tuple(_remarks(record, columns, cells, delimited))
-            yield Row(place, dict(zip(columns, cells, strict=False)), None, header_place, remarks)
+        # The first cell alone shows most rows not to be blank.
+        if not (problem or (cells and str(cells[0]).strip()) or filled(record)):
+            continue
+        if cells == header.cells and width > 1:
+            problem = "the row repeats the header; remove it"
+        elif record.shown is not None:  # a sheet omits the empty cells at a row's end
+            cells = record.shown + [""] * (width - len(record.shown))
+        elif not problem and len(cells) not in widths and (len(cells) < width or _width(record) > width):
+            problem = _wrong_width(record, width)
+        elif not _ERRORS.isdisjoint(cells) and not hints.has_old_rules:
+            cells = [Unreadable(_ERROR_IN_TEXT.format(cell)) if cell in _ERRORS else cell for cell in cells]
+        fields = {} if problem else dict(zip(columns, cells, strict=False))
+        remarks = (_BEYOND,) if fields and len(record.cells) > width and _width(record) > width else ()
+        yield Row(f"{name}, {unit} {record.number}", fields, problem, header_place, remarks, record.left_out)
 
 
-def _remarks(record: Record, columns: list[str], cells: list[Any], delimited: bool) -> Iterator[str]:
-    """What is odd about a row that is read all the same."""
-    if record.hidden:
-        yield "a hidden row was read like any other; delete it to leave it out"
-    if len(cells) > len(columns) and any(str(cell).strip() for cell in cells[len(columns) :]):
-        yield "a cell beyond the header's last name was not read; name its column to use it"
-    if delimited and _ERRORS.isdisjoint(cells):  # and text has no merged cells
-        return
-    for column, cell in zip(columns, cells, strict=False):
-        if isinstance(cell, Merged):
-            yield f"the column {column} has a merged cell, whose text was read in its first cell only"
-        elif cell in _ERRORS:
-            yield f"the column {column} holds a spreadsheet error such as #N/A or #REF!, which was read as text"
+def _width(record: Record) -> int:
+    """Count the cells up to the last that is not blank."""
+    return max(number for number, cell in enumerate(record.cells, 1) if str(cell).strip())
 
 
 def _column_names(place: str, header: Record) -> list[str]:
-    """The header's names. An empty one is called by its position, as in "column 1"."""
-    cells = header.cells[: named_width(header)]
-    names = [str(cell).strip() or f"column {number}" for number, cell in enumerate(cells, 1)]
+    """Give the header's names. An empty one is called by its position, as in "column 1"."""
+    names = [str(cell).strip() or f"column {number}" for number, cell in enumerate(header.cells[: _width(header)], 1)]
     seen: set[str] = set()
     for name in names:
         if plain_name(name) in seen:
@@ -219,15 +161,10 @@ def _column_names(place: str, header: Record) -> list[str]:
 
 
 def _wrong_width(record: Record, width: int) -> str:
-    if len(record.cells) == 1 and _FENCE.fullmatch(record.cells[0].strip()):
-        return f"the line is a Markdown code fence ({record.cells[0].strip()}); remove the fences around the table"
-    span = ""
-    if record.lines > 1:
-        span = f" runs to line {record.number + record.lines - 1} and"
-    cells = f"{len(record.cells)} cell"
-    if len(record.cells) > 1:
-        cells += "s"
+    if _FENCE.fullmatch(record.text.strip()):
+        return f"the line is a Markdown code fence ({record.text.strip()}); remove the fences around the table"
+    span = f" runs to line {record.number + record.lines - 1} and" if record.lines > 1 else ""
     return (
-        f"the row{span} has {cells} where the header has {width}; "
+        f"the row{span} has {counted(len(record.cells), 'cell')} where the header has {width}; "
         "put double quotes around a cell that holds the separator or a line break"
     )

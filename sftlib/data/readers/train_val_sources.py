@@ -4,13 +4,15 @@ import collections
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from sftlib.data.readers.sources import SAMPLE, WILDCARD, Source, open_source
+from sftlib.data.readers.sources import SAMPLE, WILDCARD, Source, WhichFiles, open_source
 from sftlib.data.readers.splits import VALIDATION_NAMES, choose_split, parse_split
-from sftlib.errors import InputError
+from sftlib.errors import InputError, Ways
 from sftlib.settings.data import DataSettings
 from sftlib.settings.sources import as_mapping
+
+Use = Literal["training", "validation", "evaluation"]
 
 _EXTENSION = re.compile(r"\.(jsonl?|ndjson|csv|tsv|xlsx|parquet|txt|text|md)(\.gz)?(?=$|:)|\.gz$", re.IGNORECASE)
 
@@ -22,14 +24,15 @@ def training_sources(settings: DataSettings, offline: bool) -> list[Source]:
         split = item.get("split", settings.split)
         if None in _names(split):  # a split with no name is the one to validate on
             raise InputError(f"--split {split} names no split; write it like train[:10]")
-        sources.append(_open(item, split, offline))
+        sources.append(_open(item, split, settings, offline, "training"))
     return sources
 
 
 def validation_sources(settings: DataSettings, training: list[Source], offline: bool) -> list[Source]:
     """What the flags name, or else the training sources' own validation splits. A test split is not taken unasked."""
     if settings.val_data:
-        return [_open(item, item.get("split", settings.val_split), offline) for item in _named(settings.val_data)]
+        items = _named(settings.val_data)
+        return [_open(item, item.get("split", settings.val_split), settings, offline, "validation") for item in items]
     if settings.val_fraction is not None:
         return []
     found = []
@@ -37,7 +40,7 @@ def validation_sources(settings: DataSettings, training: list[Source], offline: 
         item = source.own
         split = _validation_split(source, item.get("split", settings.split), item.get("val_split", settings.val_split))
         if split:
-            found.append(_open(item, split, offline))
+            found.append(_open(item, split, settings, offline, "training"))
     return found
 
 
@@ -63,21 +66,59 @@ def _validation_split(source: Source, split: str, val_split: str | None) -> str 
 
 def evaluation_sources(settings: DataSettings, offline: bool) -> list[Source]:
     """`--data` as `evaluate` and `generate` read it: by --val-split, or else the split to validate on."""
-    return [_open(item, item.get("split", settings.val_split), offline) for item in _named(settings.data or (SAMPLE,))]
+    items = _named(settings.data or (SAMPLE,))
+    return [_open(item, item.get("split", settings.val_split), settings, offline, "evaluation") for item in items]
 
 
 def _names(split: str | None) -> set[str | None]:
     return {term.name for term in parse_split(split)}
 
 
-def _open(item: dict[str, Any], split: str | None, offline: bool) -> Source:
-    source = open_source(item["source"], split, offline=offline)
+def _open(item: dict[str, Any], split: str | None, settings: DataSettings, offline: bool, use: Use) -> Source:
+    try:
+        source = open_source(item["source"], split, offline=offline, has_old_rules=settings.has_old_rules)
+    except WhichFiles as error:
+        cause = f"{error.cause}; name the files to read, or move the others away."
+        raise InputError(cause, _naming_files(error, item["source"], split, settings, use)) from None
     source.own, source.label = item, item["name"]
     if item["source"] is SAMPLE:
         source.name = "the bundled sample"
     if source.splits and None in _names(split):
         source.notes.append(f"{source.name}: read the split {choose_split(None, source.splits, source.name)}")
     return source
+
+
+def _naming_files(error: WhichFiles, source: Any, split: str | None, settings: DataSettings, use: Use) -> Ways:
+    """Give the settings for each reading of a folder that has the split: its files take the folder's place."""
+    field = "val_data" if use == "validation" else "data"
+    given = getattr(settings, field)
+    if not all(isinstance(item, str | os.PathLike) for item in given):
+        return {}  # a flag cannot spell a mapping
+    ways: Ways = {}
+    for words, splits in error.readings.items():
+        files = _files_in(splits, split)
+        # A weight or a slice would mean something else if each of several files had its own.
+        if not files or (len(files) > 1 and (settings.weights or "[" in (split or ""))):
+            continue
+        way: dict[str, Any] = {field: [name for item in given for name in (files if item == source else [str(item)])]}
+        if "+" in (split or ""):
+            way |= {"split": "train"} if use == "training" else {"val_split": None}
+        if use == "training" and not settings.val_data and settings.val_fraction is None:
+            if None in splits:
+                way["val_split"] = None
+            elif held_out := _files_in(splits, settings.val_split or "validation"):
+                way["val_data"] = held_out
+        if way not in ways.values():
+            ways[words] = way
+    return ways
+
+
+def _files_in(splits: dict[Any, list[Path]], split: str | None) -> list[str]:
+    try:
+        names = [None] if None in splits else [choose_split(term.name, splits, "") for term in parse_split(split)]
+    except InputError:
+        return []
+    return [str(path) for name in names for path in splits[name]]
 
 
 def _named(data: tuple[Any, ...]) -> list[dict[str, Any]]:
