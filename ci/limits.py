@@ -61,6 +61,13 @@ def workbook():
     return ["data", "--data", "rows.xlsx"]
 
 
+def merged_sheet():
+    book = openpyxl.Workbook()
+    book.active.merged_cells.add("A1:XFD1048576")
+    book.save("merged.xlsx")
+    return ["data", "--data", "merged.xlsx"]
+
+
 def template(text):
     Path("loops.jinja").write_text(text)
     return [*rows("rows.jsonl"), "--chat-template", "loops.jinja"]
@@ -85,6 +92,7 @@ CASES = {
     "A gzip of 2 GB of one row": lambda: packed(b'{"text": "a"}\n'),
     "A gzip of a 2 GB line": lambda: packed(b"a"),
     "A workbook of 1.2 GB": workbook,
+    "A sheet that is one merged cell": merged_sheet,
     "A template that loops": lambda: template(LOOPS),
     "A template that doubles a text": lambda: template(DOUBLES),
     "Nested YAML aliases": aliases,

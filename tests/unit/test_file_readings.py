@@ -107,13 +107,14 @@ def test_a_folder_of_prose_needs_no_flag(tmp_path):
         "a.txt": "Well, it rained.\nThen, it stopped.\n\nIt is dry.\n",
         "b.md": "# Mill\n\nBuilt in 1820.\n",
         "c.txt": "One, two\nThree, four\n",
+        "d.md": "| Day | Hour |\n|---|---|\n| Mon | 9 |\n\nEnd.\n",
         "empty.txt": "",
         "README.md": "About these files\n",
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     expected = ["Well, it rained.\nThen, it stopped.", "It is dry.", "# Mill", "Built in 1820."]
-    expected += ["One, two", "Three, four"]
+    expected += ["One, two", "Three, four", "| Day | Hour |\n|---|---|\n| Mon | 9 |", "End."]
     assert trained(tmp_path) == trained(tmp_path, format="text") == expected
 
 

@@ -134,6 +134,14 @@ def test_a_file_that_unpacks_too_far_is_refused_and_an_ordinary_one_is_not(tmp_p
     assert len(prepared(packed).train) == 300
 
 
+def test_a_sheet_that_merges_too_many_cells_is_refused(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.merged_cells.add("A1:Z20000")
+    book.save(tmp_path / "rows.xlsx")
+    with pytest.raises(InputError, match="merges more cells than the limit of 500,000"):
+        prepared(tmp_path / "rows.xlsx")
+
+
 @pytest.mark.parametrize("repeat", ["[{}]", "{{<<: [{}]}}"])
 def test_yaml_aliases_that_multiply_are_refused_and_plain_ones_work(repeat, tmp_path):
     path = tmp_path / "run.yaml"

@@ -7,7 +7,7 @@ from typing import IO
 
 from sftlib.data.readers.delimited import read_top
 from sftlib.data.readers.row import TOO_LARGE, Hints, Note, Row
-from sftlib.data.readers.table import count_names, filled, has_width, plain_name
+from sftlib.data.readers.table import count_names, filled, plain_name
 from sftlib.data.readers.text import Line, lines
 
 
@@ -24,10 +24,12 @@ def is_prose(path: Path, file: IO[str], hints: Hints) -> bool:
         return False
     if hints.prose or not header:
         return True
-    rows = [record for record in below if record.problem or filled(record)]
-    fitting = sum(has_width(record, header) for record in rows)
-    if fitting and count_names(header) == len(header.cells):
+    if count_names(header) == len(filled(header)):
         return False
+    if len(filled(header)) == 1 or header.text.lstrip().startswith("|"):  # a Markdown table is part of its page
+        return True
+    rows = [record for record in below if record.problem or filled(record)]
+    fitting = sum(len(record.cells) == len(header.cells) and len(filled(record)) > 1 for record in rows)
     # A few sentences in a row may have as many commas by chance, but a space follows those.
     return fitting <= 0.75 * len(rows) or (dialect.padded and fitting < 10) or header.number > len(rows) + 1
 

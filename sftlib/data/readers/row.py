@@ -44,7 +44,7 @@ class Unreadable:
 
 
 class Merged(str):
-    """The empty text of a cell that a merge covers. A spreadsheet shows the first cell's text there."""
+    """The empty text of a cell that a merge covers."""
 
     cells: str  # the merged range, such as "A2:A4"
 
@@ -58,7 +58,7 @@ def check_expansion(path: Path, packed: int, unpacked: int) -> None:
 
 
 def split_place(place: str, origins: list[str], likely: int) -> tuple[int, str]:
-    """Which of `origins` a place starts with, and the rest of it. Rows are in order, so `likely` is tried first."""
+    """Split a place into its origin's number and the rest. Rows are in order, so `likely` is tried first."""
     for number in itertools.chain(range(likely, len(origins)), range(likely)):
         if place.startswith(f"{origins[number]},") or place == origins[number]:
             return number, place.removeprefix(origins[number]).encode(errors="backslashreplace").decode()
@@ -72,7 +72,7 @@ def as_row(place: str, value: Any) -> Row:
 
 
 def kind_of(value: Any) -> str:
-    """What a value is, in the words of a message."""
+    """Say what a value is, in the words of a message."""
     if value is None:
         return "null"
     for kind, words in _KINDS.items():
@@ -114,7 +114,7 @@ class Remarks:
         self._first.setdefault(remark, place)
 
     def notes(self) -> list[str]:
-        """A note for each remark, with its first place and its count."""
+        """Give a note for each remark, with its first place and its count."""
         notes = []
         for remark, count in self._counts.items():
             extent = "only this row" if count == 1 else f"the first of {count:,} rows"

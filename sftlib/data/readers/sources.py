@@ -58,7 +58,7 @@ class Source:
         return [origin for part, _ in self.chosen for origin in part.origins]
 
     def fingerprint(self) -> str:
-        """A hash of the content and the slice, wherever the data lies. Each call reads the content afresh."""
+        """Hash the content and the slice, wherever the data lies. Each call reads the content afresh."""
         checksum = xxhash.xxh3_128()
         for part, term in self.chosen:
             checksum.update(f"[{term.start}:{term.stop}]".encode())
@@ -67,7 +67,7 @@ class Source:
         return checksum.hexdigest()
 
     def rows(self, hints: Hints = NO_HINTS) -> Iterator[Row]:
-        """Every row in order, those that could not be parsed included. May be called again."""
+        """Give every row in order, those that could not be parsed included. May be called again."""
         remarks = Remarks()
         for part, term in self.chosen:
             start, stop = term.bounds(functools.partial(_count_rows, part, hints))
@@ -78,13 +78,12 @@ class Source:
         self.keep_notes(remarks.notes())
 
     def copy(self) -> "Source":
-        """One whose reading adds nothing to these notes. It shares the files, so they are not inspected again."""
+        """Give a source whose reading adds nothing to these notes, and which shares what is known of the files."""
         return replace(self, notes=list(self.notes))
 
     def keep_notes(self, notes: list[str]) -> None:
-        """Move `notes` into the source's own, without those that an earlier pass gave."""
+        """Add `notes` to the source's own, without those that an earlier pass gave."""
         self.notes += [note for note in notes if note not in self.notes]
-        notes.clear()
 
 
 def _count_rows(part: Part, hints: Hints) -> int:
@@ -113,7 +112,10 @@ def open_source(source: Any, split: str | None, *, offline: bool = False, has_ol
 
 
 def _find(name: str, offline: bool, notes: list[str], may_leave_out: bool) -> Part | dict[str, Part]:
-    """What a name stands for: its splits by name, or one part if it has none. What is on disk wins over a hub id."""
+    """Give a name's splits, or one part if it has none. What is on disk wins over a hub id.
+
+    Unless `may_leave_out`, a folder is refused where its files' names would leave some of the data unread.
+    """
     if not name.strip():
         raise InputError("the name of the data is empty; give a file, a folder, a glob or a hub id")
     if "://" in name:
@@ -167,7 +169,7 @@ def is_files(source: Any) -> bool:
 
 
 def find_files(source: str | os.PathLike[str]) -> list[Path]:
-    """The files of all the splits of a name that `is_files`. It is refused if it stands for none."""
+    """List the files of all the splits of a name that `is_files`. It is refused if it stands for none."""
     found = _find(str(os.fspath(source)), True, [], may_leave_out=True)
     parts = found.values() if isinstance(found, dict) else [found]
     return [Path(origin) for part in parts for origin in part.origins]

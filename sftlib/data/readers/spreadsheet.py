@@ -25,6 +25,8 @@ _DIGITS = re.compile(r'(?:"?(?P<sign>[$€£¥])"?)?(?P<groups>#,##)?(?P<whole>0
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # openpyxl leaves these as the file spells them
 _UNSAVED = Unreadable("is a formula with no saved result; open the workbook in a spreadsheet and save it")
 
+MAX_MERGED_CELLS = 500_000  # openpyxl makes an object of each, and one short line of a sheet can merge billions
+
 
 def read_spreadsheet(path: Path, asked: str | None, hints: Hints, note: Note) -> Iterator[Row]:
     book = _load(path, data_only=False)
@@ -47,6 +49,7 @@ def _load(path: Path, data_only: bool) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:  # which never reads more of a member than its stated size
             check_expansion(path, path.stat().st_size, sum(member.file_size for member in archive.infolist()))
+            _check_merges(path, archive)
         with path.open("rb") as file, warnings.catch_warnings():  # given a name, openpyxl would judge the extension
             warnings.simplefilter("ignore", UserWarning)  # about styles and extensions, which are not read
             return openpyxl.load_workbook(file, data_only=data_only, keep_links=False)
@@ -54,6 +57,15 @@ def _load(path: Path, data_only: bool) -> Any:
         raise
     except (zipfile.BadZipFile, KeyError, TypeError, ValueError, SyntaxError) as error:  # XML's are SyntaxErrors
         raise InputError(f"{path} is not a whole xlsx workbook ({error}); unpack it, or save it again") from None
+
+
+def _check_merges(path: Path, archive: zipfile.ZipFile) -> None:
+    from openpyxl.worksheet.cell_range import CellRange
+
+    sheets = (archive.read(name) for name in archive.namelist() if "worksheets/" in name)
+    merges = (CellRange(ref.decode()) for xml in sheets for ref in re.findall(rb'mergeCell ref="(.*?)"', xml))
+    if sum(merge.size["rows"] * merge.size["columns"] for merge in merges) > MAX_MERGED_CELLS:
+        raise InputError(f"{path} merges more cells than the limit of {MAX_MERGED_CELLS:,}; unmerge them")
 
 
 def _choose_sheet(path: Path, book: Any, asked: str | None, note: Note) -> str:

@@ -73,9 +73,9 @@ def known_names(record: Record, wanted: Collection[str]) -> int:
 
 
 def has_width(record: Record, header: Record) -> bool:
-    """Tell whether a record that is not blank has the header's cells, apart from empty ones at the end."""
+    """Tell whether a line that is not blank has the header's cells, apart from empty ones at the end."""
     if len(record.cells) == len(header.cells):
-        return bool(filled(record))
+        return any(map(str.strip, record.cells))
     return bool(filled(record)) and _width(record) <= _width(header) <= len(record.cells)
 
 
