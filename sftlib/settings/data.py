@@ -48,7 +48,7 @@ class DataSettings(Settings):
         "pass over this field of a turn, part, call or row, or as NAME=VALUE the rows with that value; may be repeated",
         metavar="NAME",
     )
-    encoding: str | None = option(None, "the text files' encoding, in place of the detected one", metavar="NAME")
+    encoding: str | None = option(None, "the encoding of text files that are not in Unicode", metavar="NAME")
     prompt_style: Literal["auto", "plain", "chat"] = option(
         "auto", "auto uses the chat template where the tokenizer has one"
     )

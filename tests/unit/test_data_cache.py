@@ -165,7 +165,7 @@ def counting_opens(path, monkeypatch):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.csv", "a.tsv", "a.parquet"])
 def test_a_file_is_inspected_once_and_then_opened_once_for_each_pass(tmp_path, monkeypatch, name):
     path = save_pairs(tmp_path / name, [{"prompt": f'"café" {n}', "response": "thé"} for n in range(20)])
-    settings = DataSettings(path, val_fraction=0.25)
+    settings = DataSettings(path, val_fraction=0.25, encoding="cp1252")
     # The fingerprint and the inspection; then the tokens and the evaluation prompts, each read in a pass and
     # followed by a check of the fingerprint. With both cached, the fingerprint alone.
     for expected in (2 + 2 * 2, 1):

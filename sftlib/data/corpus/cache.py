@@ -118,7 +118,7 @@ def _code_version() -> str:
     digest = xxhash.xxh3_128()
     for path in sorted(Path(sftlib.data.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
-    for library in ("sftlib", "transformers", "tokenizers", "jinja2", "chardet"):
+    for library in ("sftlib", "transformers", "tokenizers", "jinja2", "chardet", "clevercsv", "openpyxl"):
         try:
             digest.update(importlib.metadata.version(library).encode())
         except importlib.metadata.PackageNotFoundError:  # run from a checkout that is not installed

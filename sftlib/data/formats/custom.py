@@ -10,6 +10,7 @@ from sftlib.data.formats.chat import chat
 from sftlib.data.formats.dialects.unread import Unread
 from sftlib.data.formats.fields import VARIABLES, Fields, as_text, is_blank, template_variables
 from sftlib.data.formats.tokens import tokens
+from sftlib.data.readers.row import Unreadable
 from sftlib.errors import InputError
 
 _DEFAULTS: dict[str, Any] = {
@@ -23,11 +24,12 @@ def custom(function: Callable[[Fields], Any], name: str, fields: Fields, unread:
     A fault of the row is a `BadRow`, which `--on-bad-row skip` can leave out. A fault of the function is an
     `InputError`, which always ends the run.
     """
+    unreadable = {column: cell.reason for column, cell in fields.items() if isinstance(cell, Unreadable)}
     try:
-        example = function(fields)
+        example = function({column: cell for column, cell in fields.items() if column not in unreadable})
     except KeyError as error:
         key = error.args[0] if error.args else ""
-        raise BadRow(f"the field {key}, which {name} reads, is missing") from error
+        raise BadRow(f"the field {key}, which {name} reads, {unreadable.get(key, 'is missing')}") from error
     if not isinstance(example, Example) or str(example.kind) not in FIELDS_OF:
         raise InputError(
             f"the format {name} returned {str(example)[:80]}; it must return an Example whose kind is one of "

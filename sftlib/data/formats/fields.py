@@ -12,7 +12,7 @@ from typing import Any
 from sftlib.console import shortened
 from sftlib.data.example import BadRow
 from sftlib.data.readers.json_rows import Number, parse_json
-from sftlib.data.readers.row import MAX_ROW_SIZE, TOO_LARGE, Merged, Unreadable, kind_of
+from sftlib.data.readers.row import MAX_ROW_SIZE, TOO_LARGE, Unreadable, kind_of
 from sftlib.data.readers.table import plain_name
 
 Fields = dict[str, Any]
@@ -168,15 +168,8 @@ def json_text(value: Any, name: str) -> str:
 def required_text(fields: Fields, name: str) -> str:
     text = as_text(lookup(fields, name), name)
     if not text or text.isspace():
-        refuse_merged(text, name)
         raise BadRow(f"the field {name} is empty; give it text")
     return text
-
-
-def refuse_merged(value: Any, name: str) -> None:
-    """A spreadsheet shows text in a merged cell that reads as empty, so "is empty" would puzzle the user."""
-    if isinstance(value, Merged):
-        raise BadRow(f"the field {name} is part of the merged cells {value.cells}; unmerge them and fill each one")
 
 
 def has_field(fields: Fields, name: str) -> bool:

@@ -10,7 +10,6 @@ from sftlib.data.formats.fields import (
     get,
     is_blank,
     lookup,
-    refuse_merged,
     required_text,
     row_id,
     structure,
@@ -29,7 +28,7 @@ class _Answer(NamedTuple):
 
 def squad(fields: Fields, *, column: str, context: str = "context") -> Example:
     """The first answer in `column` is the target, and all of them are the references."""
-    _check_cells(fields, column, context)
+    _require_passage(fields, column, context)
     passage = required_text(fields, context)
     question = required_text(fields, "question")
     answers = _row_answers(fields, column, passage)
@@ -55,12 +54,10 @@ def squad(fields: Fields, *, column: str, context: str = "context") -> Example:
     )
 
 
-def _check_cells(fields: Fields, column: str, name: str) -> None:
-    """Refuse, each with its own fix, merged cells and a plain question and answer that have no passage."""
+def _require_passage(fields: Fields, column: str, name: str) -> None:
+    """Refuse a plain question and answer that have no passage."""
     context = lookup(fields, name)
     answer = get(fields, column)
-    refuse_merged(context, name)
-    refuse_merged(answer, column)
     has_no_passage = isinstance(context, str) and is_blank(context)
     if has_no_passage and isinstance(answer, str) and not _STRUCTURED.match(answer):
         raise BadRow(

@@ -43,12 +43,6 @@ class Unreadable:
     reason: str
 
 
-class Merged(str):
-    """The empty text of a cell that a merge covers."""
-
-    cells: str  # the merged range, such as "A2:A4"
-
-
 def check_expansion(path: Path, packed: int, unpacked: int) -> None:
     if unpacked > max(FREE_EXPANSION, MAX_EXPANSION * packed):
         raise InputError(
