@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sftlib.console import counted
-from sftlib.data.corpus.dataset import ConcatenatedSources
+from sftlib.data.corpus.dataset import ConcatenatedSources, TokenizedDataset
 from sftlib.data.corpus.selection import telling_keys
 from sftlib.data.encoding import Encoder
 from sftlib.errors import InputError
@@ -37,6 +37,16 @@ def compare_train_and_val(
     if overlap:
         warnings.append(_overlap_warning(overlap, len(val), held_out))
     return lines, warnings
+
+
+def is_trained_on(train: TokenizedDataset, other: TokenizedDataset) -> set[str]:
+    """The place of each of `other`'s examples, overlong ones included, whose prompt or passage `train` has."""
+    keys = telling_keys(np.concatenate([train._pool.prompt_keys(), other._pool.prompt_keys()]))
+    trained = train._kept
+    if train.weights:  # a source of weight 0 is only validated on
+        trained = trained[np.array(train.weights)[train.sources] > 0]
+    is_shared = np.isin(keys[other._chosen + len(train._pool.everything)], keys[trained])
+    return {other._pool.place(index) for index in other._chosen[is_shared].tolist()}
 
 
 def _overlap_warning(overlap: int, total: int, held_out: bool) -> str:
