@@ -1,5 +1,6 @@
 """Load any model, export, checkpoint or run, to prompt and to score it as it was trained."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +13,16 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import find_model
-from sftlib.console import say, tell
+from sftlib.checkpoint.manifest import Damaged, Manifest
+from sftlib.console import say, tell, warn
 from sftlib.data.batching.packing import Packer
+from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.prepare import prepare_evaluation
-from sftlib.data.encoding import PromptFormat
+from sftlib.data.corpus.saved_columns import refuse_unclear_template
+from sftlib.data.encoding import Encoder, PromptFormat
+from sftlib.data.encoding.preamble import NO_PREAMBLE
 from sftlib.data.example import Example
 from sftlib.data.readers.files import read_passage
 from sftlib.data.readers.train_val_sources import evaluation_sources
@@ -29,9 +35,9 @@ from sftlib.engine.memory.micro_batch_size import inference_micro_batch_tokens
 from sftlib.engine.packing_check import PACKINGS, choose_packing
 from sftlib.errors import InputError, did_you_mean
 from sftlib.evaluation.evaluator import Evaluation, Evaluator
-from sftlib.evaluation.scores import totals, totals_by_source
+from sftlib.evaluation.own_validation import OwnRun
 from sftlib.generation import hf_generate, prompting, reading
-from sftlib.generation.generator import Generator, room, stop_tokens
+from sftlib.generation.generator import Generator, ReplyText, room, stop_tokens
 from sftlib.generation.hf_generate import Streamer
 from sftlib.generation.tree_decoder import Prompt
 from sftlib.model.assembly import for_inference
@@ -104,10 +110,7 @@ def _in_memory(settings: InferenceSettings) -> InMemory:
 class LoadedModel:
     """Under torchrun, every rank makes the same calls and gets the same results."""
 
-    def __init__(
-        self, settings: InferenceSettings, data: DataSettings, system: str | None = None, *, is_own_data: bool = False
-    ) -> None:
-        """`is_own_data` marks the run's own data settings, whose rows are to be read just as the run read them."""
+    def __init__(self, settings: InferenceSettings, data: DataSettings, system: str | None = None) -> None:
         live = None if isinstance(settings.model, str) else _in_memory(settings)
         if live:
             settings = replace(settings, model=live.source.name, precision=live.wrapper.precision)
@@ -117,18 +120,29 @@ class LoadedModel:
             self.source = find_model(part_of(settings, ModelSettings))
             saved = prompting.saved_format(self.source)
         self.settings, self.saved_format = settings, saved
-        if saved and is_own_data:
-            saved = replace(saved, prompt_template=None, system=None, tools=())
-        sources = None
-        if saved and data.data and not is_own_data:
-            sources = evaluation_sources(data, settings.offline)
-        self.data = prompting.as_trained(data, saved, sources)
-        self.encoder = prompting.encoder_as_trained(self.source, self.data, saved, system)
+        self._given, self._system, self._is_in_memory = data, system, live is not None
+        self._run = None if live else OwnRun.of(settings.model)
         self.parallel, self.ranks = (live.wrapper.parallel, live.ranks) if live else place(settings)
         in_use = {"threads": torch.get_num_threads()} if live else {}
         self.choices = auto_settings.resolve_auto_settings(settings, in_use, self.parallel, self.ranks)
         self._generator: Generator | None = None
         self._checked_length = 0  # the longest sequence that the packing check has covered
+
+    @cached_property
+    def data(self) -> DataSettings:
+        """The data settings that were given, with the saved format wherever they leave the choice open."""
+        if not self._given.data:
+            return prompting.for_typed_prompts(self._given, self.saved_format, self.source)
+        sources = evaluation_sources(self._given, self.settings.offline)
+        return prompting.as_trained(self._given, self.saved_format, sources)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """It adds the saved system prompt and tools to prompts that have none."""
+        saved = self.saved_format.preamble if self.saved_format else NO_PREAMBLE
+        if reused := (saved if self._system is None else replace(saved, system=None)).describe():
+            tell(f"As in training, for prompts without their own: {reused}")
+        return self.source.encoder(self.data, self.saved_format).with_preamble(saved.with_system(self._system))
 
     @cached_property
     def wrapper(self) -> ModelWrapper:
@@ -143,7 +157,7 @@ class LoadedModel:
         return wrapper
 
     @in_python()
-    def use_tools(self, tools: str | os.PathLike[str] | Sequence[dict[str, Any]]) -> None:
+    def use_tools(self, tools: prompting.Tools) -> None:
         """Offer these tools in later prompts, in place of the saved ones. They may be in a JSON file."""
         self.encoder = prompting.with_tools(self.encoder, tools)
 
@@ -157,11 +171,12 @@ class LoadedModel:
         fields: Mapping[str, str] | None = None,
         on_text: Callable[[str], object] | None = None,
         **sampling: Any,
-    ) -> str:
+    ) -> ReplyText:
         """The reply to a text or to a list of messages. `sampling` takes the flags of `sftlib generate`.
 
         `context` is the passage that a question is about, or the `Path` of a text file that holds it. `system` replaces
-        the system prompt that was saved in training, and the empty text asks for none.
+        the system prompt that was saved in training, and the empty text asks for none. The reply is a `str`, whose
+        `cut_short` tells whether it had not stopped.
         """
         if isinstance(context, os.PathLike):
             context = read_passage(Path(context))
@@ -169,7 +184,10 @@ class LoadedModel:
             example = prompting.as_example(prompt, self.data.prompt_template, context, fields or {})
         else:
             example = Example(kind="chat", messages=tuple(prompt))
-        return self.reply(example, GenerationSettings(**sampling), on_text, system)
+        text = self.reply(example, GenerationSettings(**sampling), on_text, system)
+        if text.cut_short:
+            warn("the reply is cut short, as it had not stopped at max_new_tokens or the model's last position")
+        return text
 
     def reply(
         self,
@@ -177,7 +195,7 @@ class LoadedModel:
         settings: GenerationSettings,
         on_text: Callable[[str], object] | None = None,
         system: str | None = None,
-    ) -> str:
+    ) -> ReplyText:
         """`on_text` gets each piece as it is generated, reasoning included."""
         prompts = self.encoder.with_preamble(self.encoder.preamble.with_system(system)).prompts(example)
         if not prompts[0]:
@@ -197,7 +215,9 @@ class LoadedModel:
             on_text(text)
         return text
 
-    def replies(self, examples: Sequence[Example], settings: GenerationSettings, first: int = 0) -> list[str | None]:
+    def replies(
+        self, examples: Sequence[Example], settings: GenerationSettings, first: int = 0
+    ) -> list[ReplyText | None]:
         """None for a prompt that is too long. Example `first + i` is sampled with a seed of its own, on any rank."""
         questions = {}
         for number, example in enumerate(examples):
@@ -224,27 +244,91 @@ class LoadedModel:
         return {number: answer for number, answer in zip(questions, answers, strict=True) if answer}
 
     @in_python()
-    def evaluate(self, data: Any, *, seed: int = StepSettings.seed, **settings: Any) -> dict[str, Any]:
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        seed: int | None = None,
+        system: str | None = None,
+        tools: prompting.Tools | None = None,
+        **settings: Any,
+    ) -> dict[str, Any]:
         """What `sftlib evaluate --json` prints, and the `answers`. The keywords are its data and scoring flags."""
         scoring = {name: settings.pop(name) for name in ("max_new_tokens", "metric") if name in settings}
         if "split" in settings:
             settings["val_split"] = settings.pop("split")
         for name in settings.keys() - hints(DataSettings).keys():
             raise InputError(f"evaluate has no setting {name}; {did_you_mean(name, hints(DataSettings))}")
-        lengths: dict[str, Any] = {name: getattr(self.settings, name, None) for name in ("max_length", "overlong")}
-        given, offline = DataSettings(data, **lengths | settings), self.settings.offline
-        scored = copy.copy(self)  # which shares the weights, and prompts as this data needs
-        scored.data = prompting.as_trained(given, self.saved_format, evaluation_sources(given, offline))
-        scored.encoder = prompting.encoder_as_trained(self.source, scored.data, self.saved_format)
-        scored._generator = None
-        dataset = prepare_evaluation(scored.data, scored.encoder, seed, offline=offline)
+        lengths = {name: value for name in ("max_length", "overlong") if (value := getattr(self.settings, name, None))}
+        scored, dataset = self.on_data({"data": data} | lengths | settings, seed, system, tools)
         evaluator = Evaluator.of(dataset, ScoringSettings(**scoring))
         evaluator.warn()
         with waiting_for("evaluating", tell):
             evaluation = scored.run(evaluator)
-        answers = evaluation.predictions
-        scores = evaluation.counts_and_losses(dataset) | totals(answers) | totals_by_source(answers)
-        return scores | {"answers": [answer.as_row() for answer in answers]}
+        return scored.result(evaluation, dataset) | {"answers": [answer.as_row() for answer in evaluation.predictions]}
+
+    def on_data(
+        self, flags: dict[str, Any], seed: int | None, system: str | None, tools: prompting.Tools | None
+    ) -> tuple["LoadedModel", TokenizedDataset]:
+        """A copy that shares the weights and reads rows as a run's validation does, and the rows that `flags` name.
+
+        With no data among them, those are the validation data of the model's own run, or else the bundled sample.
+        """
+        given, run, saved, offline = DataSettings(**flags), self._run, self.saved_format, self.settings.offline
+        if saved and not given.data and not run:
+            cause = f"{self.settings.model} has no run.json to tell what it was validated on"
+            raise InputError(f"{cause}; give --data to score it on")
+        scored = copy.copy(self)
+        scored._generator = None
+        if run and saved:
+            saved = scored.saved_format = run.with_own_variables(saved)
+        if run and not given.data:
+            scored.data = prompting.with_saved_style(run.validation_settings(flags, seed), saved)
+        else:
+            scored._given = given = DataSettings(**(run.loss_flags() if run else {}) | flags)
+            scored.data = prompting.as_trained(given, saved, evaluation_sources(given, offline))
+        # A run adds neither the saved system prompt nor the saved tools to a row.
+        scored.encoder = self.source.encoder(scored.data, saved).with_preamble(NO_PREAMBLE.with_system(system))
+        if tools is not None:
+            scored.use_tools(tools)
+        if run and not given.data:
+            as_run = not flags and scored.encoder.preamble == NO_PREAMBLE
+            return scored, run.validation_data(scored.data, scored.encoder, offline=offline, as_run=as_run)
+
+        if saved and system is None and tools is None and (shared := saved.preamble.describe()):
+            tell(f"The training rows had the {shared}. Rows are scored as they are; --system and --tools add to them")
+        dataset = prepare_evaluation(
+            scored.data, scored.encoder, StepSettings.seed if seed is None else seed, offline=offline
+        )
+        if saved and saved.prompt_template and any(prompt.kind == "pairs" for prompt in dataset.eval_prompts()):
+            scored.require_template_choice()
+        return scored, dataset
+
+    def require_template_choice(self) -> None:
+        """Before pairs are run: the saved prompt template must be filled by them, or be turned off."""
+        template = self.saved_format.prompt_template if self.saved_format else None
+        if template and self.data.prompt_template is None and self._given.prompt_template is None:
+            refuse_unclear_template(template, self.data, evaluation_sources(self.data, self.settings.offline))
+
+    def result(self, evaluation: Evaluation, dataset: TokenizedDataset) -> dict[str, Any]:
+        """Which model was scored, its scores, and those of the `unseen` rows if its run has trained on others."""
+        examples = len(dataset) + dataset.overlong
+        result = self._name_and_step() | evaluation.result(examples)
+        if self._run and (places := self._run.trained_on(dataset, self.source, self.saved_format)):
+            result["unseen"] = evaluation.without(places).result(examples - len(places))
+        return result
+
+    def _name_and_step(self) -> dict[str, Any]:
+        """A run is named by the folder that it stands for. A model that sftlib has not saved has no step."""
+        if self._is_in_memory:
+            return {"model": None, "step": None}
+        folder = layout.enclosing_checkpoint(
+            self.source.adapter.folder if self.source.adapter else Path(self.source.name)
+        )
+        step = None
+        with contextlib.suppress(Damaged):
+            step = Manifest.read(folder).step
+        return {"model": str(folder) if self._run else self.settings.model, "step": step}
 
     def run(self, evaluator: Evaluator) -> Evaluation:
         texts = self._sample_texts(evaluator)
@@ -315,7 +399,5 @@ class LoadedModel:
             torch.manual_seed(seed)
             return wrapper(lambda wrapper: hf_generate.replies(wrapper, [ids], limit, stops, **options))[0]
 
-    def _text(self, reply: list[int]) -> str:
-        if reply[-1] in stop_tokens(self.wrapper, self.encoder):
-            reply = reply[:-1]
-        return self.encoder.reply_text(reply)
+    def _text(self, reply: list[int]) -> ReplyText:
+        return ReplyText.of(reply, stop_tokens(self.wrapper, self.encoder), self.encoder)

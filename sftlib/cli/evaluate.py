@@ -24,12 +24,10 @@ from sftlib.settings.steps import StepSettings
 from sftlib.waiting import waiting_for
 
 if TYPE_CHECKING:
-    from sftlib.data.corpus.dataset import TokenizedDataset
     from sftlib.evaluation.evaluator import Evaluator
     from sftlib.evaluation.scores import Prediction
-    from sftlib.inference import LoadedModel
 
-_NEED_A_MODEL = {*MODEL_FLAGS, "max_new_tokens", "save_predictions", "save_losses", "system"} - {"offline"}
+_NEED_A_MODEL = {*MODEL_FLAGS, "max_new_tokens", "save_predictions", "save_losses", "system", "tools"} - {"offline"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     }
     for flag, help in files.items():
         scoring.add_argument(flag, type=Path, metavar="FILE", default=argparse.SUPPRESS, help=help)
+    tools_help = "a JSON list of tools, for rows without their own; '' is none"
+    scoring.add_argument("--tools", metavar="FILE", default=argparse.SUPPRESS, help=tools_help)
     scoring.add_argument("--show", type=int, default=5, metavar="N", help="answers to show (default: %(default)s)")
     scoring.add_argument("--json", action="store_true", help="print the scores as one JSON object")
 
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
         if "predictions" in args:
             _score_file(args, data, seed, write)
         else:
-            _score_model(args, data, seed, write)
+            _score_model(args, data, write)
 
 
 def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: Write) -> None:
@@ -74,22 +74,24 @@ def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: 
     from sftlib.evaluation import table
     from sftlib.evaluation.own_scores import load_metrics, own_scores
     from sftlib.evaluation.prediction_files import read_predictions
+    from sftlib.evaluation.scores import with_counts
 
     idle = sorted(name for name in _NEED_A_MODEL if getattr(args, name, False) is not False)
     if idle:
         raise InputError(f"{as_flag(idle[0])} has no effect with --predictions, which runs no model; drop one of them")
     answers = read_predictions(args.predictions, examples(data, seed, offline=getattr(args, "offline", False)))
-    missing = sum(answer.output is None for answer in answers)
     scores, failures = own_scores(load_metrics(settings_from(args, ScoringSettings).metric), answers)
     answers = [replace(answer, own_scores=own) for answer, own in zip(answers, scores, strict=True)]
-    _report(args, {"examples": len(answers), "missing": missing}, answers, write)
+    result = {"examples": len(answers)} | with_counts(answers)
+    result["missing"] = result.pop("too_long", 0)  # here, those without an output are not in the file
+    _report(args, result, answers, write)
     if "save_answers" in args:
         _save(args.save_answers, table.as_lines(answers), are_private(files_of(data), args.save_answers.parent))
     if failures:
         raise InputError("\n".join(failures))
 
 
-def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write: Write) -> None:
+def _score_model(args: argparse.Namespace, data: DataSettings, write: Write) -> None:
     if "model" not in args:
         raise InputError("there is nothing to evaluate; give --model, or --predictions to score a file")
     settings = settings_from(args, InferenceSettings)
@@ -99,8 +101,10 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
         from sftlib.evaluation import table
         from sftlib.evaluation.evaluator import Evaluator
         from sftlib.evaluation.prediction_files import as_predictions
+        from sftlib.inference import LoadedModel
 
-    model, dataset = _model_and_dataset(args, settings, data, seed)
+    seed, system, tools = (getattr(args, name, None) for name in ("seed", "system", "tools"))
+    model, dataset = LoadedModel(settings, data).on_data(given(args, DataSettings), seed, system, tools)
     _refuse_overwriting(args, model.data, model.source.name)  # which may be the run's own data, and an adapter's base
     evaluator = Evaluator.of(dataset, scoring)
     _require_answers_to_save(args, evaluator, is_turned_off=scoring.max_new_tokens == 0)
@@ -115,18 +119,16 @@ def _score_model(args: argparse.Namespace, data: DataSettings, seed: int, write:
             raise InputError(f"there is nothing to measure: {warning}")
         warn(warning)
     if evaluator.runnable:
-        length, count = counted(evaluator.max_new_tokens, "token"), counted(len(evaluator.prompts), "question")
-        say(f"Scores: greedy answers of up to {length} to {count}")
+        count = counted(len(evaluator.prompts), "question")
+        say(f"Scores: greedy answers of up to {evaluator.limit_in_words} to {count}")
 
     with waiting_for("evaluating"):
         evaluation = model.run(evaluator)
     if dataset.overlong:
         verb = "is" if dataset.overlong == 1 else "are"
-        outcome = "so there is no loss" if evaluation.loss is None else "and not in the loss"
+        outcome = "so there is no loss" if evaluation.losses is None else "and not in the loss"
         say(f"{counted(dataset.overlong, 'example')} {verb} over --max-length {model.encoder.max_length}, {outcome}.")
-    if line := evaluation.shortfall():
-        say(line)
-    _report(args, evaluation.counts_and_losses(dataset), evaluation.predictions, write)
+    _report(args, model.result(evaluation, dataset), evaluation.predictions, write)
     for name, text_of in {"save_answers": table.as_lines, "save_predictions": as_predictions}.items():
         if path := getattr(args, name, None):
             _save(path, text_of(evaluation.predictions), dataset.is_private(path.parent))
@@ -141,7 +143,7 @@ def _refuse_overwriting(args: argparse.Namespace, data: DataSettings, base: str 
     from sftlib.data.corpus.first_look import files_of
 
     uses = dict.fromkeys(files_of(data), "a file of the data")
-    for name in ("predictions", "chat_template"):
+    for name in ("predictions", "chat_template", "tools"):
         if name in args:
             uses[getattr(args, name)] = f"the file of {as_flag(name)}"
     uses |= dict.fromkeys(_files_of_model(args, base), "a file of the model or of its run")
@@ -186,46 +188,28 @@ def _require_answers_to_save(args: argparse.Namespace, evaluator: "Evaluator", i
         require_distinct([prompt.id for prompt in evaluator.prompts], "--save-predictions")
 
 
-def _model_and_dataset(
-    args: argparse.Namespace, settings: InferenceSettings, data: DataSettings, seed: int
-) -> "tuple[LoadedModel, TokenizedDataset]":
-    """The data is --data, else the validation data of the model's own run, else the bundled sample."""
-    from sftlib.data.corpus.prepare import prepare_evaluation
-    from sftlib.evaluation.own_validation import OwnValidation
-    from sftlib.inference import LoadedModel
-
-    system = getattr(args, "system", None)
-    path = Path(settings.model).expanduser()
-    run = layout.run_of(path) if settings.model and path.is_dir() else None
-    if not data.data and run and (run / layout.RUN_INFO).is_file():
-        own, flags = OwnValidation.read(run), given(args, DataSettings)
-        if "seed" in args and seed != own.seed:
-            raise InputError(
-                f"the run chose its validation data with --seed {own.seed}, not {seed}; drop it, or give --data"
-            )
-        model = LoadedModel(settings, own.with_flags(flags), system, is_own_data=True)
-        as_run = not flags and system is None
-        return model, own.dataset(model.data, model.encoder, offline=settings.offline, as_run=as_run)
-    model = LoadedModel(settings, data, system)
-    if not data.data and model.saved_format:
-        raise InputError(
-            f"{settings.model} has no run.json to tell what it was validated on; give --data to score it on"
-        )
-    return model, prepare_evaluation(model.data, model.encoder, seed, offline=settings.offline)
-
-
 def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Prediction]", write: Write) -> None:
     from sftlib.evaluation import scores, table
 
-    result = result | scores.totals(answers) | scores.totals_by_source(answers)
     if args.json:
-        finite = {name: value if math.isfinite(value) else None for name, value in result.items()}  # JSON has no NaN
-        write(json.dumps(finite) + "\n")
-    else:
-        if args.show and any(answer.output is not None for answer in answers):
-            write(table.render(answers, args.show) + "\n\n")
-        in_words = scores.in_words(result | {"questions": len(answers)})
-        write(f"{counted(result['examples'], 'example')}: {in_words}\n")
+        write(json.dumps(_finite(result)) + "\n")
+        return
+    if args.show and any(answer.output is not None for answer in answers):
+        write(table.render(answers, args.show) + "\n\n")
+    model, step, unseen = (result.pop(name, None) for name in ("model", "step", "unseen"))
+    if model:
+        write(f"Model: {model}" + f", step {step}" * (step is not None) + "\n")
+    write(f"{counted(result['examples'], 'example')}: {scores.in_words(result)}\n")
+    if unseen:
+        trained = f"The run trained on {result['examples'] - unseen['examples']:,} of them"
+        write(f"{trained}. {counted(unseen['examples'], 'unseen example')}: {scores.in_words(unseen)}\n")
+
+
+def _finite(value: Any) -> Any:
+    """With null for each number that JSON has no word for."""
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _save(path: Path, text: str, is_private: bool = False) -> None:

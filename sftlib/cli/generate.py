@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sftlib.cli.flags import add_flags, settings_from
 from sftlib.cli.libraries import loading_libraries
@@ -17,11 +17,12 @@ from sftlib.console import counted, say, warn
 from sftlib.data.example import Example, Kind
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
-from sftlib.settings.generation import GenerationSettings
+from sftlib.settings.generation import CUT_MARK, GenerationSettings
 from sftlib.settings.inference import InferenceSettings
 from sftlib.settings.steps import StepSettings
 
 if TYPE_CHECKING:
+    from sftlib.generation.generator import ReplyText
     from sftlib.inference import LoadedModel
 
 EXAMPLES_PER_RANK = 256  # answered before their lines are printed
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     context.add_argument("--context", metavar="TEXT", help="the passage that the question is about")
     context.add_argument("--context-file", type=Path, metavar="FILE", help="a text file that holds that passage")
     prompt.add_argument("--field", action="append", metavar="NAME=TEXT", help="a further field of the prompt template")
-    prompt.add_argument("--tools", type=Path, metavar="FILE", help="a JSON list of tools, in place of the saved ones")
+    prompt.add_argument("--tools", metavar="FILE", help="a JSON list of tools, in place of the saved ones; '' is none")
     prompt.add_argument("--raw", action="store_true", help="continue the text as it is, with no prompt format")
     prompt.add_argument("--json", action="store_true", help="print a JSON line for each prompt")
     add_flags(parser.add_argument_group("sampling"), GenerationSettings)
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
             from sftlib.inference import LoadedModel
 
         model = LoadedModel(settings, data, getattr(args, "system", None))
-        if args.tools:
+        if args.tools is not None:
             model.use_tools(args.tools)
         if data.data:
             _answer_data(model, _data_to_answer(model, data), sampling, args.json, write)
@@ -119,10 +120,10 @@ def _answer(model: "LoadedModel", example: Example, sampling: GenerationSettings
     """Print the reply, as it is generated unless it is wanted as JSON, and return it."""
     if as_json:
         text = model.reply(example, sampling)
-        write(json.dumps({"text": text}) + "\n")
+        write(json.dumps(_as_row(text)) + "\n")
     else:
         text = model.reply(example, sampling, write)
-        write("\n")
+        write(CUT_MARK * text.cut_short + "\n")
     return text
 
 
@@ -156,6 +157,8 @@ def _answer_data(
         for kind in sorted({example.kind for example in chunk} - announced):
             say(f"Prompt: {model.encoder.prompt_format.describe(kind)}")
             announced.add(kind)
+            if kind == "pairs":
+                model.require_template_choice()
         texts = model.replies([up_to_last_reply(example) for example in chunk], sampling, done)
         for example, text in zip(chunk, texts, strict=True):
             write(_result_line(example, text, as_json) + "\n")
@@ -169,9 +172,15 @@ def _answer_data(
         warn(f"{share} {verb} no room in --max-length {model.encoder.max_length}; {remedy}")
 
 
-def _result_line(example: Example, text: str | None, as_json: bool) -> str:
+def _result_line(example: Example, text: "ReplyText | None", as_json: bool) -> str:
     if as_json:
-        return json.dumps({"id": example.id, "text": text})
+        return json.dumps({"id": example.id} | _as_row(text))
     if text is None:
         return f"[{example.id}] (too long to run)"
-    return f"[{example.id}] {text}"
+    return f"[{example.id}] {text}{CUT_MARK * text.cut_short}"
+
+
+def _as_row(text: "ReplyText | None") -> dict[str, Any]:
+    if text is not None and text.cut_short:
+        return {"text": text, "cut_short": True}
+    return {"text": text}

@@ -5,7 +5,8 @@ Validation during training, `Trainer.validate` and `sftlib evaluate` all run an 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -15,18 +16,19 @@ import torch
 from sftlib.console import counted, warn
 from sftlib.data.batching.microbatcher import MicroBatcher
 from sftlib.data.corpus.dataset import TokenizedDataset
+from sftlib.data.corpus.eval_prompts import UnspacedPrompt
 from sftlib.data.corpus.selection import take_balanced
 from sftlib.data.encoding.call_syntax import Call
-from sftlib.data.example import EvalPrompt
+from sftlib.data.example import NO_ANSWER, EvalPrompt
 from sftlib.engine.forking import total_loss
 from sftlib.errors import InputError
 from sftlib.evaluation.example_losses import ExampleLosses
 from sftlib.evaluation.own_scores import Metric, load_metrics, own_scores
-from sftlib.evaluation.scores import TOOL_TITLES, Prediction, as_prediction, score_names, totals, totals_by_source
+from sftlib.evaluation.scores import TOOL_TITLES, Prediction, as_prediction, score_names, with_counts
 from sftlib.evaluation.tool_scores import expected_calls
 from sftlib.generation import reading
-from sftlib.generation.generator import Generator
-from sftlib.settings.evaluation import MOST_NEW_TOKENS, ScoringSettings
+from sftlib.generation.generator import Generator, ReplyText
+from sftlib.settings.evaluation import ScoringSettings
 
 EXAMPLES_PER_RANK = 256  # packed at a time for the loss
 
@@ -42,53 +44,29 @@ class Evaluation:
     predictions: list[Prediction]
     failures: Sequence[str] = ()  # of the user's metrics
 
-    @property
-    def loss(self) -> float | None:
-        """For each target token."""
-        return self.losses.mean if self.losses else None
-
-    def losses_by_source(self, key: str) -> dict[str, float]:
-        parts = self.losses.by_source() if self.losses else {}
-        return {f"{key}/{name}": part.mean for name, part in parts.items()}
-
-    def counts_and_losses(self, dataset: TokenizedDataset) -> dict[str, Any]:
-        """What `sftlib evaluate` reports beside the scores."""
-        result: dict[str, Any] = {"examples": len(dataset) + dataset.overlong}
-        if self.loss is not None:
-            result["loss"] = self.loss
-        if self.predictions:
-            result["too_long"] = self.too_long
-            result["cut_short"] = self.cut_short
-        return result | self.losses_by_source("loss")
-
-    def validation_metrics(self) -> dict[str, float | None]:
+    def validation_metrics(self) -> dict[str, Any]:
         """The keys of a validation's row in metrics.jsonl."""
-        metrics = {"val_loss": self.loss, **totals(self.predictions)}
-        if self.predictions:
-            metrics["questions"] = len(self.predictions)
-        if self.too_long:
-            metrics["too_long"] = self.too_long
-        return metrics | self.losses_by_source("val_loss") | totals_by_source(self.predictions)
+        return self._metrics("val_loss")
 
-    @property
-    def too_long(self) -> int:
-        """The questions that got no answer, as their prompts could not be run."""
-        return sum(prediction.output is None for prediction in self.predictions)
+    def result(self, examples: int) -> dict[str, Any]:
+        """The same as `sftlib evaluate --json` has them, for so many examples."""
+        zeros = {"too_long": 0, "cut_short": 0} if self.predictions else {}
+        return {"examples": examples} | zeros | self._metrics("loss")
 
-    @property
-    def cut_short(self) -> int:
-        return sum(prediction.cut_short for prediction in self.predictions)
+    def _metrics(self, loss: str) -> dict[str, Any]:
+        if self.losses is None:
+            return with_counts(self.predictions)
+        by_source = {f"{loss}/{name}": part.mean for name, part in self.losses.by_source().items()}
+        return {loss: self.losses.mean} | with_counts(self.predictions) | by_source
+
+    def without(self, places: Collection[str]) -> Self:
+        """The evaluation of all examples but those at these places."""
+        answers = [answer for answer in self.predictions if answer.place not in places]
+        return replace(self, losses=self.losses and self.losses.without(places), predictions=answers)
 
     @property
     def has_answers(self) -> bool:
-        return self.too_long < len(self.predictions)
-
-    def shortfall(self) -> str | None:
-        """What held the scores down, other than the model's answers."""
-        if not self.cut_short:
-            return None
-        share = f"{self.cut_short:,} of {counted(len(self.predictions) - self.too_long, 'answer')}"
-        return f"{share} had not stopped at --max-new-tokens or the model's last position."
+        return any(prediction.output is not None for prediction in self.predictions)
 
 
 @dataclass(frozen=True)
@@ -97,6 +75,9 @@ class Evaluator:
     prompts: Sequence[EvalPrompt] = ()  # those of its prompts that are answered
     max_new_tokens: int = 0
     metrics: dict[str, Metric] = field(default_factory=dict)  # the user's own
+    longer_limits: dict[str, int] = field(default_factory=dict)  # by place, where a reference needs more new tokens
+    weights: dict[str, float] = field(default_factory=dict)  # by source: the prompts that each drawn one stands for
+    has_old_rules: bool = False  # of sftlib 0.2.0, which had no weights and split every answer at spaces
 
     @classmethod
     def of(cls, dataset: TokenizedDataset, settings: ScoringSettings) -> Self:
@@ -108,8 +89,16 @@ class Evaluator:
             raise InputError("--metric scores generated answers, but the validation data has no prompts; drop it")
         if not prompts:  # plain text and ready-made ids have none
             return cls(dataset)
-        max_new_tokens = settings.max_new_tokens or _enough_new_tokens(dataset, prompts)
-        return cls(dataset, prompts, max_new_tokens, load_metrics(settings.metric))
+        if settings.max_new_tokens:
+            return cls(dataset, prompts, settings.max_new_tokens, load_metrics(settings.metric))
+        usual, longer = _enough_new_tokens(dataset, prompts)
+        return cls(dataset, prompts, usual, load_metrics(settings.metric), longer)
+
+    @property
+    def limit_in_words(self) -> str:
+        """Such as "48 tokens (912 where the reference is longer)"."""
+        longest = max((self.longer_limits.get(prompt.place, 0) for prompt in self.prompts), default=0)
+        return counted(self.max_new_tokens, "token") + f" ({longest:,} where the reference is longer)" * bool(longest)
 
     @property
     def metric_names(self) -> list[str]:
@@ -171,12 +160,18 @@ class Evaluator:
         return replace(self, prompts=[prompt for prompt in self.prompts if prompt.is_last])
 
     def with_subset(self, count: int, seed: int, by_source: bool = True) -> Self:
-        """With a seeded draw of `count` prompts, in file order. `by_source` gives each source an even share."""
+        """With a seeded draw of `count` prompts, in file order. `by_source` gives each source an even share.
+
+        Each then counts by its source's size, so that the totals estimate those of all the prompts.
+        """
         places = np.arange(len(self.prompts))
         is_squad = [prompt.kind == "squad" for prompt in self.prompts]
         groups = np.where(is_squad, places - places % NEIGHBOURS, places)
         _, sources = np.unique([prompt.source * by_source for prompt in self.prompts], return_inverse=True)
-        return replace(self, prompts=[self.prompts[place] for place in take_balanced(groups, sources, count, seed)])
+        drawn = [self.prompts[place] for place in take_balanced(groups, sources, count, seed)]
+        sizes, shares = Counter(prompt.source for prompt in self.prompts), Counter(prompt.source for prompt in drawn)
+        weights = {source: sizes[source] / share for source, share in shares.items()}
+        return replace(self, prompts=drawn, weights=weights if len(weights) > 1 else {})
 
     def run(self, generator: Generator) -> Evaluation:
         """On the generator's model. Every rank must call this, and gets the same result."""
@@ -208,58 +203,59 @@ class Evaluator:
         return ExampleLosses(self.dataset, indices, wrapper.parallel.add_up(sums).cpu().numpy())
 
     def predict(self, generator: Generator) -> list[Prediction]:
-        if not self.prompts:
-            return []
-        answers = reading.answers(generator, [prompt.to_run for prompt in self.prompts], self.max_new_tokens)
-        predictions = []
-        for prompt, answer, expected in zip(self.prompts, answers, self._expected[0], strict=True):
-            source = prompt.source if self.dataset.is_mixed else None
-            prediction = replace(_prediction(prompt, answer, generator), source=source, expected_calls=expected)
-            if expected is not None:
-                calls = self.dataset.encoder.call_syntax.calls(prediction.output or "", prompt.tools)
-                prediction = replace(prediction, calls=calls)
-            predictions.append(prediction)
-        return predictions
+        limits = [self.longer_limits.get(prompt.place, self.max_new_tokens) for prompt in self.prompts]
+        answers: dict[int, reading.Answer | None] = {}
+        for limit in sorted(set(limits)):
+            numbers = [number for number, own in enumerate(limits) if own == limit]
+            questions = [self.prompts[number].to_run for number in numbers]
+            answers.update(zip(numbers, reading.answers(generator, questions, limit), strict=True))
+        return [self._prediction(number, answers[number], generator) for number in range(len(self.prompts))]
+
+    def _prediction(self, number: int, answer: reading.Answer | None, generator: Generator) -> Prediction:
+        """`answer` is None for a prompt that was too long to run."""
+        prompt, expected, encoder = self.prompts[number], self._expected[0][number], self.dataset.encoder
+        text = ReplyText.of(answer.tokens, generator.stops, encoder) if answer else None
+        output = None if text is None else as_prediction(str(text), prompt.kind, prompt.references)
+        return Prediction(
+            id=prompt.id,
+            kind=prompt.kind,
+            prompt=prompt.prompt,
+            references=prompt.references,
+            output=output,
+            cut_short=text is not None and text.cut_short,
+            by_characters=isinstance(prompt, UnspacedPrompt) and not self.has_old_rules,
+            weight=1.0 if self.has_old_rules else self.weights.get(prompt.source, 1.0),
+            source=prompt.source if self.dataset.is_mixed else None,
+            place=prompt.place,
+            expected_calls=expected,
+            calls=() if expected is None else encoder.call_syntax.calls(output or "", prompt.tools),
+        )
 
 
-def _prediction(prompt: EvalPrompt, answer: reading.Answer | None, generator: Generator) -> Prediction:
-    """`answer` is None for a prompt that was too long to run."""
-    unanswered = Prediction(
-        id=prompt.id,
-        kind=prompt.kind,
-        prompt=prompt.prompt,
-        references=prompt.references,
-        output=None,
-        place=prompt.place,
-    )
-    if answer is None:
-        return unanswered
-    reply = answer.tokens
-    has_stopped = reply[-1] in generator.stops
-    if has_stopped:
-        reply = reply[:-1]
-    output = as_prediction(generator.encoder.reply_text(reply), prompt.kind, prompt.references)
-    return replace(unanswered, output=output, cut_short=not has_stopped)
+def _enough_new_tokens(dataset: TokenizedDataset, prompts: Sequence[EvalPrompt]) -> tuple[int, dict[str, int]]:
+    """A limit for 99% of each source's replies, and one for the longest by the place of each of the others.
+
+    So no right answer is cut, and one long reference does not let every answer of an untrained model run on.
+    """
+    # A reply's mask has its reasoning too. But one that is overlong or carries no loss has only its reference.
+    with_earlier_turns = {prompt.place for prompt in prompts if not prompt.is_last}
+    places = map(dataset.place, range(len(dataset)))
+    masked = {place: _reply_length(dataset, index, place in with_earlier_turns) for index, place in enumerate(places)}
+    references = [prompt.references[0] if prompt.references else NO_ANSWER for prompt in prompts]
+    encoded = dataset.encoder.tokenizer(references, add_special_tokens=False, verbose=False)["input_ids"]
+    lengths: dict[str, dict[str, int]] = defaultdict(dict)  # by source and place
+    for prompt, ids in zip(prompts, encoded, strict=True):
+        own = lengths[prompt.source]
+        own[prompt.place] = max(own.get(prompt.place, 0), masked.get(prompt.place, 0), len(ids) + 1)
+
+    usual = max(_with_margin(float(np.quantile([*own.values()], 0.99))) for own in lengths.values())
+    longer = {place: length for own in lengths.values() for place, length in own.items() if length > usual}
+    return usual, dict.fromkeys(longer, _with_margin(max(longer.values(), default=0)))
 
 
-def _enough_new_tokens(dataset: TokenizedDataset, prompts: Sequence[EvalPrompt]) -> int:
-    """A quarter more than 99% of each source's replies take, reasoning included, rounded up to a multiple of 16."""
-    if not len(dataset):
-        return MOST_NEW_TOKENS  # every example is overlong, so the replies are long
-    asked = {prompt.source for prompt in prompts}
-    with_earlier_turns = {prompt.source for prompt in prompts if not prompt.is_last}
-    wanted = []
-    for number in np.unique(dataset.sources):
-        name, own = dataset.source_names[number], np.flatnonzero(dataset.sources == number)
-        if name in asked:
-            sample = own[np.unique(np.linspace(0, len(own) - 1, 2000).astype(int))]
-            lengths = [_reply_length(dataset, index, name in with_earlier_turns) for index in sample]
-            wanted.append(1.25 * np.quantile(lengths, 0.99))
-    # An earlier turn is scored even where it carries no loss, and then no mask gives its length.
-    if earlier := [prompt.references[0] for prompt in prompts if not prompt.is_last][:2000]:
-        encoded = dataset.encoder.tokenizer(earlier, add_special_tokens=False)["input_ids"]
-        wanted.append(1.25 * np.quantile([len(ids) for ids in encoded], 0.99))
-    return min(MOST_NEW_TOKENS, 16 * max(2, math.ceil(max(wanted, default=MOST_NEW_TOKENS) / 16)))
+def _with_margin(length: float) -> int:
+    """A quarter more, rounded up to a multiple of 16, and at least 32."""
+    return 16 * max(2, math.ceil(1.25 * length / 16))
 
 
 def _reply_length(dataset: TokenizedDataset, index: int, of_any_turn: bool) -> int:

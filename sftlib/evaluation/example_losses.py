@@ -1,6 +1,7 @@
 """The loss of each example, of a step or of a validation: what each source's loss and the worst rows are taken from."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,11 @@ class ExampleLosses:
             own = sources == number
             parts[self.dataset.source_names[number]] = ExampleLosses(self.dataset, self.indices[own], self.sums[own])
         return parts
+
+    def without(self, places: Collection[str]) -> "ExampleLosses | None":
+        """The losses of all examples but those at these places, if any is left."""
+        is_kept = np.array([self.dataset.place(index) not in places for index in self.indices.tolist()])
+        return ExampleLosses(self.dataset, self.indices[is_kept], self.sums[is_kept]) if is_kept.any() else None
 
     def worst_first(self) -> list[dict[str, Any]]:
         """Every example, by its loss for each target."""

@@ -3,9 +3,11 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from sftlib.console import warn
+from sftlib.data.corpus.eval_prompts import is_unspaced
 from sftlib.data.encoding.trained_turns import trained_turns
 from sftlib.data.example import BadRow, Example, last_user_text
 from sftlib.errors import InputError
@@ -77,4 +79,5 @@ def _answer(example: Example, predictions: dict[str, str]) -> Prediction:
             raise InputError(f"example {id} ends on a tool call, which only a chat template can spell; use --model")
         prompt = last_user_text(asked)
         references = (reply["content"].strip(),)
-    return Prediction(id=id, kind=example.kind, prompt=prompt, references=references, output=predictions.get(id))
+    answer = Prediction(id=id, kind=example.kind, prompt=prompt, references=references, output=predictions.get(id))
+    return replace(answer, by_characters=is_unspaced(example.passage))

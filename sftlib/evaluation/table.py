@@ -14,6 +14,7 @@ from rich.text import Text
 
 from sftlib.console import printable, shortened
 from sftlib.evaluation.scores import TITLES, Prediction, shown_names, title
+from sftlib.settings.generation import CUT_MARK
 
 CELL_CHARACTERS = 100
 
@@ -30,7 +31,8 @@ def render(answers: Sequence[Prediction], rows: int) -> str:
         score = ""  # in mixed data, an answer may be of a kind that has another score
         if name in answer.scores:
             score = f"{answer.scores[name]:.0f}" if name in TITLES else f"{answer.scores[name]:.3g}"
-        table.add_row(*(Text(_shortened(text)) for text in _texts(answer)), score)
+        prompt, references, output = map(_shortened, _texts(answer))
+        table.add_row(Text(prompt), Text(references), Text(output + CUT_MARK * answer.cut_short), score)
     text = io.StringIO()
     width = min(shutil.get_terminal_size((120, 0)).columns, 160)
     Console(file=text, width=width, color_system=None).print(table)
@@ -44,8 +46,8 @@ def for_logger(answers: Sequence[Prediction]) -> dict[str, Any]:
     names, data = _score_names(answers), []
     for answer in answers:
         texts = [printable(text) for text in (answer.id, *_texts(answer))]
-        data.append([*texts, *map(answer.scores.get, names)])
-    return {"columns": ["id", "prompt", "reference", "output", *names], "data": data}
+        data.append([*texts, *map(answer.scores.get, names), answer.cut_short])
+    return {"columns": ["id", "prompt", "reference", "output", *names, "cut_short"], "data": data}
 
 
 def as_lines(answers: Sequence[Prediction]) -> str:

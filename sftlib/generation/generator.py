@@ -1,9 +1,10 @@
 """Greedy replies to many prompts, shared out over the ranks. Each is what the prompt alone would get."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 from sftlib.data.batching import tree
 from sftlib.data.batching.packing import Packer
@@ -18,6 +19,20 @@ from sftlib.model.wrapper import ModelWrapper
 # The KV cache's size, in micro-batches. A wider one spreads the reading of the weights over more tokens, but in a tree
 # every token also pays for every key.
 CACHED_MICROBATCHES = 2
+FIRST_ROUND = 256  # new tokens, where replies have no limit. Those that have not stopped go on in longer rounds
+
+
+class ReplyText(str):
+    """A reply without its reasoning and its stop token."""
+
+    cut_short = False  # whether it met the limit on new tokens, or the model's last position, before it stopped
+
+    @classmethod
+    def of(cls, tokens: list[int], stops: Collection[int], encoder: Encoder) -> Self:
+        has_stopped = tokens[-1] in stops
+        text = cls(encoder.reply_text(tokens[:-1] if has_stopped else tokens))
+        text.cut_short = not has_stopped
+        return text
 
 
 class Generator:
@@ -35,23 +50,44 @@ class Generator:
         """Read on first use, as a model that cannot generate may have no generation config."""
         return stop_tokens(self.wrapper, self.encoder)
 
-    def replies(self, prompts: Sequence[Prompt], max_new_tokens: int) -> list[Reply | None]:
-        """None for a prompt that is too long to run."""
+    def replies(self, prompts: Sequence[Prompt], max_new_tokens: int | None) -> list[Reply | None]:
+        """None for a prompt that is too long to run. With no limit, a reply may go on to the model's last position."""
         fitting = {number: prompt for number, prompt in enumerate(prompts) if len(prompt) < self.encoder.max_length}
         if fitting and self.method is None:
             first_prompt = next(iter(fitting.values()))
             self.method = choose_method(self.wrapper, self.packer, first_prompt, self.ranks)
+        replies = self._shared_out(fitting, max_new_tokens or FIRST_ROUND)
+        if max_new_tokens is None:
+            self._finish(fitting, replies)
+        return [replies.get(number) for number in range(len(prompts))]
 
+    def _finish(self, prompts: dict[int, Prompt], replies: dict[int, Reply]) -> None:
+        """Extend the replies that have not stopped. A batch is sized by its limit, so the model's would batch none."""
+        limits = {number: room(self.wrapper, self.encoder, prompt, None) for number, prompt in prompts.items()}
+        length = FIRST_ROUND
+        while True:
+            unfinished: dict[int, Prompt] = {}
+            for number, reply in replies.items():
+                if reply.tokens[-1] not in self.stops and len(reply.tokens) < limits[number]:
+                    unfinished[number] = [*map(int, prompts[number]), *reply.tokens]
+            if not unfinished:
+                return
+            for number, more in self._shared_out(unfinished, length).items():
+                replies[number].tokens.extend(more.tokens)
+                replies[number].log_probabilities.extend(more.log_probabilities)
+            length *= 2
+
+    def _shared_out(self, prompts: dict[int, Prompt], max_new_tokens: int) -> dict[int, Reply]:
         def work(wrapper: ModelWrapper) -> dict[int, Reply]:
             with _in_lockstep(wrapper, self.ranks):
-                return self._own_replies(fitting, max_new_tokens)
+                return self._own_replies(prompts, max_new_tokens)
 
         with self.wrapper.evaluating():
             own = self.wrapper(work)
         every: dict[int, Reply] = {}
         for part in self.ranks.gather(own):
             every.update(part)
-        return [every.get(number) for number in range(len(prompts))]
+        return every
 
     def _own_replies(self, prompts: dict[int, Prompt], max_new_tokens: int) -> dict[int, Reply]:
         """The replies to this rank's share of the prompts. Both are keyed by the prompt's number."""
@@ -119,13 +155,13 @@ def stop_tokens(wrapper: ModelWrapper, encoder: Encoder) -> tuple[int, ...]:
     return tuple(token for token in dict.fromkeys(stops) if token is not None)
 
 
-def room(wrapper: ModelWrapper, encoder: Encoder, prompt: Prompt, max_new_tokens: int) -> int:
-    """How many new tokens fit before the model's last position."""
+def room(wrapper: ModelWrapper, encoder: Encoder, prompt: Prompt, max_new_tokens: int | None) -> int:
+    """How many new tokens fit before the model's last position. One that has none may write --max-length of them."""
     limit = wrapper.source.position_limit
     if not limit:
-        return max_new_tokens
-    longest = max(limit, encoder.max_length)
-    return min(max_new_tokens, longest - len(prompt))
+        return max_new_tokens or encoder.max_length
+    left = max(limit, encoder.max_length) - len(prompt)
+    return min(max_new_tokens or left, left)
 
 
 @contextmanager

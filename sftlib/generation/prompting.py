@@ -16,7 +16,6 @@ from huggingface_hub.errors import EntryNotFoundError
 from sftlib.console import tell
 from sftlib.data.corpus.saved_columns import with_saved_columns
 from sftlib.data.encoding import Encoder
-from sftlib.data.encoding.preamble import NO_PREAMBLE
 from sftlib.data.encoding.prompt_format import FILE_NAME, PromptFormat
 from sftlib.data.encoding.trained_turns import trained_turns
 from sftlib.data.encoding.turns import as_messages
@@ -27,9 +26,11 @@ from sftlib.data.readers.files import read_passage
 from sftlib.data.readers.sources import Source
 from sftlib.errors import InputError
 from sftlib.model.source import ModelSource, explaining_failures
-from sftlib.settings.data import DEFAULT_MAX_LENGTH, DataSettings
+from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import as_flag
 from sftlib.settings.sources import COLUMN_KEYS
+
+Tools = str | os.PathLike[str] | Sequence[dict[str, Any]]  # a list, or a JSON file that holds one; '' is none
 
 
 def saved_format(source: ModelSource) -> PromptFormat | None:
@@ -53,17 +54,15 @@ def saved_format(source: ModelSource) -> PromptFormat | None:
     return PromptFormat.load(Path(path).parent) if isinstance(path, str) else None
 
 
-def as_trained(data: DataSettings, saved: PromptFormat | None, sources: Sequence[Source] | None) -> DataSettings:
-    """`data`, with the saved format wherever it leaves the choice open. Prompts that are typed have no `sources`."""
+def as_trained(data: DataSettings, saved: PromptFormat | None, sources: Sequence[Source]) -> DataSettings:
+    """`data`, with the saved format wherever it leaves the choice open. The empty prompt template asks for none."""
+    if data.prompt_template == "":
+        data = replace(data, prompt_template=None)
+        saved = saved and replace(saved, prompt_template=None)
     if saved is None:
         return data
-    data = _with_saved_style(data, saved)
-    if sources is None:
-        return _for_typed_prompts(data, saved)
-
     given = data
-    data = _with_saved_length(data, saved)
-    data = with_saved_columns(data, saved, sources)
+    data = with_saved_columns(_with_saved_length(with_saved_style(data, saved), saved), saved, sources)
     reused = []
     for name in (*COLUMN_KEYS, "max_length", "overlong"):
         value = getattr(data, name)
@@ -74,8 +73,8 @@ def as_trained(data: DataSettings, saved: PromptFormat | None, sources: Sequence
     return data
 
 
-def _with_saved_style(data: DataSettings, saved: PromptFormat) -> DataSettings:
-    if data.chat_template:  # the saved style and variables go with the saved template
+def with_saved_style(data: DataSettings, saved: PromptFormat | None) -> DataSettings:
+    if saved is None or data.chat_template:  # the saved style and variables go with the saved template
         return data
     if data.prompt_style == "auto" and not data.chat_template_kwargs:
         data = replace(data, prompt_style=saved.style)
@@ -92,35 +91,21 @@ def _with_saved_length(data: DataSettings, saved: PromptFormat) -> DataSettings:
     return data
 
 
-def _for_typed_prompts(data: DataSettings, saved: PromptFormat) -> DataSettings:
+def for_typed_prompts(data: DataSettings, saved: PromptFormat | None, source: ModelSource) -> DataSettings:
+    """The same for prompts that come from no data."""
+    template = data.prompt_template
+    if saved and template is None:
+        template = saved.prompt_template
     # A short limit that only chose the training rows is no reason to refuse what someone types.
-    if saved.windows or (saved.max_length or 0) > DEFAULT_MAX_LENGTH:
+    if saved and (saved.windows or (saved.max_length or 0) > source.max_length(None)):
         data = _with_saved_length(data, saved)
-    if data.prompt_template is None:
-        data = replace(data, prompt_template=saved.prompt_template)
-    return data
+    return replace(with_saved_style(data, saved), prompt_template=template or None)
 
 
-def encoder_as_trained(
-    source: ModelSource, data: DataSettings, saved: PromptFormat | None, system: str | None = None
-) -> Encoder:
-    """An encoder that adds the saved system prompt and tools to examples that have none.
-
-    `system` replaces any system prompt, the saved one and an example's own alike.
-    """
-    preamble = saved.preamble if saved else NO_PREAMBLE
-    encoder = source.encoder(data, saved).with_preamble(preamble.with_system(system))
-
-    reused = encoder.preamble
-    if system is not None:
-        reused = replace(reused, system=None)
-    if described := reused.describe():
-        tell(f"As in training, for prompts without their own: {described}")
-    return encoder
-
-
-def with_tools(encoder: Encoder, given: str | os.PathLike[str] | Sequence[dict[str, Any]]) -> Encoder:
+def with_tools(encoder: Encoder, given: Tools) -> Encoder:
     """An encoder that adds these tools, in any provider's layout. It refuses a template that would leave them out."""
+    if given == "":
+        given = []
     try:
         listed = read_passage(Path(given)) if isinstance(given, str | os.PathLike) else list(given)
         found = tuple(tools(listed, "tools"))

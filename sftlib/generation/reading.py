@@ -14,7 +14,9 @@ class Answer(NamedTuple):
     tokens: list[int]  # stop token included
 
 
-def answers(generator: Generator, questions: Sequence[Sequence[Prompt]], max_new_tokens: int) -> list[Answer | None]:
+def answers(
+    generator: Generator, questions: Sequence[Sequence[Prompt]], max_new_tokens: int | None
+) -> list[Answer | None]:
     """Each question is its one prompt, or one for each window. None for a question that is too long to run."""
     limit = generator.encoder.max_length
     fitting = {number: prompts for number, prompts in enumerate(questions) if max(map(len, prompts)) < limit}

@@ -22,6 +22,8 @@ def _last_values(run: History, names: list[str], suffix: str) -> list[str]:
     for name in names:
         cell = ""
         for step, value in run.scores(name + suffix)[-1:]:
-            cell = number(name, value) + ("" if name == "val_loss" else run.answered_note(step, suffix))
+            cell = number(name, value) + run.note(name + suffix, step)
+            if step != run.model_step:
+                cell += f" at step {step}"
         cells.append(cell)
     return cells

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.best import Validations, is_loss
+from sftlib.checkpoint.best import Validations
 from sftlib.checkpoint.metrics import read_metrics
 from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.store import standing_final
 from sftlib.console import warn
 from sftlib.errors import InputError
-from sftlib.evaluation.scores import answered_note, number, of_each_source, shown_names, title
+from sftlib.evaluation.scores import number, of_each_source, shown_names, title, with_note
 
 Series = list[tuple[int, float]]  # (step, value)
 
@@ -81,8 +81,7 @@ class History:
         row, metric = self.validations.best, self.validations.metric
         if row is None:
             return ""
-        note = "" if is_loss(metric) else self.answered_note(row["step"])
-        return f"step {row['step']}, {title(metric)} {number(metric, row[metric])}{note}"
+        return f"step {row['step']}, {title(metric)} {number(metric, row[metric])}{self.note(metric, row['step'])}"
 
     @cached_property
     def validation_keys(self) -> dict[str, None]:
@@ -101,13 +100,11 @@ class History:
         """A validation metric's values, up to those of the run's model."""
         return [(step, value) for step, value in self.series(name) if step <= self.model_step]
 
-    def answered_note(self, step: int, suffix: str = "") -> str:
-        """To stand beside that step's scores, or those of the source in `suffix`, if prompts were too long to run."""
-        for row in self.rows:
-            counts = {name: row.get(name + suffix) for name in ("too_long", "questions")}
-            if row["step"] == step and all(map(_is_number, counts.values())):
-                return answered_note(counts)
-        return ""
+    def note(self, key: str, step: int) -> str:
+        """What stands after that step's value of a validation metric: its counts, which a loss has not."""
+        row = next(row for row in reversed(self.rows) if row["step"] == step and _is_number(row.get(key)))
+        numbers = {name: value for name, value in row.items() if _is_number(value)}
+        return with_note(numbers, key).removeprefix(number(key, row[key]))
 
     def total(self, name: str) -> float:
         return sum(value for _, value in self.series(name))

@@ -16,7 +16,7 @@ from sftlib.checkpoint.record import RunRecord
 from sftlib.console import counted, printable
 from sftlib.data.encoding import Encoder, PromptFormat, load_tokenizer
 from sftlib.data.encoding.preamble import NO_PREAMBLE
-from sftlib.evaluation.scores import TITLES, answered_note, heading, number, shown_names
+from sftlib.evaluation.scores import TITLES, heading, shown_names, with_note
 from sftlib.reporting.usage import Usage
 from sftlib.settings.data import DEFAULT_MAX_LENGTH, DataSettings
 
@@ -36,7 +36,6 @@ _WINDOWS_NOTE = (
 
 def model_card(run: RunRecord, rows: list[dict[str, Any]], usage: Usage, step: int) -> str:
     """The card of the model at `step`, in Markdown. `rows` are the run's metrics."""
-    rows = [row for row in rows if row["step"] <= step]
     is_early = step != run.chosen["steps"]
     if is_early:
         run = replace(run, chosen=run.chosen | {"steps": f"{step} of {run.chosen['steps']}"})
@@ -50,7 +49,7 @@ def model_card(run: RunRecord, rows: list[dict[str, Any]], usage: Usage, step: i
         _block(usage.snippet(), "python"),
         *[_WINDOWS_NOTE] * usage.prompt_format.windows,
         "## Scores",
-        *_scores(rows),
+        *_scores(run, rows, step),
         "## Data",
         *_data(run, usage.prompt_format),
         *[f"That is the plan of the whole run. This model was trained for {counted(step, 'step')} of it."] * is_early,
@@ -135,18 +134,21 @@ def _introduction(run: RunRecord, is_adapter: bool) -> str:
     return f"{made} {origin}, trained with {libraries}. The licences of the base model and the data apply."
 
 
-def _scores(rows: list[dict[str, Any]]) -> list[str]:
-    """A table of the first and the last validation, and a note on how they were measured."""
+def _scores(run: RunRecord, rows: list[dict[str, Any]], step: int) -> list[str]:
+    """A table of the first validation and that of `step`, and a note on how they were measured."""
     rows = [row for row in rows if "val_loss" in row]
-    if not rows:
+    if not rows and not run.validation:
         return ["The run had no validation data, so nothing was measured."]
+    rows = [row for row in rows if run.chosen.get("validated_since", 0) <= row["step"] <= step]
+    if not rows or rows[-1]["step"] != step:
+        return [f"This model is of step {step}, which was not scored. `sftlib evaluate` can score it."]
     if len(rows) > 2:
         rows = [rows[0], rows[-1]]
     names = shown_names(rows[0] | rows[-1])
     table = [["Step", *map(heading, names)], ["---:"] * (1 + len(names))]
     for row in rows:
-        step = str(row["step"] or "0 (before training)")
-        table.append([step, *(_figure(row, name) for name in names)])
+        figures = ["" if row.get(name) is None else with_note(row, name) for name in names]
+        table.append([str(row["step"] or "0 (before training)"), *figures])
     note = "Measured during training on the validation data below."
     if len(names) > 1:
         counts = dict.fromkeys(f"{row['questions']:,}" for row in rows if "questions" in row)
@@ -158,16 +160,9 @@ def _scores(rows: list[dict[str, Any]]) -> list[str]:
         share = f"{too_long:,} of the {rows[-1]['questions']:,} prompts to score"
         outcome = "and count as wrong" if len(names) > 1 else "so there are no scores"
         note += f" {share} were too long to run, {outcome}."
+    if any(row.get("cut_short") for row in rows):
+        note += " An answer that is cut short had not stopped at the limit on new tokens, and is scored as it stood."
     return ["\n".join(f"| {' | '.join(cells)} |" for cells in table), note]
-
-
-def _figure(row: dict[str, Any], name: str) -> str:
-    if row.get(name) is None:
-        return ""
-    figure = number(name, row[name])
-    if name == "val_loss":
-        return figure
-    return figure + answered_note(row)
 
 
 def _data(run: RunRecord, prompt_format: PromptFormat) -> list[str]:

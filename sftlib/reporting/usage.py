@@ -8,7 +8,8 @@ from typing import Any, Self
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.encoding.plain import plain_prompt, squad_prompt
 from sftlib.data.example import Example
-from sftlib.settings.generation import GenerationSettings
+
+UNSCORED_NEW_TOKENS = 256  # for a model whose run generated no answers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class Usage:
 
     def snippet(self) -> str:
         inputs = self._chat_inputs() if self._is_chat else self._plain_inputs()
-        limit = self.max_new_tokens or GenerationSettings.max_new_tokens
+        limit = self.max_new_tokens or UNSCORED_NEW_TOKENS
         lines = [
             *self._loading(),
             "",
@@ -43,6 +44,8 @@ class Usage:
             f"output = model.generate(**inputs, max_new_tokens={limit})",
             'reply = [token for token in output[0, inputs["input_ids"].shape[1] :].tolist() if token not in stops]',
             "print(tokenizer.decode(reply, clean_up_tokenization_spaces=False).strip())",
+            "if output[0, -1].item() not in stops:",
+            '    print("The reply is cut short; raise max_new_tokens.", file=sys.stderr)',
         ]
         return "\n".join(lines)
 
@@ -75,8 +78,9 @@ class Usage:
         imports = [f"from transformers import {', '.join(sorted(from_transformers))}"]
         if from_peft:
             imports.insert(0, f"from peft import {from_peft}")
+        imports = ["import sys", "", *imports]
         if self._has_preamble:
-            imports = ["import json", "", *imports, "from transformers.utils import cached_file"]
+            imports = ["import json", *imports, "from transformers.utils import cached_file"]
             model += [
                 'with open(cached_file(folder, "prompt_format.json")) as file:',
                 "    saved = json.load(file)  # with what all the training rows had before their prompts",

@@ -8,14 +8,12 @@ from typing import Any, Literal
 from sftlib.errors import InputError
 from sftlib.settings.fields import Settings, option
 
-MOST_NEW_TOKENS = 512
-
 SCORES = ("exact_match", "f1", "chrf", "tool_decision", "tool_name", "tool_call")
 # The other keys of metrics.jsonl, of saved answers and of `sftlib evaluate --json`, which no metric may replace.
 _TAKEN = re.compile(
     r"(val_|router_)?loss(_scale)?|(has|no)_answer_\w+|step|epoch|questions|too_long|cut_short|missing|examples|lr|auto"
     r"|grad_norm|(computed_|target_)?tokens|seconds|peak_memory|skipped(_steps)?|answers"
-    r"|id|prompt|references?|output|source|place|calls"
+    r"|id|prompt|references?|output|source|place|calls|\w+_questions|model|unseen"
 )
 
 
@@ -31,9 +29,7 @@ class ScoringSettings(Settings):
     """What a validation generates. `CausalLMModule` takes these too."""
 
     max_new_tokens: int | None = option(
-        None,
-        f"longest generated answer; 0 turns generation off (default: from the references, at most {MOST_NEW_TOKENS})",
-        at_least=0,
+        None, "longest generated answer; 0 turns generation off (default: enough for the references)", at_least=0
     )
     questions: int | Literal["all"] | None = option(
         None, "validation examples to generate answers for (default: by the run's size)", at_least=1, flag=False

@@ -6,12 +6,15 @@ from typing import Any
 from sftlib.errors import InputError
 from sftlib.settings.fields import Settings, as_flag, option
 
+CUT_MARK = " [cut short]"  # after a reply that had not stopped at its limit
 _FILTERS = ("top_k", "top_p", "min_p")  # each narrows the tokens to sample from, and so turns sampling on
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationSettings(Settings):
-    max_new_tokens: int = option(256, "longest reply, in tokens", at_least=1)
+    max_new_tokens: int | None = option(
+        None, "longest reply, in tokens (default: up to the model's last position)", at_least=1
+    )
     temperature: float | None = option(
         None, "0 is greedy (default: 0, or 1 with --top-k, --top-p or --min-p)", at_least=0
     )

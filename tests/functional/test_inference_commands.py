@@ -28,6 +28,11 @@ def stock(folder, text, **options):
     return tokenizer.decode(new).removesuffix("</s>").strip()
 
 
+def without_marks(rows):
+    """A random model seldom stops, and test_true_scores.py has the marks of that."""
+    return [{key: value for key, value in row.items() if key != "cut_short"} for row in rows]
+
+
 def squad_prompt(row):
     return f"Context: {row['context']} Question: {row['question']} Answer:"
 
@@ -37,7 +42,8 @@ def lines(capsys):
     def run(command, *flags):
         capsys.readouterr()
         assert main([command, *map(str, (*FAST, *flags)), "--json"]) == 0, capsys.readouterr().err
-        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+        rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+        return without_marks(rows) if command == "generate" else rows
 
     return run
 
@@ -100,7 +106,7 @@ def test_generate_answers_data_in_order_and_samples_alike_on_two_ranks(run, expe
     flags += ("--temperature", 1.5, "--seed", 7)
     shared = sftlib("generate", *FAST, *flags, "--json", ranks=2).succeeded()
     sampled = lines("generate", *flags)
-    assert [json.loads(line) for line in shared.out.splitlines()] == sampled
+    assert without_marks(map(json.loads, shared.out.splitlines())) == sampled
     assert sampled[0]["text"] == stock(run / "final", squad_prompt(ROWS[0]), do_sample=True, temperature=1.5, top_k=0)
 
 
@@ -136,7 +142,7 @@ def test_streamed_text_cannot_drive_the_terminal(tmp_path, capsys):
     model.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     assert main(["generate", "--model", str(tmp_path), "--prompt", "a", *map(str, FAST)]) == 0
-    assert capsys.readouterr().out == "\\x1b" * 6 + "\n"
+    assert capsys.readouterr().out == "\\x1b" * 6 + " [cut short]\n"
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,6 @@ def test_the_card_names_hub_sources_and_claims_only_what_was_measured():
     assert "````text\nPrompt: plain, '``` {x}'\n````" in fenced
     rows = [{"step": step, "val_loss": 2.0 - step / 10, "f1": 10.0 * step, "questions": 32} for step in (0, 3, 5)]
     sampled = card_of(usage, rows, data=[])
-    assert "| Step | Validation loss | F1 |" in sampled and "| 5 | 1.5000 | 50.0 |" in sampled
+    assert "| Step | Validation loss | F1 |" in sampled and "| 5 | 1.5000 | 50.0 (32 questions) |" in sampled
     assert "answers to 32 of its examples" in sampled
     assert "model-written" in sampled and ModelCard(sampled).data.datasets is None

@@ -20,7 +20,7 @@ def test_a_runs_files_and_the_keys_of_its_metrics_and_of_the_json_outputs(tmp_pa
     sftlib("train", *flags, "--stop-at-step", 1).succeeded()
     sftlib("train", *flags, "--auto-resume").succeeded()
     training = "step loss grad_norm lr examples tokens computed_tokens target_tokens seconds peak_memory"
-    rows = (training, "step val_loss questions exact_match f1", "step restore_validated tensors_checked")
+    rows = (training, "step val_loss questions cut_short exact_match f1", "step restore_validated tensors_checked")
     assert keys_of((run / "metrics.jsonl").read_text()) == {frozenset(row.split()) for row in rows}
 
     saved = "hf_weights/config.json optimizer trainer.pt context/io.json context/model.yaml manifest.json"
@@ -29,8 +29,8 @@ def test_a_runs_files_and_the_keys_of_its_metrics_and_of_the_json_outputs(tmp_pa
 
     for command, keys in [
         (["data", "--data", tmp_path / "in/val.jsonl"], "sequences"),
-        (["evaluate", "--max-new-tokens", 2], "examples loss too_long cut_short exact_match f1"),
-        (["generate", "--context", "ant", "--prompt", "bee?", "--max-new-tokens", 2], "text"),
+        (["evaluate", "--max-new-tokens", 2], "model step examples loss questions too_long cut_short exact_match f1"),
+        (["generate", "--context", "ant", "--prompt", "bee?", "--max-new-tokens", 2], "text cut_short"),
     ]:
         assert keys_of(sftlib(*command, "--model", run, "--json").succeeded().out) == {frozenset(keys.split())}
 

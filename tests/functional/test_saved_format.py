@@ -124,17 +124,15 @@ def test_saved_columns_length_and_system_prompt_give_the_ids_of_training(run, co
         InferenceSettings(str(run), accelerator="cpu"), DataSettings(tiny.save_rows(tmp_path / "a.jsonl", rows))
     )
     assert texts(prepare_evaluation(model.data, model.encoder, 0)) == [chat_prompt("FR: dog =") + "chien</s>"]
-    bare, whole = (
-        json.loads(command("evaluate", run, "--json", rows=[row | extra for row in rows]).out)
-        for extra in ({}, {"system": "Be brief"})
-    )
+    bare = json.loads(command("evaluate", run, "--json", "--system", "Be brief", rows=rows).out)
+    whole = json.loads(command("evaluate", run, "--json", rows=[row | {"system": "Be brief"} for row in rows]).out)
     assert bare == whole and (bare["examples"], bare["too_long"]) == (2, 1)
 
 
 def test_a_saved_template_is_left_out_for_data_without_its_fields(run, command):
     said = command("evaluate", run, rows=[{"messages": CHAT}])
     assert "so it is not used" in said.err and "--prompt-template" not in said.err
-    assert "Prompt: chat template, after the system prompt 'Be brief'" in said.err
+    assert "Prompt: chat template\n" in said.err and "training rows had the system prompt 'Be brief'" in said.err
     assert "to 1 question\n" in said.err and "1 example: loss" in said.out
 
 

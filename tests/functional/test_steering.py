@@ -93,11 +93,6 @@ def test_evaluate_writes_over_none_of_its_inputs(patient, folder, tmp_path):
     assert data.read_bytes() == before
 
 
-def test_a_resume_warns_that_scores_of_another_length_do_not_compare(train, tmp_path):
-    train(tmp_path, "--stop-at-step", 1).succeeded()
-    assert "were made with --max-new-tokens 2" in train(tmp_path, "--max-new-tokens", 1).succeeded().err
-
-
 def fit_with_a_function(folder):
     def length(output, references):
         return len(references[0]) / 100

@@ -48,7 +48,7 @@ def test_the_answers_are_those_of_the_exported_model(whole):
         assert line["output"] == tokenizer.decode(new).removesuffix("</s>").strip()
         assert (line["id"], line["prompt"], line["references"]) == (row["id"], row["question"], row["answers"]["text"])
     rows = runs.metrics(run, "val_loss")
-    assert [list(row) for row in rows] == [["step", "val_loss", "exact_match", "f1", "questions"]] * 3
+    assert [list(row) for row in rows] == [["step", "val_loss", "exact_match", "f1", "questions", "cut_short"]] * 3
     assert "to all 5 validation questions" in out and "Reference" in out
 
 
@@ -127,5 +127,6 @@ def test_the_best_step_is_a_trained_one_and_survives_a_resume(tmp_path, metric, 
     assert validation.best_step is None and validation.summary() == []
     validation.history.load_state_dict({"rows": rows, "count": 9, "data": "a fingerprint"})
     assert validation.best_step == best
-    assert validation.summary()[0] == "Validation loss went from 0.1000 to 1.0000, F1 went from 99.0 to 50.0."
+    changes = "loss went from 0.1000 to 1.0000, F1 went from 99.0 to 50.0"
+    assert validation.summary()[0] == f"Validation {changes} (9 questions)."
     assert f"step {best}" in validation.summary()[1] and "worse than" in validation.summary()[2]

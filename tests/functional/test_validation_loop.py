@@ -181,4 +181,4 @@ def test_validate_returns_what_the_evaluate_command_gives(flags, model):
     data = ("--data", flags[flags.index("--val-data") + 1], "--precision", "fp32", "--max-new-tokens", 4)
     theirs = json.loads(sftlib("evaluate", "--model", model, *data, "--json").succeeded().out)
     expected = {"val_loss": theirs["loss"], "exact_match": theirs["exact_match"], "f1": theirs["f1"], "questions": 5}
-    assert ours == pytest.approx(expected, rel=1e-5)
+    assert ours == pytest.approx(expected | {"cut_short": theirs["cut_short"]}, rel=1e-5)

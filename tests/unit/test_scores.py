@@ -9,7 +9,7 @@ import sacrebleu
 
 from sftlib.cli.main import main
 from sftlib.evaluation import table
-from sftlib.evaluation.scores import Prediction, as_prediction, in_words, squad_scores, totals
+from sftlib.evaluation.scores import Prediction, as_prediction, in_words, squad_scores, totals, with_counts
 
 
 def answer(output, *references, kind="squad", prompt="?"):
@@ -42,6 +42,15 @@ def test_totals_split_by_whether_there_is_an_answer_and_a_question_not_run_is_wr
         | {"no_answer_exact_match": 100 / 3, "no_answer_f1": 100 / 3}
     )
     assert totals([answer("dog", "dog")]) == {"exact_match": 100, "f1": 100}
+
+
+def test_a_score_over_some_of_the_questions_has_its_own_count():
+    scores = with_counts([answer("dog", "dog"), answer("no"), answer("cat", "cat", kind="pairs")])
+    assert (scores["questions"], scores["f1_questions"], scores["chrf_questions"]) == (3, 2, 1)
+    assert in_words(scores) == (
+        "exact match 66.7, F1 50.0 (n=2), chrF 100.0 (n=1); "
+        "F1 100.0 (n=1) with an answer, 0.0 (n=1) without (3 questions)"
+    )
 
 
 def test_other_replies_match_as_written_and_get_corpus_chrf():

@@ -5,6 +5,7 @@ more, for the prompt to generate from and the references to score against.
 """
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -26,6 +27,24 @@ from sftlib.data.formats.example_reader import Item
 EVAL_PROMPTS = pa.schema({"row": pa.int64(), "text": pa.string(), "prompts": pa.list_(pa.list_(pa.int32()))})
 _EARLIER = "an earlier turn"
 
+# Thai, Lao, Tibetan, Burmese, Khmer, the Japanese kana and the Chinese characters.
+_UNSPACED = (
+    "\u0e00-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f"
+    "\U00020000-\U000323af"
+)
+_CHARACTER = re.compile(f"[{_UNSPACED}]")
+CHARACTER_OR_WORD = re.compile(f"[{_UNSPACED}]|[^{_UNSPACED}\\s]+")
+
+
+class UnspacedPrompt(EvalPrompt):
+    """A question on a passage whose script has no spaces between words."""
+
+
+def is_unspaced(passage: str) -> bool:
+    """Whether it has more characters of such a script than other words. English that quotes a Chinese name has not."""
+    characters = len(_CHARACTER.findall(passage))
+    return characters > 0 and 2 * characters > len(CHARACTER_OR_WORD.findall(passage))
+
 
 def load_eval_prompts(encoded: EncodedSource, rows: NDArray[np.int64], rows_before: int) -> list[EvalPrompt]:
     """The prompts of these row numbers. One with no id gets its number, counted on from the sources before."""
@@ -36,12 +55,12 @@ def load_eval_prompts(encoded: EncodedSource, rows: NDArray[np.int64], rows_befo
     numbers = encoded.index["row"].to_numpy()
     prompts = []
     for row, text, ids in zip(table["row"].to_pylist(), table["text"].to_pylist(), table["prompts"], strict=True):
-        name, turn, kind, prompt, references, tools, calls = json.loads(text)
+        name, turn, kind, prompt, references, tools, calls, unspaced = json.loads(text)
         if name is None:
             name = str(rows_before + row)
         whole, *windows = (part.values.to_numpy() for part in ids)
         prompts.append(
-            EvalPrompt(
+            (UnspacedPrompt if unspaced else EvalPrompt)(
                 id=f"{name}#{turn}" if turn else name,
                 kind=kind,
                 prompt=prompt,
@@ -73,6 +92,7 @@ def _write(path: Path, encoded: EncodedSource, rows: set[int]) -> None:
                     continue
                 turn = len(example.messages) if item.place == _EARLIER else None
                 facts = [example.id, turn, prompt.kind, prompt.prompt, prompt.references, prompt.tools, prompt.calls]
+                facts.append(is_unspaced(example.passage))
                 ids = [prompt.prompt_ids, *prompt.windows]
                 records.append({"row": item.number, "text": json.dumps(facts), "prompts": ids})
             writer.write_batch(pa.RecordBatch.from_pylist(records, EVAL_PROMPTS))

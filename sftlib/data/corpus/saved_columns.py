@@ -5,7 +5,7 @@ With --prompt-template 'FR: {en} =' --response-column fr saved:
     columns of the data    flags given                read with
     en, fr                 none                       both saved flags
     english, fr            --prompt-column english    'FR: {english} =' and fr
-    messages               none                       neither, and a warning
+    messages               none                       neither
 """
 
 import itertools
@@ -13,14 +13,16 @@ import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from sftlib.console import warn
+from sftlib.console import tell
 from sftlib.data.encoding import PromptFormat
 from sftlib.data.formats import choose_format, has_field
 from sftlib.data.formats.example_reader import first_rows
 from sftlib.data.formats.fields import shown
 from sftlib.data.formats.prompt_template import Template
+from sftlib.data.formats.registry import prompt_columns
 from sftlib.data.readers.sources import Row, Source
-from sftlib.errors import InputError
+from sftlib.data.readers.table import plain_name
+from sftlib.errors import InputError, Ways
 from sftlib.settings.data import DataSettings
 from sftlib.settings.sources import COLUMN_KEYS
 
@@ -54,7 +56,7 @@ class FirstRows:
 
 
 def with_saved_columns(
-    data: DataSettings, saved: PromptFormat, sources: Sequence[Source], warn: Callable[[str], None] = warn
+    data: DataSettings, saved: PromptFormat, sources: Sequence[Source], warn: Callable[[str], None] = tell
 ) -> DataSettings:
     """`data`, with each saved flag that it leaves open and whose columns the sources have.
 
@@ -75,7 +77,9 @@ def with_saved_columns(
         return likely
 
     # Otherwise the prompt and the response are each taken where they fit.
-    data = _with_saved_prompt(data, saved, tops, warn)
+    data = _with_saved_prompt(data, saved, tops)
+    if saved.prompt_template and data.prompt_template is None:
+        warn(f"The saved prompt template {saved.prompt_template!r} does not fit {tops[0].name}, so it is not used")
     return _with_saved_response(data, saved.response_column, tops)
 
 
@@ -91,9 +95,7 @@ def _with_saved_response(data: DataSettings, column: str | None, tops: list[Firs
     return replace(data, response_column=column)
 
 
-def _with_saved_prompt(
-    data: DataSettings, saved: PromptFormat, tops: list[FirstRows], warn: Callable[[str], None]
-) -> DataSettings:
+def _with_saved_prompt(data: DataSettings, saved: PromptFormat, tops: list[FirstRows]) -> DataSettings:
     template = saved.prompt_template
     if data.prompt_template is not None:
         return data
@@ -102,7 +104,7 @@ def _with_saved_prompt(
             return data
         return replace(data, prompt_column=None, prompt_template=_filled_from(template, data.prompt_column, tops))
     if template and data.format in ("auto", "pairs", "alpaca", "squad"):
-        return _with_template(data, template, tops, warn)
+        return _with_template(data, template, tops)
     column = saved.prompt_column
     may_apply = column != data.response_column and data.format in ("auto", "pairs")
     if column and may_apply and all(top.has(column) for top in tops):
@@ -110,22 +112,34 @@ def _with_saved_prompt(
     return data
 
 
-def _with_template(
-    data: DataSettings, template: str, tops: list[FirstRows], warn: Callable[[str], None]
-) -> DataSettings:
+def _with_template(data: DataSettings, template: str, tops: list[FirstRows]) -> DataSettings:
     """`data` with the template if every source has its fields, and without it if none has. A mix is refused."""
     names = list(dict.fromkeys(Template(template).names))
     lacking = [top.name for top in tops if not top.has(*names)]
     if not lacking:
         return replace(data, prompt_template=template)
-    lack = f"the saved prompt template {template!r} needs {shown(names)}, which {lacking[0]} lacks"
     if len(lacking) < len(tops):
-        raise InputError(f"{lack} and other --data has; give each in a command of its own")
-    message = f"{lack}, so it is not used"
-    if len(names) == 1:
-        message += "; to fill it from another column, give --prompt-column"
-    warn(message)
+        raise InputError(
+            f"the saved prompt template {template!r} needs {shown(names)}, which {lacking[0]} lacks and other --data "
+            "has; give each in a command of its own"
+        )
     return data
+
+
+def refuse_unclear_template(template: str, data: DataSettings, sources: Sequence[Source]) -> None:
+    """Pairs that lack the saved template's fields may be meant to fill it, or may be worded in full already."""
+    for source in sources:
+        if source.own.keys() & set(COLUMN_KEYS):
+            continue
+        names = list(dict.fromkeys(Template(template).names))
+        columns = {plain_name(column): column for column in FirstRows.of(source, data).columns}
+        prompts = prompt_columns(columns)
+        ways: Ways = {}
+        if len(names) == len(prompts) == 1:
+            ways[f"To fill it from {prompts[0]}"] = {"prompt_column": columns[prompts[0]]}
+        ways["To take the prompts as they are"] = {"prompt_template": ""}
+        cause = f"the model was tuned with the prompt template {template!r}, and {source.name} lacks {shown(names)}"
+        raise InputError(cause, ways)
 
 
 def _filled_from(template: str, column: str, tops: list[FirstRows]) -> str:

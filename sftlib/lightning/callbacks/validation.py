@@ -1,24 +1,29 @@
 """Choose the prompts that a run's validations answer, and keep them and the results across a resume."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from sftlib.console import counted, say, warn
+from sftlib.console import counted, say
 from sftlib.errors import InputError
 from sftlib.evaluation import table
 from sftlib.evaluation.evaluator import Evaluator
 from sftlib.lightning.datamodule import SFTDataModule
 from sftlib.settings.evaluation import ScoringSettings
 
+OLD_MOST_NEW_TOKENS = 512  # up to sftlib 0.2.0
+
 
 class Draw(NamedTuple):
-    """How a run's prompts were drawn. A resumed run keeps to it, so that its scores compare with the earlier ones."""
+    """How a run's prompts were drawn and scored. A resumed run keeps to it, so that its scores compare."""
 
     size: int = 0  # even if the run has become longer; 0 before any draw
     as_in_0_1: bool = False  # sftlib 0.1.0 drew among last replies only, and without regard to sources
+    has_old_rules: bool = False  # see `Evaluator`
+    max_new_tokens: int = 0  # 0 if that is not known
 
 
 NO_DRAW = Draw()
@@ -31,21 +36,28 @@ class ValidationCallback(Callback):
         self.rows: list[dict[str, Any]] = []  # each validation's metrics
         self._data: str | None = None  # the fingerprint of the data that `rows` are about
         self._draw = NO_DRAW
-        self._max_new_tokens = 0  # that the scores in `rows` were made with; 0 if that is not known
+        self.has_new_limit = False  # whether the scores to come have another limit on new tokens than `rows`
 
     @property
     def state_key(self) -> str:
         return "Validate"  # checkpoints have the state under this key, whatever the class is called
 
     def state_dict(self) -> dict[str, Any]:
-        draw = {"count": self._draw.size, "as_in_0_1": self._draw.as_in_0_1}
-        return {"rows": self.rows, "data": self._data, "max_new_tokens": self._max_new_tokens, **draw}
+        draw = self._draw._asdict()
+        return {"rows": self.rows, "data": self._data, "count": draw.pop("size"), **draw}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.rows = state_dict["rows"]
-        self._draw = Draw(state_dict["count"], state_dict.get("as_in_0_1", True))
-        self._data = state_dict["data"]
-        self._max_new_tokens = state_dict.get("max_new_tokens", 0)
+        self.rows, self._data = state_dict["rows"], state_dict["data"]
+        self._draw = Draw(
+            state_dict["count"],
+            state_dict.get("as_in_0_1", True),
+            state_dict.get("has_old_rules", True),
+            state_dict.get("max_new_tokens", 0),
+        )
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._draw.size:  # a run with no step left is checked against its record before training would start
+            pl_module.choose_evaluator(self._draw)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         dataset = pl_module.data.prepared.val
@@ -56,16 +68,11 @@ class ValidationCallback(Callback):
         # Chosen again, as a checkpoint may have brought its count, and the date that its chat template prints.
         evaluator = pl_module.choose_evaluator(self._draw)
         if evaluator and evaluator.prompts and trainer.enable_validation:
-            self._draw = self._draw._replace(size=len(evaluator.prompts))
+            self.has_new_limit = self._draw.max_new_tokens not in (0, evaluator.max_new_tokens)
+            self._draw = self._draw._replace(size=len(evaluator.prompts), max_new_tokens=evaluator.max_new_tokens)
             if evaluator.runnable:
                 say(_announcement(evaluator))
             evaluator.warn()
-            if self.rows and self._max_new_tokens not in (0, evaluator.max_new_tokens):
-                warn(
-                    f"the scores so far were made with --max-new-tokens {self._max_new_tokens}, and the best step is "
-                    f"chosen among those and the new ones alike; give {self._max_new_tokens} again to compare fairly"
-                )
-            self._max_new_tokens = evaluator.max_new_tokens
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         evaluation = pl_module.last_evaluation
@@ -90,6 +97,9 @@ def evaluator_for(data: SFTDataModule, settings: ScoringSettings, trainer: Train
     if not data.prepared.val:
         return None
     evaluator = Evaluator.of(data.prepared.val, settings)
+    if earlier.has_old_rules:
+        limit = settings.max_new_tokens or earlier.max_new_tokens or min(evaluator.max_new_tokens, OLD_MOST_NEW_TOKENS)
+        evaluator = replace(evaluator, max_new_tokens=limit, longer_limits={}, has_old_rules=True)
     if earlier.as_in_0_1:
         evaluator = evaluator.with_last_replies()
     if not evaluator.prompts or settings.questions == "all":
@@ -101,6 +111,7 @@ def evaluator_for(data: SFTDataModule, settings: ScoringSettings, trainer: Train
         train = data.prepared.train
         examples = data.steps * min(data.settings.global_batch_size, len(train))
         count = evaluator.affordable_prompts(train.tokens / len(train) * examples, _validations(trainer, data.steps))
+        count = max(count, len(data.prepared.val.source_names))  # or the estimate would lack a source
     return evaluator.with_subset(count, data.settings.seed, by_source=not earlier.as_in_0_1)
 
 
@@ -116,7 +127,7 @@ def _validations(trainer: Trainer, steps: int) -> int:
 
 def _announcement(evaluator: Evaluator) -> str:
     count, total = len(evaluator.prompts), len(evaluator.dataset.eval_prompts())
-    start = f"Scores: greedy answers of up to {counted(evaluator.max_new_tokens, 'token')} to"
+    start = f"Scores: greedy answers of up to {evaluator.limit_in_words} to"
     questions = counted(total, "validation question")
     if count < total:
         return f"{start} the same {count:,} of {questions} (--set evaluation.questions=N|all for more)"

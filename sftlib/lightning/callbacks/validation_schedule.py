@@ -19,7 +19,7 @@ from sftlib.console import say, warn
 from sftlib.errors import InputError
 from sftlib.evaluation import table
 from sftlib.evaluation.evaluator import Evaluation, Evaluator
-from sftlib.evaluation.scores import answered_note, in_words, number, of_each_source, shown_names, title
+from sftlib.evaluation.scores import count_note, figure, in_words, number, of_each_source, shown_names, title, with_note
 from sftlib.lightning.callbacks.stopping import StopOnSignal
 from sftlib.lightning.callbacks.validation import ValidationCallback
 from sftlib.settings.evaluation import EvaluationSettings
@@ -80,6 +80,9 @@ class ValidationSchedule(Callback):
         if self.settings.best_metric == "auto" and self.history.rows and not self.validations.comparable:
             self.best_metric = "val_loss"  # as the run was judged before there were tool scores
         self.is_due = self._should_validate(pl_module)
+        if self.history.has_new_limit and self.history.rows and not is_loss(self.best_metric):
+            say("The scores so far had another --max-new-tokens, so the best step is chosen among those to come.")
+            self.history.rows = []
         trainer.should_stop |= self.is_out_of_patience
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
@@ -101,14 +104,12 @@ class ValidationSchedule(Callback):
             return lines
         if changes := _changes(rows, shown_names(rows[-1])):
             start = "Validation" if len(rows) == len(self.history.rows) else f"By step {final_step}, validation"
-            lines.append(f"{start} {changes}{answered_note(rows[-1])}.")
+            lines.append(f"{start} {changes}{count_note(rows[-1])}.")
             for source, own in of_each_source(rows[-1]).items():
-                lines.append(f"  {source}: {_changes(rows, shown_names(own), f'/{source}')}{answered_note(own)}")
+                lines.append(f"  {source}: {_changes(rows, shown_names(own), source)}{count_note(own)}")
         validations, metric = self.validations, self.best_metric
         if best := validations.best:
-            line = f"Best by {title(metric)}: step {best['step']}, at {number(metric, best[metric])}"
-            if not is_loss(metric):
-                line += answered_note(best)
+            line = f"Best by {title(metric)}: step {best['step']}, at {with_note(best, metric)}"
             path = layout.checkpoint_path(self.folder.path, best["step"])
             if path.exists():
                 line += f", kept in {path}"
@@ -135,8 +136,6 @@ class ValidationSchedule(Callback):
         lines = table.as_lines(evaluation.predictions)
         save_answers(self.folder.path, module.global_step, lines, self.folder.is_private)
         say(table.render(evaluation.predictions, ROWS_SHOWN))
-        if line := evaluation.shortfall():
-            say(f"  {line}")
 
     def _warn_of_idle_flags(self, max_val: int) -> None:
         flags = {
@@ -173,12 +172,13 @@ class ScheduledEpochLoop(_TrainingEpochLoop):
         return self._schedule.is_due
 
 
-def _changes(rows: list[dict[str, Any]], names: list[str], suffix: str = "") -> str:
+def _changes(rows: list[dict[str, Any]], names: list[str], source: str | None = None) -> str:
     changes = []
     for name in names:
-        values = [row[name + suffix] for row in Validations(rows, name + suffix).comparable]
-        if len(values) > 1:
-            changes.append(f"{title(name)} went from {number(name, values[0])} to {number(name, values[-1])}")
+        comparable = Validations(rows, f"{name}/{source}" if source else name).comparable
+        if len(comparable) > 1:
+            first, last = (of_each_source(row)[source] if source else row for row in (comparable[0], comparable[-1]))
+            changes.append(f"{title(name)} went from {number(name, first[name])} to {figure(last, name)}")
     return ", ".join(changes)
 
 
