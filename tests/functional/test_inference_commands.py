@@ -89,7 +89,7 @@ def test_evaluate_on_two_ranks_equals_one(run, lines, tmp_path, count):
     flags = ("--model", run, "--data", run.parent / "val.jsonl", "--max-val", count, "--save-answers")
     (alone,) = lines("evaluate", *flags, tmp_path / "one")
     shared = sftlib("evaluate", *FAST, *flags, tmp_path / "two", "--json", ranks=2).succeeded()
-    assert json.loads(shared.out) == pytest.approx(alone, rel=1e-5)
+    assert json.loads(shared.out) == alone | {"loss": pytest.approx(alone["loss"], rel=1e-5)}
     assert (tmp_path / "two").read_text() == (tmp_path / "one").read_text()
 
 

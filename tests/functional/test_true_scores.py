@@ -297,4 +297,4 @@ def test_scores_with_another_limit_do_not_compete_for_the_best_step(says_yes, tm
     train(says_yes, tmp_path / "run", *flags, "--stop-at-step", 1)
     out = train(says_yes, tmp_path / "run", *flags, "--max-new-tokens", 2).out
     assert "Best by exact match: step 2, at 0.0" in out and runs.saved_steps(tmp_path / "run") == [1, 2]
-    assert "step 2, exact match 0.0" in sftlib("report", tmp_path / "run").succeeded().out
+    assert "step 2, exact match 0.0" in (tmp_path / "run/report.html").read_text()
