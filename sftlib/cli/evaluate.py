@@ -13,7 +13,7 @@ from sftlib.cli.flags import add_flags, given, settings_from
 from sftlib.cli.libraries import loading_libraries
 from sftlib.cli.model_flags import MODEL_FLAGS, add_model_and_data_flags
 from sftlib.cli.output import Write, results_only
-from sftlib.console import counted, is_first_rank, say, warn
+from sftlib.console import counted, is_first_rank, say
 from sftlib.errors import InputError
 from sftlib.paths import are_private
 from sftlib.settings.data import DataSettings
@@ -110,14 +110,11 @@ def _score_model(args: argparse.Namespace, data: DataSettings, write: Write) -> 
     _require_answers_to_save(args, evaluator, is_turned_off=scoring.max_new_tokens == 0)
     if "save_losses" in args and not len(dataset):
         raise InputError("--save-losses has nothing to write, as every example is overlong; use --overlong truncate")
-    if evaluator.tool_warning:
-        warn(evaluator.tool_warning)
     for kind in dict.fromkeys(prompt.kind for prompt in evaluator.prompts):
         say(f"Prompt: {model.encoder.prompt_format.describe(kind)}")
-    if warning := evaluator.too_long_warning():
-        if not evaluator.runnable and not len(dataset):
-            raise InputError(f"there is nothing to measure: {warning}")
-        warn(warning)
+    if evaluator.prompts and not evaluator.runnable and not len(dataset):
+        raise InputError(f"there is nothing to measure: {evaluator.too_long_warning()}")
+    evaluator.warn()
     if evaluator.runnable:
         count = counted(len(evaluator.prompts), "question")
         say(f"Scores: greedy answers of up to {evaluator.limit_in_words} to {count}")

@@ -97,6 +97,9 @@ def _refuse_clashes(args: argparse.Namespace) -> None:
     for field in args.field or ():
         if "=" not in field:
             raise InputError(f"--field {field} has no value; write it as NAME=TEXT")
+    if args.context and os.path.isfile(args.context):  # noqa: PTH113 (a Path raises on a long name)
+        way = {"context": None, "context_file": args.context}
+        raise InputError(f"--context is the passage's own text, but {args.context} is a file", {"To read it": way})
 
 
 def _example(model: "LoadedModel", text: str, args: argparse.Namespace) -> Example:
@@ -112,8 +115,6 @@ def _example(model: "LoadedModel", text: str, args: argparse.Namespace) -> Examp
 def _note_missing_passage(model: "LoadedModel", args: argparse.Namespace) -> None:
     if model.saved_format and model.saved_format.kind == "squad" and args.context is None and not args.raw:
         warn("the model was trained on questions about a passage; give one with --context, or the prompt goes as typed")
-    if args.context and os.path.isfile(args.context):  # noqa: PTH113 (a Path raises on a long name)
-        warn("--context is the passage's own text; to read the file of that name, use --context-file")
 
 
 def _answer(model: "LoadedModel", example: Example, sampling: GenerationSettings, as_json: bool, write: Write) -> str:

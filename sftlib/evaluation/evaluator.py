@@ -121,13 +121,9 @@ class Evaluator:
     def _expected(self) -> tuple[list[list[Call] | None], str | None]:
         return expected_calls(self.prompts, self.dataset.encoder)
 
-    @property
-    def tool_warning(self) -> str | None:
-        return self._expected[1]
-
     def warn(self) -> None:
         """Of prompts and tool calls that will get no score."""
-        for warning in filter(None, (self.too_long_warning(), self.tool_warning)):
+        for warning in filter(None, (self.too_long_warning(), self._expected[1])):
             warn(warning)
 
     @property

@@ -268,6 +268,13 @@ def test_pairs_that_lack_the_saved_templates_field_stop_with_a_command_for_each_
     assert "'FR: {prompt} ='" in sftlib(*filled).succeeded().err and "FR" not in sftlib(*as_it_is).succeeded().err
 
 
+def test_a_file_given_as_the_passage_stops_with_the_command_that_reads_it(says_yes, tmp_path):
+    (passage := tmp_path / "passage.txt").write_text("Ada built it.")
+    flags = ("--model", says_yes, *FAST, "--prompt", "Who?", "--max-new-tokens", 1)
+    (command,) = printed_commands(sftlib("generate", *flags, "--context", passage).refused("is a file"))
+    assert command[-2:] == ["--context-file", str(passage)] and sftlib(*command).succeeded()
+
+
 def in_folder(folder, reply):
     os.chdir(folder)
     script(reply)
