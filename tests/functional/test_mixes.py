@@ -76,7 +76,8 @@ def test_each_source_is_validated_as_it_would_be_alone(folder, run):
     for name, scores in (("sums", ["exact_match", "chrf"]), ("squad", ["exact_match", "f1"])):
         flags = ["--model", run[0], "--data", folder / f"val/{name}.jsonl", "--max-new-tokens", 4, "--json"]
         alone = json.loads(sftlib("evaluate", *flags, *COMPUTE).succeeded().out)
-        assert {key for key in last if key.endswith(f"/{name}")} == {f"{key}/{name}" for key in ["val_loss", *scores]}
+        keys = ["val_loss", *scores, "questions", *["cut_short"] * bool(alone["cut_short"])]
+        assert {key for key in last if key.endswith(f"/{name}")} == {f"{key}/{name}" for key in keys}
         assert last[f"val_loss/{name}"] == pytest.approx(alone["loss"], rel=1e-5)
         assert [last[f"{score}/{name}"] for score in scores] == [alone[score] for score in scores]
         assert f"  {name}: loss {alone['loss']:.3f}"[:-1] in run[1]

@@ -143,9 +143,10 @@ def test_a_run_opens_in_every_command(name):
     model = ["--model", name, *moved_base(name)]
     answering = [*model, "--precision", "fp32", "--accelerator", "cpu", "--max-new-tokens", 4, "--json"]
     scores = json.loads(sftlib("evaluate", *answering).succeeded().out)
-    assert scores == pytest.approx(RECORDED[name]["evaluate"], abs=1e-4)
+    recorded = RECORDED[name]["evaluate"]
+    assert {key: scores[key] for key in recorded} == pytest.approx(recorded, abs=1e-4)
     reply = sftlib("generate", *answering, "--context", "ant bee", "--prompt", "cat?").succeeded().out
-    assert json.loads(reply) == RECORDED[name]["generate"]
+    assert json.loads(reply) == RECORDED[name]["generate"] | {"cut_short": True}
 
     shown = sftlib("data", *model, "--data", "val.jsonl", "--json").succeeded().out
     assert len(shown.splitlines()) == 5
