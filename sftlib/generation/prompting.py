@@ -136,7 +136,7 @@ def as_example(prompt: str, template: str | None, context: str | None, fields: M
     given = dict(fields)
     if context is not None:
         given["context"] = context
-    unknown = [name for name in given if name not in fill.names]
+    unknown = [name for name in given if name not in (*fill.names, *fill.optional)]
     if unknown:
         raise InputError(f"the prompt template {template!r} has no field {unknown[0]}; leave that out")
     unfilled = [name for name in dict.fromkeys(fill.names) if name not in given]

@@ -13,13 +13,14 @@ from sftlib.errors import InputError, Ways
 Indices = NDArray[np.int64]
 
 
-def is_asked_in(
-    pool: ConcatenatedSources, chosen: Indices, other: ConcatenatedSources, candidates: Indices
-) -> NDArray[np.bool_]:
-    """For each of the `other` pool's `candidates`, whether one of the examples `chosen` asks the same.
+def is_asked_in(train: TokenizedDataset, other: ConcatenatedSources, candidates: Indices) -> NDArray[np.bool_]:
+    """For each of the `other` pool's `candidates`, whether an example that is trained on asks the same.
 
     Another question on the same passage does not, and neither does another reply to a prompt that most examples have.
     """
+    pool, chosen = train.pool, train.chosen
+    if train.weights:  # a source of weight 0 is only validated on
+        chosen = chosen[np.array(train.weights)[pool.source_numbers(chosen)] > 0]
 
     def column(values: Any) -> np.ndarray:  # which openings are stock depends on both sides
         return np.concatenate([values(pool)[chosen], values(other)[candidates]])
@@ -33,7 +34,7 @@ def is_asked_in(
 
 def is_trained_on(train: TokenizedDataset, other: TokenizedDataset) -> set[str]:
     """The places of those of the `other` examples, overlong ones included, that ask what `train` does."""
-    is_asked = is_asked_in(train.pool, train.chosen, other.pool, other.chosen)
+    is_asked = is_asked_in(train, other.pool, other.chosen)
     return {other.pool.place(int(index)) for index in other.chosen[is_asked]}
 
 

@@ -136,7 +136,7 @@ def _unseen(
     pool, indices = candidates.pool, candidates.indices
     if pool is train.pool:  # they were held out
         return indices, []
-    is_seen = is_asked_in(train.pool, train.chosen, pool, indices)
+    is_seen = is_asked_in(train, pool, indices)
     trained = [_identity(encoded) for encoded in train.pool.sources]
     in_both = [number for number, encoded in enumerate(pool.sources) if _identity(encoded) in trained]
     is_meant = np.isin(pool.source_numbers(indices), in_both) | settings.has_old_rules

@@ -158,6 +158,8 @@ def _filled_from(template: str, column: str, tops: list[FirstRows]) -> str:
     filled = ""
     for literal, name, first_label, _ in string.Formatter().parse(template):
         filled += literal.replace("{", "{{").replace("}", "}}")  # parsing undid the doubling of literal braces
-        if name:
+        if name and name not in names:  # an optional one
+            filled += f"{{{name}:{first_label}}}"
+        elif name:
             filled += f"{{{column}:{first_label}}}" if first_label else f"{{{column}}}"
     return filled

@@ -11,6 +11,7 @@ from functools import partial
 from sftlib.data.corpus.saved_columns import FirstRows
 from sftlib.data.example import BadRow, Example, LeftOut
 from sftlib.data.formats import choose_format
+from sftlib.data.formats.beside import Beside
 from sftlib.data.formats.dialects.unread import Unread
 from sftlib.data.formats.fields import Fields, required_text, row_id, shown
 from sftlib.data.formats.pairs import CONTEXT, Prompt, column_prompt, instruction_prompt, pair
@@ -92,4 +93,5 @@ def _prompt_alone(fields: Fields) -> Example:
 
 
 def _pair(prompt: Prompt, fields: Fields, passage: str | None = None) -> Example:
-    return pair({**fields, _STAND_IN: "?"}, Unread(), prompt=prompt, response=_STAND_IN, passage=passage)
+    example = pair({**fields, _STAND_IN: "?"}, Unread(), prompt=prompt, response=_STAND_IN, passage=passage)
+    return Beside((), list, isinstance(prompt, Template), may_be_squad=False).add(example, fields)[0]
