@@ -97,7 +97,7 @@ def for_typed_prompts(data: DataSettings, saved: PromptFormat | None, source: Mo
     if saved and template is None:
         template = saved.prompt_template
     # A short limit that only chose the training rows is no reason to refuse what someone types.
-    if saved and (saved.windows or (saved.max_length or 0) > source.max_length(None)):
+    if saved and (saved.windows or (saved.max_length or 0) > source.max_length(DataSettings())):
         data = _with_saved_length(data, saved)
     return replace(with_saved_style(data, saved), prompt_template=template or None)
 
