@@ -60,8 +60,9 @@ kills: $(VENV)/.installed-dev  ## 300 kills at random moments; see docs/checkpoi
 
 mirror: $(VENV)/.installed-dev  ## kills and an outage, against a real S3 server; needs micromamba
 	test -x $(TOOLS)/s3/bin/weed || micromamba create --yes --quiet --prefix $(abspath $(TOOLS))/s3 --channel conda-forge seaweedfs
-	$(BIN)/pip install --quiet --constraint $(PINS) s3fs
-	$(BIN)/python ci/mirror.py --weed $(TOOLS)/s3/bin/weed
+	# Apart from the pinned packages, some of which are newer than aiobotocore admits.
+	test -d $(TOOLS)/s3fs || $(BIN)/pip install --quiet --target $(TOOLS)/s3fs 's3fs>=2025.1'
+	PYTHONPATH=$(abspath $(TOOLS))/s3fs $(BIN)/python ci/mirror.py --weed $(TOOLS)/s3/bin/weed
 
 slurm: $(VENV)/.installed-dev  ## recipes/slurm.sbatch under a real SLURM; see docs/distributed.md
 	$(BIN)/python ci/slurm.py
