@@ -107,6 +107,7 @@ class EvalPrompt:
     tools: tuple[dict[str, Any], ...] = ()
     calls: tuple[dict[str, Any], ...] = ()  # that the reference makes, each a `name` and `arguments`
     is_last: bool = True  # false for an earlier turn of a chat, which is scored because it calls a tool
+    is_unspaced: bool = False  # whether its passage is in a script with no spaces between words
     source: str = ""
     place: str = ""
 

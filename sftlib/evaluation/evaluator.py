@@ -16,7 +16,6 @@ import torch
 from sftlib.console import counted, warn
 from sftlib.data.batching.microbatcher import MicroBatcher
 from sftlib.data.corpus.dataset import TokenizedDataset
-from sftlib.data.corpus.eval_prompts import UnspacedPrompt
 from sftlib.data.corpus.selection import take_balanced
 from sftlib.data.encoding.call_syntax import Call
 from sftlib.data.example import NO_ANSWER, EvalPrompt
@@ -219,7 +218,7 @@ class Evaluator:
             references=prompt.references,
             output=output,
             cut_short=text is not None and text.cut_short,
-            by_characters=isinstance(prompt, UnspacedPrompt) and not self.has_old_rules,
+            by_characters=prompt.is_unspaced and not self.has_old_rules,
             weight=1.0 if self.has_old_rules else self.weights.get(prompt.source, 1.0),
             source=prompt.source if self.dataset.is_mixed else None,
             place=prompt.place,

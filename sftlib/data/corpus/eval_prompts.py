@@ -36,10 +36,6 @@ _CHARACTER = re.compile(f"[{_UNSPACED}]")
 CHARACTER_OR_WORD = re.compile(f"[{_UNSPACED}]|[^{_UNSPACED}\\s]+")
 
 
-class UnspacedPrompt(EvalPrompt):
-    """A question on a passage whose script has no spaces between words."""
-
-
 def is_unspaced(passage: str) -> bool:
     """Whether it has more characters of such a script than other words. English that quotes a Chinese name has not."""
     characters = len(_CHARACTER.findall(passage))
@@ -60,7 +56,7 @@ def load_eval_prompts(encoded: EncodedSource, rows: NDArray[np.int64], rows_befo
             name = str(rows_before + row)
         whole, *windows = (part.values.to_numpy() for part in ids)
         prompts.append(
-            (UnspacedPrompt if unspaced else EvalPrompt)(
+            EvalPrompt(
                 id=f"{name}#{turn}" if turn else name,
                 kind=kind,
                 prompt=prompt,
@@ -70,6 +66,7 @@ def load_eval_prompts(encoded: EncodedSource, rows: NDArray[np.int64], rows_befo
                 tools=tuple(tools),
                 calls=tuple(calls),
                 is_last=not turn,
+                is_unspaced=unspaced,
                 source=encoded.source.label,
                 place=encoded.place(int(numbers.searchsorted(row))),
             )
