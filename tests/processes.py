@@ -86,9 +86,15 @@ def run_ranks(function, *arguments, ranks=1, timeout=300):
         return launch.wait(timeout)
 
 
+def with_last_model(arguments):
+    """A test overrides the model among its usual flags by naming another, which the command itself would refuse."""
+    earlier = [at for at, word in enumerate(arguments) if word == "--model"][:-1]
+    return [word for at, word in enumerate(arguments) if at not in earlier and at - 1 not in earlier]
+
+
 def sftlib(*arguments, ranks=1, before=None):
     """Run the command line. `before` is a module-level function, or a partial of one, that each rank calls first."""
-    return run_ranks(command, [str(argument) for argument in arguments], before, ranks=ranks)
+    return run_ranks(command, [str(argument) for argument in with_last_model(arguments)], before, ranks=ranks)
 
 
 def command(arguments, before):

@@ -62,12 +62,13 @@ def as_trained(data: DataSettings, saved: PromptFormat | None, sources: Sequence
     if saved is None:
         return data
     given = data
+    data = replace(data, ignore_field=data.ignore_field or saved.ignore_field)
     data = with_saved_columns(_with_saved_length(with_saved_style(data, saved), saved), saved, sources)
     reused = []
-    for name in (*COLUMN_KEYS, "max_length", "overlong"):
+    for name in (*COLUMN_KEYS, "ignore_field", "max_length", "overlong"):
         value = getattr(data, name)
         if value is not None and value != getattr(given, name):
-            reused.append(f"{as_flag(name)} {value!r}")
+            reused += [f"{as_flag(name)} {one!r}" for one in (value if isinstance(value, tuple) else [value])]
     if reused:
         tell(f"As in training: {' '.join(reused)}")
     return data

@@ -27,10 +27,10 @@ def save_pretrained(module: Any, folder: Path) -> None:
 
 def _require_free(folder: Path) -> None:
     """An export replaces its whole folder, so that may only be an earlier export that nobody has added to."""
-    if not folder.exists() or atomic.is_empty(folder):
-        return
     if folder.name == layout.FINAL and (folder.parent / layout.RUN_INFO).exists():
         raise InputError(f"{folder} is a run's finished model, which saving would replace; choose a new folder")
+    if not folder.exists() or atomic.is_empty(folder):
+        return
     if folder.is_file() or has_foreign_work(folder) or layout.is_checkpoint(folder):
         raise InputError(f"{folder} exists and holds files that saving would replace; choose a new folder")
 

@@ -148,8 +148,8 @@ def trace_flex_on_the_cpu():
 def flex_run(folder, settings):
     trace_flex_on_the_cpu()
     step = reference.awkward_step() + [reference.sequence([*range(150), *[n] * (20 + n)], 9) for n in range(6)]
-    data = {"max_steps": 2, "val_data": reference.as_rows(step[:3])}
-    module, watch = fit(folder, reference.as_rows(step), "single", settings, data)
+    rows = reference.as_rows(step)
+    module, watch = fit(folder, rows, "single", settings, {"max_steps": 2, "val_data": rows, "max_val": 3})
     assert module.wrapper.kernels == {"tree": gpu.Flex}
     return counters["stats"]["unique_graphs"], watch.gradients[0], step
 

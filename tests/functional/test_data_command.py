@@ -34,7 +34,7 @@ def show(model, tmp_path, capsys):
 
 
 def test_json_has_each_kept_example_in_order_and_trains_as_it_is(show):
-    output = show([*ROWS[:4], lengthened(ROWS[4]), *ROWS[4:]], "--json")
+    output = show([*ROWS[:4], lengthened(ROWS[4]), *ROWS[4:]], "--json", "--overlong", "skip")
     lines = [json.loads(line) for line in output.out.splitlines()]
     expected = []
     for row, text in zip(ROWS, written(ROWS), strict=True):
@@ -46,7 +46,7 @@ def test_json_has_each_kept_example_in_order_and_trains_as_it_is(show):
 
 
 def test_the_page_marks_targets_and_counts_lengths_and_sharing(show):
-    page = show([*ROWS, lengthened(ROWS[0])]).out
+    page = show([*ROWS, lengthened(ROWS[0])], "--overlong", "skip").out
     for row in ROWS[::7]:
         assert f"Question: {row['question']} Answer:⟦ {row['answers']['text'][0]}</s>⟧" in page
     bins = [tuple(map(int, found)) for found in re.findall(r"^ +(\d+) to (\d+) +(\d+)", page, re.MULTILINE)]

@@ -118,12 +118,11 @@ def test_a_steps_rows_are_listed_from_the_run_or_from_its_flags(folder, run, tmp
     sftlib("data", run[0], "--step", 1, "--data", other, "--data", folder / "squad.jsonl").refused("have changed")
 
 
-def test_a_repeated_split_holds_for_all_and_the_warning_gives_a_config_that_works(folder, tmp_path):
+def test_a_repeated_split_is_refused_with_a_config_that_works(folder, tmp_path):
     flags = ["--data", folder / "sums.jsonl", "--split", "train[:5]", "--data", folder / "squad.jsonl"]
-    outcome = sftlib("data", "--model", folder / "model", *flags, "--split=train[:2]", "--json").succeeded()
-    assert len(outcome.out.splitlines()) == 4
-    assert f"{folder / 'sums.jsonl'} -> train[:2]" in outcome.err
-    (tmp_path / "mix.yaml").write_text(re.search(r"  (data: .*)", outcome.err)[1])
+    outcome = sftlib("data", "--model", folder / "model", *flags, "--split=train[:2]", "--json")
+    outcome.refused("--split is given 2 times")
+    (tmp_path / "mix.yaml").write_text(re.search(r" (data: .*)", outcome.err)[1])
     train = ["--model", folder / "model", "--config", tmp_path / "mix.yaml", "--ckpt-folder", tmp_path / "run"]
     sftlib("train", *train, *COMPUTE).succeeded()
     (row,) = runs.metrics(tmp_path / "run", "loss")

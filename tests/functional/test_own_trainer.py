@@ -71,7 +71,7 @@ def test_two_epochs_equal_a_plain_adamw_loop(model, strategy, ranks, schedule, f
 
 
 def test_stock_callbacks_and_loggers_work_and_training_is_in_train_mode(model, tmp_path):
-    data = {"val_data": ROWS[:3], "global_batch_size": 4, "epochs": 2}
+    data = {"val_data": ROWS, "max_val": 3, "global_batch_size": 4, "epochs": 2}
     keeper = ModelCheckpoint(tmp_path / "kept", monitor="val_loss", save_last=True)
     callbacks = [keeper, EarlyStopping("val_loss"), LearningRateMonitor()]
     options = {"logger": CSVLogger(tmp_path), "enable_checkpointing": True, "val_check_interval": 2, "max_epochs": None}
@@ -140,9 +140,7 @@ def test_stock_callbacks_that_could_not_act_are_named(model, capsys):
     with pytest.raises(sftlib.InputError, match="WeightAveraging keeps a copy"):
         fit(model, ROWS, callbacks=[WeightAveraging()])
     for interval, warns in ((None, True), (1, False)):
-        fit(
-            model, ROWS, data={"val_data": ROWS[:3]}, callbacks=[EarlyStopping("val_loss")], val_check_interval=interval
-        )
+        fit(model, ROWS, data={"val_data": ROWS}, callbacks=[EarlyStopping("val_loss")], val_check_interval=interval)
         assert ("EarlyStopping cannot act" in capsys.readouterr().err) == warns
 
 
@@ -171,12 +169,12 @@ def test_fsdp2_loads_only_each_ranks_shard_and_shards_block_by_block(model):
 def validated(folder, strategy):
     trainer = lightning.Trainer(strategy=sftlib.make_strategy(strategy, accelerator="cpu"), **QUIET)
     module = sftlib.CausalLMModule.load_from_checkpoint(folder, precision="fp32")
-    return trainer.validate(module, datamodule=sftlib.SFTDataModule(ROWS[3:], val_data=ROWS[:3]))
+    return trainer.validate(module, datamodule=sftlib.SFTDataModule(ROWS, val_data=ROWS))
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("single", 1), ("fsdp2", 2)])
 def test_validate_returns_the_loss_of_a_loaded_checkpoint(model, tmp_path, strategy, ranks):
     fit(model, ROWS, module={"lr": 1e-2}, fast_dev_run=True)[0].trainer.save_checkpoint(tmp_path / "saved")
-    expected = reference.plain_loss(reference.load(tmp_path / "saved/hf_weights"), STEP[:3]).item()
+    expected = reference.plain_loss(reference.load(tmp_path / "saved/hf_weights"), STEP).item()
     found = run_ranks(validated, tmp_path / "saved", strategy, ranks=ranks).succeeded().values[0]
     assert found == [{"val_loss": pytest.approx(expected, rel=1e-5)}]

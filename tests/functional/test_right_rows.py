@@ -212,8 +212,8 @@ CHAT = [{"messages": [user("Hi"), assistant("Hello")]}]
 # The sources, the flags, the words of the stop, and the first example that each of its commands trains on.
 STOPS = [
     (["image-column.jsonl"], "", "image names pictures", [pair("<image>\nWhat colour is the boat?", "Red.")]),
-    (["story-in-body.json"], "", "Body holds sentences", [pair(BAKER, "9"), pair("How many are left?", "9")]),
-    (["story-in-body.json", CHAT], "", "Body holds sentences", [pair(BAKER, "9"), pair("How many are left?", "9")]),
+    (["story-in-body.json"], "", "Body holds text", [pair(BAKER, "9"), pair("How many are left?", "9")]),
+    (["story-in-body.json", CHAT], "", "Body holds text", [pair(BAKER, "9"), pair("How many are left?", "9")]),
     (
         ["text-and-label.csv", CHAT],
         "",
@@ -235,17 +235,17 @@ STOPS = [
         "label may say",
         [pair("1+1?", "It is 2."), pair("0+1?", "It is 1.")],
     ),
-    ([sums(FAR) + sums(1, hint=STORY)], "", "hint holds sentences", [pair("0+1?", "It is 1.")] * 2),
+    ([sums(FAR) + sums(1, hint=STORY)], "", "hint holds text", [pair("0+1?", "It is 1.")] * 2),
     (
         [[FLOATS | {"answer": "B", "a1": STORY, "a2": STORY, "photo": "1.png"}, ASKED]],
         "--ignore-field a1",
-        "photo names pictures or sounds, and only text can be trained on; a2 holds sentences",
+        "photo names pictures or sounds, and only text can be trained on; a2 holds text",
         [pair(f"{STORY} Floats? (A) brick (B) cork", "B"), pair("Floats? (A) brick (B) cork", "B")],
     ),
     (
         [[ASKED | {"explanation": STORY}, ASKED | {"explanation": "It is on the board."}]],
         "",
-        "explanation holds sentences",
+        "explanation holds text",
         [pair("When?", STORY), pair("When?", "noon")],
     ),
     (

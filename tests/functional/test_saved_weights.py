@@ -223,8 +223,7 @@ def test_the_snippet_decodes_as_the_run_was_scored_and_a_model_that_copies_is_gr
     flags, run = runs.tiny_run(tmp_path, "llama"), tmp_path / "run"
     sampling = {"do_sample": True, "temperature": 5.0, "repetition_penalty": 50.0, "no_repeat_ngram_size": 1}
     (tmp_path / "model/generation_config.json").write_text(json.dumps(sampling))
-    for name in ("train.jsonl", "val.jsonl"):
-        tiny.save_rows(tmp_path / name, [row])
+    flags[flags.index("--val-data") + 1] = tiny.save_rows(tmp_path / "train.jsonl", [row])
     sftlib("train", *flags, *lora, "--max-steps", 40, "--max-new-tokens", 9, "--ckpt-folder", run).succeeded()
     scored = json.loads((run / "answers/step-000040.jsonl").read_text())["output"]
     runs.run_snippet((run / "final/README.md").read_text(), run / "final", tmp_path / "model")

@@ -71,8 +71,8 @@ def test_a_flag_with_two_values_is_refused_with_a_command_for_each(tmp_path, mod
 def test_a_second_model_is_refused_and_the_same_value_twice_is_not(tmp_path, model):
     data = tiny.save_rows(tmp_path / "rows.jsonl", pairs(range(4)))
     other = tiny.save_model(tmp_path / "other")
-    sftlib("evaluate", "--model", model, "--model", other, "--data", data).refused("--model is given 2 times")
-    sftlib("data", "--data", data, "--model", model, "--model", model).succeeded()
+    sftlib("evaluate", "--model", model, f"--model={other}", "--data", data).refused("--model is given 2 times")
+    sftlib("data", "--data", data, "--model", model, f"--model={model}").succeeded()
 
 
 def test_validation_leaves_out_the_rows_that_are_trained_on(tmp_path, model):
@@ -102,7 +102,7 @@ def test_a_copy_of_the_training_data_is_refused_and_the_source_itself_is_scored(
 
 
 def test_a_date_in_the_system_prompt_does_not_put_one_question_on_both_sides(tmp_path, model):
-    days = ["Monday 3 March 2025, 9:15 AM", "2025-04-01T10:00:00Z", "Fri, 12 Dec 2025", "1 May 2024, 7:00 PM"]
+    days = ["Monday 3 March 2025, 9:15 AM", "2025-04-01T10:00:00Z", "Fri, 12 Dec 2025", "Mittwoch, 1. Mai 2024"]
     stamps = [f"Today is {day}." for day in days]
     rows = [row | {"system": stamp} for stamp in stamps for row in pairs(range(20))]
     data = tiny.save_rows(tmp_path / "rows.jsonl", rows)
@@ -118,3 +118,14 @@ def test_the_saved_system_prompt_is_one_that_every_row_has(tmp_path, model, last
         "train", "--model", model, "--data", data, *CPU, "--max-steps", 1, "--ckpt-folder", tmp_path / "run"
     ).succeeded()
     assert json.loads((tmp_path / "run/final/prompt_format.json").read_text()).get("system") == saved
+
+
+def test_evaluate_passes_over_the_fields_that_its_run_did(tmp_path, model):
+    train, val = (
+        tiny.save_rows(tmp_path / name, pairs(numbers, document="It is about a boat.") + pairs([extra], weight=0))
+        for name, numbers, extra in [("a.jsonl", range(4), 50), ("b.jsonl", range(4, 8), 51)]
+    )
+    ignoring = ["--ignore-field", "document", "--ignore-field", "weight", "--ckpt-folder", tmp_path / "run"]
+    sftlib("train", "--model", model, "--data", train, "--val-data", val, *CPU, *ignoring).succeeded()
+    scores = sftlib("evaluate", "--model", tmp_path / "run", "--data", val, "--max-new-tokens", 0, "--json").succeeded()
+    assert json.loads(scores.out)["loss"] == pytest.approx(runs.metrics(tmp_path / "run", "val_loss")[-1]["val_loss"])

@@ -15,7 +15,8 @@ _CALENDAR = (
     "(?:Mon|Tues?|Wed(?:nes)?|Thu(?:rs)?|Fri|Sat(?:ur)?|Sun)(?:day)?|Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|"
     "May|June?|July?|Aug(?:ust)?|Sep(?:tember)?|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?"
 )
-_STAMPS = re.compile(rf"\b(?:{_CALENDAR}|[AP]M|[0-9a-fA-F-]{{0,36}}\d[\w-]{{0,36}})\b")
+_DATE = r"(?:\w{1,12}\W{1,3})?\d{1,2}\W{1,3}(?:\w{1,12}\W{1,3}){1,3}(?:19|20)\d\d"  # such as "lundi 3 mars 2025"
+_STAMPS = re.compile(rf"\b(?:{_DATE}|{_CALENDAR}|[AP]M|[0-9a-fA-F-]{{0,36}}\d[\w-]{{0,36}})\b")
 
 
 def content_key(example: Example) -> int:

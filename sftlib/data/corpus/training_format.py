@@ -23,6 +23,7 @@ def training_format(settings: DataSettings, encoder: Encoder, prepared: Prepared
         format=format_name,
         prompt_column=settings.prompt_column,
         response_column=settings.response_column,
+        ignore_field=settings.ignore_field,
         max_length=settings.max_length,
         longest=prepared.train.longest,
         windows=encoder.has_windows,

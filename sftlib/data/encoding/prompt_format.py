@@ -38,6 +38,7 @@ class PromptFormat:
     format: str = "auto"
     prompt_column: str | None = None
     response_column: str | None = None
+    ignore_field: tuple[str, ...] = ()
     max_length: int | None = None
     windows: bool = False  # --overlong windows
 
@@ -62,7 +63,7 @@ class PromptFormat:
         if saved["style"] not in ("plain", "chat"):
             raise ValueError(f"unknown style {saved['style']!r}")
         values: dict[str, Any] = {"closes_reasoning": False, "greedy": saved.get("kind") == "squad"}  # as in format 1
-        values |= saved | {"stop_token_ids": tuple(saved["stop_token_ids"]), "tools": tuple(saved.get("tools", ()))}
+        values |= saved | {name: tuple(saved.get(name, ())) for name in ("stop_token_ids", "tools", "ignore_field")}
         return cls(**values)
 
     @classmethod

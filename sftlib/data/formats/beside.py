@@ -30,6 +30,10 @@ _MEANINGS = {
 _ID_OR_LINK = re.compile(r"[\w./:#-]+|https?://\S+", re.ASCII)
 
 
+def is_id_or_link(text: str) -> bool:
+    return not text.isalpha() and bool(_ID_OR_LINK.fullmatch(text))
+
+
 @functools.lru_cache(maxsize=256)
 def _by_meaning(names: tuple[str, ...], taken: frozenset[str]) -> dict[str, list[str]]:
     free = [name for name in names if snake_case(name) not in taken]
@@ -48,7 +52,7 @@ class Beside:
         self._all_rows = all_rows
         self._has_template = has_template
         self._may_be_squad = may_be_squad
-        self._holds_sentences: dict[str, bool] = {}
+        self._holds_text: dict[str, bool] = {}
         self._first_labels: list[str] = []
         # What has gone into prompts, for a message that writes the same as a --prompt-template.
         self.passages: dict[str, None] = {}
@@ -94,17 +98,18 @@ class Beside:
         for name in names:
             parts = _parts(fields, name)
             text = "\n\n".join(parts)
-            if is_blank(text) or all(part in known for part in parts) or all(map(_ID_OR_LINK.fullmatch, parts)):
+            if is_blank(text) or all(part in known for part in parts):
                 continue
-            if snake_case(name) in ("context", "passage", "schema") or is_sentence(text) or self._is_of_sentences(name):
+            is_wanted = _is_no_id if snake_case(name) in ("context", "passage", "schema") else is_sentence
+            if any(map(is_wanted, parts)) or self._any_row(name, is_wanted):
                 texts[name] = as_text(text, name)
         return texts
 
-    def _is_of_sentences(self, name: str) -> bool:
-        if name not in self._holds_sentences:
+    def _any_row(self, name: str, is_wanted: Callable[[str], bool]) -> bool:
+        if name not in self._holds_text:
             parts = (part for fields, _ in self._all_rows() for part in _parts(fields, name))
-            self._holds_sentences[name] = any(map(is_sentence, parts))
-        return self._holds_sentences[name]
+            self._holds_text[name] = any(map(is_wanted, parts))
+        return self._holds_text[name]
 
     def _choices(self, fields: Fields, names: dict[str, list[str]], asked: str, reply: str) -> tuple[str, list[str]]:
         """Return the choices as they follow the prompt, labelled as the answers are, and their columns."""
@@ -118,7 +123,7 @@ class Beside:
             self.first_label = self._first_label(reply.strip(), texts)
             choices = dict(zip(labels_from(self.first_label), texts, strict=False))
         self.choices = columns
-        return " ".join(f"({label}) {text}" for label, text in choices.items()), columns
+        return " ".join(f"({label}) {text}" for label, text in choices.items() if text), columns
 
     def _first_label(self, answer: str, texts: list[str]) -> str:
         if not answer.isdecimal():
@@ -138,6 +143,10 @@ class Beside:
                 is_quoted = is_quoted and answer in choices
                 fitting = [first for first in fitting if answer in labels_from(first)[: len(choices)]]
         return fitting if fitting and not is_quoted else ["A"]
+
+
+def _is_no_id(text: str) -> bool:
+    return not is_blank(text) and not is_id_or_link(text)
 
 
 def _parts(fields: Fields, name: str) -> list[str]:
@@ -163,10 +172,12 @@ def _listed(fields: Fields, names: dict[str, list[str]]) -> tuple[str | list[str
             return {label: as_text(item, name) for label, item in value.items() if item is not None}, [name]
         elif isinstance(value, str) and not is_blank(value) and not _ID_OR_LINK.fullmatch(value):
             return as_text(value, name), [name]
-    columns = sorted((name for name in names["choice"] if not is_blank(fields[name])), key=snake_case)
-    if len(columns) < 2 or columns[0][-1] not in "aA01":
+    columns = sorted(names["choice"], key=snake_case)
+    texts = ["" if is_blank(fields[name]) else as_text(fields[name], name) for name in columns]  # each keeps its label
+    are_operands = all(len(name) == 1 for name in columns) and len(columns) == 2 and all(map(str.isdecimal, texts))
+    if sum(map(bool, texts)) < 2 or columns[0][-1] not in "aA01" or are_operands:
         return [], []
-    return [as_text(fields[name], name) for name in columns], columns
+    return texts, columns
 
 
 def _with_system(example: Example, system: str, name: str) -> Example:

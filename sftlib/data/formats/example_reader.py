@@ -15,6 +15,7 @@ from typing import NamedTuple
 from sftlib.console import counted
 from sftlib.data.example import BadRow, Example, LeftOut, trained_replies
 from sftlib.data.formats import Adapter, choose_format, flag_columns, has_field, lookup
+from sftlib.data.formats.prompt_template import Template
 from sftlib.data.readers.row import Hints, Remarks
 from sftlib.data.readers.sources import Row, Source
 from sftlib.errors import InputError
@@ -237,7 +238,12 @@ def _missing_columns(source: Source, settings: DataSettings) -> list[str]:
     if not _flagged_columns(settings):
         return [] if _has_known_format(source, settings) else [f"for the format {settings.format}"]
     rows = first_rows(source, settings)
-    return [name for name in _flagged_columns(settings) if not any(has_field(row.fields, name) for row in rows)]
+    optional = Template(settings.prompt_template).optional if settings.prompt_template else []
+    return [
+        name
+        for name in (*_flagged_columns(settings), *optional)
+        if not any(has_field(row.fields, name) for row in rows)
+    ]
 
 
 def _has_known_format(source: Source, settings: DataSettings) -> bool:

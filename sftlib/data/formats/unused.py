@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sftlib.data.example import Example, asked_text, reply_text
-from sftlib.data.formats.beside import Beside
+from sftlib.data.formats.beside import Beside, is_id_or_link
 from sftlib.data.formats.detection import reading
 from sftlib.data.formats.dialects.unread import snake_case
 from sftlib.data.formats.fields import Fields, is_sentence, shown
@@ -27,7 +27,11 @@ _MEDIA_NAME = re.compile(
 )
 _MEDIA_FILE = re.compile(r"[^\n]*\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a|mp4|mov|webm)", re.IGNORECASE)
 _DECORATION = re.compile(r"avatar|thumbnail|icon|logo|profile")
-_ABOUT_THE_ROW = re.compile(r"meta(data)?|authors?|licen[cs]e|citation|user_agent")
+_ABOUT_THE_ROW = re.compile(
+    r"meta(data)?|authors?|licen[cs]e|citation|user_agent|original_\w+"
+    r"|(\w+_)?(dates?|time|timestamp|at|tags?|keywords?|categor(y|ies)|urls?|links?)"
+)
+_YEAR = re.compile(r"\b(19|20)\d\d\b")
 _LABEL = re.compile(rf"(\w+_)?(category|class|intent|sentiment|emotion|label(_\w+)?)|{'|'.join(TARGETS)}")
 _EXPLAINS = re.compile(r"(\w+_)?(explanation|rationale|justification|solution|answer|response|reply)")
 _SHORT = 60  # characters of a label
@@ -43,20 +47,20 @@ class _Column:
     is_named_as_media: bool
     filled: int = 0
     values: set[int] = field(default_factory=set)  # as hashes
-    has_media: bool = False
+    media: int = 0  # values that name a picture or a sound
     has_sentences: bool = False
     is_text: bool = True  # which a prompt template can write
     is_short: bool = True
-    has_letters: bool = False
+    has_words: bool = False  # which a date, a number or an id is not
 
     def add(self, value: Any, example: Example) -> None:
         self.filled += 1
         if len(self.values) <= _MOST_VALUES:
             self.values.add(hash(str(value)))
-            self.has_letters = self.has_letters or str(value)[:1].isalpha()
+            self.has_words = self.has_words or _is_words(value)
         if isinstance(value, int | float):
             return
-        self.has_media = self.has_media or self.is_named_as_media
+        self.media += self.is_named_as_media
         if isinstance(value, str):
             self.is_short = self.is_short and len(value) <= _SHORT
             self._add_text(value, example)
@@ -70,7 +74,16 @@ class _Column:
         if is_sentence(text):
             self.has_sentences = self.has_sentences or not _is_in(text, example)
         elif "." in text[-5:] and _MEDIA_FILE.fullmatch(text):
-            self.has_media = True
+            self.media += 1
+
+    @property
+    def has_media(self) -> bool:
+        """One link to a picture among many to pages is no column of pictures."""
+        return self.media > (0 if self.is_named_as_media else self.filled / 2)
+
+
+def _is_words(value: Any) -> bool:
+    return isinstance(value, str) and value[:1].isalpha() and not is_id_or_link(value) and not _YEAR.search(value)
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -101,10 +114,13 @@ class UnusedColumns:
         self._columns: dict[str, _Column] = {}
         self._rows = 0
         self._has_chats = False
+        self._prompts: set[int] = set()  # as hashes, while they are few
 
     def add(self, example: Example, unused: Fields) -> None:
         self._rows += 1
         self._has_chats |= example.kind == "chat"
+        if unused and len(self._prompts) <= _MOST_VALUES:
+            self._prompts.add(hash(asked_text(example)))
         for name, value in unused.items():
             if name not in self._columns and len(self._columns) < _MOST_COLUMNS:
                 self._columns[name] = _Column(snake_case(name), bool(_MEDIA_NAME.fullmatch(snake_case(name))))
@@ -120,7 +136,7 @@ class UnusedColumns:
         if verdicts:
             causes.append(f"{shown(verdicts)} may say that some replies are not to be trained on")
         if sentences:
-            causes.append(f"{shown(sentences)} holds sentences that are in neither the prompt nor the reply")
+            causes.append(f"{shown(sentences)} holds text that is in neither the prompt nor the reply")
         if sentences and self._has_chats:
             causes.append("under the name context, a column goes before the first question")
         if labels:
@@ -171,24 +187,29 @@ class UnusedColumns:
         return [
             name
             for name, seen in self._differing().items()
-            if seen.has_sentences
+            if (seen.has_sentences or self._completes_prompts(seen))
             and not _ABOUT_THE_ROW.fullmatch(seen.name)
             and not (has_documents and seen.name in ("title", "headline"))
         ]
 
+    def _completes_prompts(self, seen: _Column) -> bool:
+        """Whether the rows repeat a few prompts, such as "Translate this", and differ in this column's words."""
+        is_content = seen.has_words and not NOT_CONTENT.fullmatch(seen.name) and self._layout.format != "text"
+        differs_always = len(seen.values) > min(_MOST_VALUES, 0.8 * self._rows)
+        return is_content and differs_always and 2 * len(self._prompts) <= min(_MOST_VALUES, self._rows)
+
     def _labels(self) -> list[str]:
-        """Return the columns beside plain text that are named as labels, and a lone column of words that repeat."""
+        """Return the columns beside plain text that are named as labels, or else those of words that repeat."""
         if self._layout.format != "text":
             return []
-        differing = self._differing()
-        labels = [name for name, seen in differing.items() if seen.is_short and _LABEL.fullmatch(seen.name)]
-        others = [name for name, seen in differing.items() if name not in labels and not seen.name.endswith("id")]
-        if len(others) == 1:
-            seen = differing[others[0]]
-            repeats = len(seen.values) <= min(_MOST_VALUES, self._rows / 2)
-            if repeats and seen.is_short and seen.has_letters and not NOT_CONTENT.fullmatch(seen.name):
-                labels += others
-        return labels
+        short = {name: seen for name, seen in self._differing().items() if seen.is_short}
+        return [name for name, seen in short.items() if _LABEL.fullmatch(seen.name)] or [
+            name
+            for name, seen in short.items()
+            if seen.has_words
+            and len(seen.values) <= min(_MOST_VALUES, self._rows / 2)
+            and not NOT_CONTENT.fullmatch(seen.name)
+        ]
 
     def _ways_to_use(self, names: list[str]) -> Ways:
         *prompt, response = self._layout.columns

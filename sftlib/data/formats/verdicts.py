@@ -20,6 +20,7 @@ _FOR = re.compile(
     rf"{_PLAIN.pattern}|label|verdict|feedback|reward|correctness|thumbs_up|loss(_mask)?"
     r"|(is_|do_|should_|compute_|use_for_)?(good|accepted|approved|valid|passed|success|helpful|train(ing)?|loss)"
 )
+_JUDGES = re.compile(r"is_(correct|good|desirable)|verdict|correctness")  # even beside a third value, such as "unknown"
 _AGAINST = re.compile(r"(is_)?(wrong|incorrect|bad|rejected|invalid|hallucinated|skip|ignored?|excluded?|masked)")
 _ENDINGS = {  # where a row says why its reply ended, under the column that holds it
     **{name: name for name in ("finish_reason", "stop_reason", "done_reason")},
@@ -130,6 +131,8 @@ class Verdicts:
         for fields, example in self._all_rows():
             value = fields.get(spelling)
             is_good = True if is_blank(value) else _is_good(value, name)
+            if is_good is None and _JUDGES.fullmatch(name):
+                continue
             if is_good is None:
                 return "class"
             is_boolean = is_boolean and (is_blank(value) or _truth(value) is not None)

@@ -64,7 +64,7 @@ def read_top(file: IO[str], hints: Hints) -> tuple[Dialect, Record | None, list[
             tables[separator] = records[at:]
     if not tables:
         return Dialect(","), None, []
-    fit = {key: (known_names(table[0], hints.columns), len(table[0].cells) > 1) for key, table in tables.items()}
+    fit = {key: _fit(table, hints) for key, table in tables.items()}
     likely = [separator for separator in fit if fit[separator] == max(fit.values())]
     separator = likely[0]
     if len(tables[separator][0].cells) == 1:
@@ -79,6 +79,12 @@ def read_top(file: IO[str], hints: Hints) -> tuple[Dialect, Record | None, list[
     later_names = [cell for cell in header.cells[1:] if cell]
     padded = bool(later_names) and all(name[0] == " " for name in later_names)
     return Dialect(separator, padded=padded, skipped_lines=int(bool(declared))), header, below
+
+
+def _fit(table: list[Record], hints: Hints) -> tuple[int, bool, int]:
+    """Rank a reading by its header's known names, by having several columns, and by the rows that are as wide."""
+    width = len(table[0].cells)
+    return known_names(table[0], hints.columns), width > 1, sum(len(record.cells) == width for record in table)
 
 
 def _parse(numbered: Iterable[Line], dialect: Dialect) -> Iterator[Record]:

@@ -184,7 +184,7 @@ def _unwrap(path: Path, document: dict[str, Any], hints: Hints, note: Note) -> I
     elif _is_keyed_by_id(document, hints) and not hints.has_old_rules:
         yield from ((f"key {key}", {"id": key} | fields) for key, fields in document.items())
     else:
-        yield "item 1", document
+        yield "line 1", document
 
 
 def _row_keys(columns: list[Any]) -> list[Any]:
