@@ -127,5 +127,5 @@ def test_evaluate_passes_over_the_fields_that_its_run_did(tmp_path, model):
     )
     ignoring = ["--ignore-field", "document", "--ignore-field", "weight", "--ckpt-folder", tmp_path / "run"]
     sftlib("train", "--model", model, "--data", train, "--val-data", val, *CPU, *ignoring).succeeded()
-    scores = sftlib("evaluate", "--model", tmp_path / "run", "--data", val, "--max-new-tokens", 0, "--json").succeeded()
+    scores = sftlib("evaluate", "--model", tmp_path / "run", "--data", val, *CPU, "--json").succeeded()
     assert json.loads(scores.out)["loss"] == pytest.approx(runs.metrics(tmp_path / "run", "val_loss")[-1]["val_loss"])

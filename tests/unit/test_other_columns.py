@@ -68,5 +68,5 @@ def test_a_template_for_one_sources_column_leaves_anothers_passage_alone(tmp_pat
 def test_a_comma_in_every_cell_does_not_hide_a_header_with_semicolons(tmp_path):
     rows = "".join(f"Was ist {n}, bitte?;Es ist {n}, ja.\n" for n in range(6))
     (tmp_path / "a.csv").write_text(f"Frage;Antwort\n{rows}")
-    with pytest.raises(InputError, match="Frage.*Antwort"):
+    with pytest.raises(InputError, match=r"Frage.*Antwort"):
         prepared(tmp_path / "a.csv")

@@ -114,13 +114,15 @@ class UnusedColumns:
         self._columns: dict[str, _Column] = {}
         self._rows = 0
         self._has_chats = False
-        self._prompts: set[int] = set()  # as hashes, while they are few
+        self._first_replies: dict[int, int] = {}  # by their prompt, as hashes, while those are few
+        self._replies_differ = False  # for one prompt
 
     def add(self, example: Example, unused: Fields) -> None:
         self._rows += 1
         self._has_chats |= example.kind == "chat"
-        if unused and len(self._prompts) <= _MOST_VALUES:
-            self._prompts.add(hash(asked_text(example)))
+        if unused and len(self._first_replies) <= _MOST_VALUES:
+            reply = hash(reply_text(example))
+            self._replies_differ |= self._first_replies.setdefault(hash(asked_text(example)), reply) != reply
         for name, value in unused.items():
             if name not in self._columns and len(self._columns) < _MOST_COLUMNS:
                 self._columns[name] = _Column(snake_case(name), bool(_MEDIA_NAME.fullmatch(snake_case(name))))
@@ -196,7 +198,8 @@ class UnusedColumns:
         """Whether the rows repeat a few prompts, such as "Translate this", and differ in this column's words."""
         is_content = seen.has_words and not NOT_CONTENT.fullmatch(seen.name) and self._layout.format != "text"
         differs_always = len(seen.values) > min(_MOST_VALUES, 0.8 * self._rows)
-        return is_content and differs_always and 2 * len(self._prompts) <= min(_MOST_VALUES, self._rows)
+        repeats = self._replies_differ and 2 * len(self._first_replies) <= min(_MOST_VALUES, self._rows)
+        return is_content and differs_always and repeats
 
     def _labels(self) -> list[str]:
         """Return the columns beside plain text that are named as labels, or else those of words that repeat."""
