@@ -24,7 +24,12 @@ def training_sources(settings: DataSettings, offline: bool) -> list[Source]:
         split = item.get("split", settings.split)
         if None in _names(split):  # a split with no name is the one to validate on
             raise InputError(f"--split {split} names no split; write it like train[:10]")
-        sources.append(_open(item, split, settings, offline, "training"))
+        source = _open(item, split, settings, offline, "training")
+        if source.splits:
+            read = {choose_split(name, source.splits, source.name) for name in _names(split)}
+            if others := [str(name) for name in source.splits if name not in (*read, *VALIDATION_NAMES)]:
+                source.notes.append(f"{source.name}: not trained on: the files of the split {' and '.join(others)}")
+        sources.append(source)
     return sources
 
 
