@@ -59,6 +59,10 @@ class ConcatenatedSources:
         source = bisect.bisect_right(self.starts, index) - 1
         return self.sources[source].tokens[index - self.starts[source]]
 
+    def glance(self, index: int) -> tuple[TokenSequence, ...]:
+        source = bisect.bisect_right(self.starts, index) - 1
+        return self.sources[source].tokens.glance(index - self.starts[source])
+
     def place(self, index: int) -> str:
         source = bisect.bisect_right(self.starts, index) - 1
         return self.sources[source].place(index - self.starts[source])
@@ -94,6 +98,10 @@ class TokenizedDataset:
 
     def sequences(self, index: int) -> tuple[TokenSequence, ...]:
         return self.pool.sequences(int(self._kept[index]))
+
+    def glance(self, index: int) -> tuple[TokenSequence, ...]:
+        """`sequences`, for a few examples from all over the data. See `TokenTable.glance`."""
+        return self.pool.glance(int(self._kept[index]))
 
     def numbered_sequences(self, indices: Iterable[int]) -> list[TokenSequence]:
         """The sequences of these examples, each marked with its example's position among them."""

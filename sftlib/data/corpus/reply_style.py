@@ -27,7 +27,7 @@ def copies_or_labels(dataset: TokenizedDataset) -> bool:
 
 def _texts(dataset: TokenizedDataset, index: int) -> tuple[str, str]:
     """An example's prompt and its reply."""
-    ids, mask = dataset.sequences(index)[0]
+    ids, mask = dataset.glance(index)[0]
     decode = dataset.encoder.tokenizer.decode
     return decode(ids[~mask].tolist()), decode(ids[mask][:-1].tolist())
 

@@ -68,6 +68,7 @@ class TokenTable:
     """Random access to a file of token batches. A batch is not touched until one of its examples is asked for."""
 
     def __init__(self, path: Path, batch_sizes: Sequence[int]) -> None:
+        self._path, self._batch_sizes = path, batch_sizes
         self._file = map_table(path)
         self._starts = [0, *itertools.accumulate(batch_sizes)]
         self._views: dict[int, list[np.ndarray]] = {}
@@ -80,6 +81,10 @@ class TokenTable:
         offsets = sequence_offsets[example_offsets[row] : example_offsets[row + 1] + 1]
         bounds = itertools.pairwise(offsets.tolist())
         return tuple(TokenSequence(ids[start:end], masks[start:end].view(np.bool_)) for start, end in bounds)
+
+    def glance(self, index: int) -> tuple[TokenSequence, ...]:
+        """The same from a map that goes with the result. One read may map megabytes, which a lasting map would keep."""
+        return TokenTable(self._path, self._batch_sizes)[index]
 
     def targets(self, is_chosen: NDArray[np.bool_]) -> Iterator[np.ndarray]:
         """The ids of the chosen examples' targets, a batch at a time."""
