@@ -112,7 +112,9 @@ def run_capped(command):
         if status is None:
             process.kill()
         errors.seek(0)
-        return status, time.monotonic() - started, peak, errors.read().strip().rpartition("\n")[2]
+        lines = errors.read().strip().split("\n")
+        said = next((line for line in lines if line.startswith("error: ")), lines[-1])  # commands may follow it
+        return status, time.monotonic() - started, peak, said
 
 
 def main():
