@@ -71,7 +71,7 @@ def test_two_epochs_equal_a_plain_adamw_loop(model, strategy, ranks, schedule, f
 
 
 def test_stock_callbacks_and_loggers_work_and_training_is_in_train_mode(model, tmp_path):
-    data = {"val_data": ROWS, "max_val": 3, "global_batch_size": 4, "epochs": 2}
+    data = {"val_data": ROWS, "global_batch_size": 4, "epochs": 2}
     keeper = ModelCheckpoint(tmp_path / "kept", monitor="val_loss", save_last=True)
     callbacks = [keeper, EarlyStopping("val_loss"), LearningRateMonitor()]
     options = {"logger": CSVLogger(tmp_path), "enable_checkpointing": True, "val_check_interval": 2, "max_epochs": None}
@@ -84,7 +84,7 @@ def test_stock_callbacks_and_loggers_work_and_training_is_in_train_mode(model, t
     settings = yaml.safe_load((tmp_path / "lightning_logs/version_0/hparams.yaml").read_text())
     assert (settings["lr"], settings["global_batch_size"]) == (1e-2, 4)
     best = reference.load(f"{keeper.best_model_path}/hf_weights")
-    assert reference.plain_loss(best, STEP[:3]).item() == pytest.approx(min(v for _, v in validations[1:]), rel=1e-5)
+    assert reference.plain_loss(best, STEP).item() == pytest.approx(min(v for _, v in validations[1:]), rel=1e-5)
     assert len(list((tmp_path / "kept").iterdir())) == 2
 
     longer = {"max_steps": 8} | data
