@@ -15,12 +15,10 @@ if TYPE_CHECKING:
     from sftlib.errors import InputError as InputError
     from sftlib.errors import SftlibError as SftlibError
     from sftlib.inference import load_model as load_model
-    from sftlib.lightning.callbacks.restore_check import (
-        ValidateCheckpointRestoreCallback as ValidateCheckpointRestoreCallback,
-    )
     from sftlib.lightning.checkpoint_io import HFCheckpointIO as HFCheckpointIO
     from sftlib.lightning.datamodule import SFTDataModule as SFTDataModule
     from sftlib.lightning.module import CausalLMModule as CausalLMModule
+    from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback as ValidateCheckpointRestoreCallback
     from sftlib.lightning.strategies import make_strategy as make_strategy
     from sftlib.one_call import train as train
 
@@ -33,7 +31,7 @@ _HOMES = {
     "SFTDataModule": "lightning.datamodule",
     "make_strategy": "lightning.strategies",
     "HFCheckpointIO": "lightning.checkpoint_io",
-    "ValidateCheckpointRestoreCallback": "lightning.callbacks.restore_check",
+    "ValidateCheckpointRestoreCallback": "lightning.restore_check",
     "load_model": "inference",
     "default_config": "config",
     "run_recipe": "cli.train",

@@ -17,7 +17,6 @@ from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import find_model
 from sftlib.checkpoint.manifest import Damaged, Manifest
 from sftlib.console import say, tell, warn
-from sftlib.data.batching.packing import Packer
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.prepare import prepare_evaluation
 from sftlib.data.corpus.saved_columns import refuse_unclear_template
@@ -30,9 +29,9 @@ from sftlib.distributed.hardware import count_gpus
 from sftlib.distributed.parallel_layout import ParallelLayout, require_divisible
 from sftlib.distributed.ranks import PATIENCE, Ranks
 from sftlib.distributed.rendezvous import keep_to_loopback
-from sftlib.engine import auto_settings
 from sftlib.engine.memory.micro_batch_size import inference_micro_batch_tokens
 from sftlib.engine.packing_check import PACKINGS, choose_packing
+from sftlib.engine.planning import first_plan
 from sftlib.errors import InputError, did_you_mean
 from sftlib.evaluation.evaluator import Evaluation, Evaluator
 from sftlib.evaluation.own_validation import OwnRun
@@ -42,6 +41,7 @@ from sftlib.generation.hf_generate import Streamer
 from sftlib.generation.tree_decoder import Prompt
 from sftlib.model.assembly import for_inference
 from sftlib.model.layout_view import describe_layout
+from sftlib.model.plan import Choices, ExecutionPlan
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.data import DataSettings
@@ -123,8 +123,8 @@ class LoadedModel:
         self._given, self._system, self._is_in_memory = data, system, live is not None
         self._run = None if live else OwnRun.of(settings.model)
         self.parallel, self.ranks = (live.wrapper.parallel, live.ranks) if live else place(settings)
-        in_use = {"threads": torch.get_num_threads()} if live else {}
-        self.choices = auto_settings.resolve_auto_settings(settings, in_use, self.parallel, self.ranks)
+        in_use = Choices(threads=torch.get_num_threads() if live else None)
+        self.plan = first_plan(settings, in_use, self.parallel, self.ranks)
         self._generator: Generator | None = None
         self._checked_length = 0  # the longest sequence that the packing check has covered
 
@@ -147,7 +147,7 @@ class LoadedModel:
     @cached_property
     def wrapper(self) -> ModelWrapper:
         """Loaded on first use, so that a mistake in the data or a prompt does not wait for the weights."""
-        precision, vocabulary = self.choices["precision"], len(self.encoder.tokenizer)
+        precision, vocabulary = self.plan.precision, len(self.encoder.tokenizer)
         grid = None
         if self.settings.round4:
             grid = self.settings.qat_grid or self.source.grid or DEFAULT_GRID
@@ -355,21 +355,22 @@ class LoadedModel:
 
     def generator_for(self, texts: Sequence[Prompt]) -> Generator:
         """A generator with the packing that the model gets right on sequences as long as these."""
-        if self.choices["micro_batch_tokens"] is None:
-            self.choices["micro_batch_tokens"] = min(self.ranks.gather(inference_micro_batch_tokens(self.wrapper)))
+        if not self.plan.micro_batch_tokens:
+            tokens = min(self.ranks.gather(inference_micro_batch_tokens(self.wrapper)))
+            self.plan = replace(self.plan, micro_batch_tokens=tokens)
         longest = max(map(len, texts))
         if self._generator is None or longest > self._checked_length:
-            self._generator = Generator(self.wrapper, self.encoder, self._checked_packer(texts, longest), self.ranks)
+            self._generator = Generator(self.wrapper, self.encoder, self._checked_plan(texts, longest), self.ranks)
             self._checked_length = longest
         return self._generator
 
-    def _checked_packer(self, texts: Sequence[Prompt], longest: int) -> Packer:
+    def _checked_plan(self, texts: Sequence[Prompt], longest: int) -> ExecutionPlan:
         candidates = PACKINGS if self.settings.packing == "auto" else (self.settings.packing,)
-        tokens, sample = self.choices["micro_batch_tokens"], np.concatenate(texts[:8])
-        verdict = choose_packing(self.wrapper, candidates, tokens, sample, longest, self.ranks, training=False)
+        sample = np.concatenate(texts[:8])
+        verdict = choose_packing(self.wrapper, self.plan, candidates, sample, longest, self.ranks, training=False)
         for line in verdict.fallbacks():
             say(line)
-        return verdict.packer
+        return verdict.plan
 
     def _seed(self, settings: GenerationSettings) -> int:
         if settings.seed is not None:
@@ -395,7 +396,10 @@ class LoadedModel:
         if on_text:
             options["streamer"] = Streamer(self.encoder.tokenizer, stops, on_text)
         gpus = [device] if device.type == "cuda" else []
-        with wrapper.evaluating(), torch.random.fork_rng(gpus):  # the caller's random numbers are left as they were
+        with (
+            wrapper.evaluating(self.plan),
+            torch.random.fork_rng(gpus),
+        ):  # the caller's random numbers are left as they were
             torch.manual_seed(seed)
             return wrapper(lambda wrapper: hf_generate.replies(wrapper, [ids], limit, stops, **options))[0]
 

@@ -24,7 +24,6 @@ from sftlib.checkpoint.metrics import read_metrics
 from sftlib.console import in_notebook, tell
 from sftlib.errors import InputError, did_you_mean
 from sftlib.inference import LoadedModel, load_model
-from sftlib.lightning.overrides import OTHER_NAMES
 from sftlib.resuming import inherit
 from sftlib.run import Training
 from sftlib.settings.fields import hints
@@ -90,7 +89,7 @@ def _config(settings: dict[str, Any]) -> fdl.Config[Run]:
     known = [*(name for group in GROUPS.values() for name in hints(group)), *run_config.EXTRAS]
     for name, value in settings.items():
         if name not in known:
-            hint = did_you_mean(OTHER_NAMES.get(name, name), known, "it takes the flags of the command")
+            hint = did_you_mean(name, known, "it takes the flags of the command")
             raise InputError(f"train has no setting {name}; {hint}")
         if name in run_config.EXTRAS:
             setattr(config, name, _lightning_objects(name, value))
@@ -119,8 +118,8 @@ def _train(config: fdl.Config[Run], objects: dict[str, Any], settings: dict[str,
     training = Training(config, objects, flags, inherit(config, flags))
     loading = {name: settings[name] for name in _FOR_LOADING if name in settings}
     training.train()
-    stop, folder, step = training.stopping.agreed, training.folder.path, training.saving.final_step
-    rows = training.validation.history.rows
+    stop, folder, step = training.signals.agreed, training.folder.path, training.controller.final_step
+    rows = training.controller.validations.rows
     scores = next((row for row in rows if row["step"] == step), rows[-1] if rows else {})
     result = TrainedRun(folder, read_metrics(folder), scores, loading)
     if training.module.holder.loaded is not None:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import shlex
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,43 +14,35 @@ from typing import Any
 import fiddle as fdl
 import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 
 from sftlib import config as run_config
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import as_it_was
 from sftlib.checkpoint.record import RunRecord
-from sftlib.checkpoint.run_folder import RunFolder
-from sftlib.console import say
+from sftlib.console import clock, counted, say, warn
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError, SftlibError
+from sftlib.evaluation.evaluator import Evaluator
 from sftlib.evaluation.scores import title
 from sftlib.failures import explaining_machine_failures
-from sftlib.lightning.agreement import require_same_on_all
-from sftlib.lightning.callbacks.benchmark import Benchmark
-from sftlib.lightning.callbacks.early_stopping import KeepEarlyStop
-from sftlib.lightning.callbacks.guard import Guard
-from sftlib.lightning.callbacks.progress import Progress
-from sftlib.lightning.callbacks.recording import KeepRecord
-from sftlib.lightning.callbacks.reporting import Report
-from sftlib.lightning.callbacks.restore_check import ValidateCheckpointRestoreCallback
-from sftlib.lightning.callbacks.saving import SaveAndStop
-from sftlib.lightning.callbacks.stopping import StopOnSignal
-from sftlib.lightning.callbacks.tracking import WandbCallback
-from sftlib.lightning.callbacks.validation import ValidationCallback
-from sftlib.lightning.callbacks.validation_schedule import ScheduledEpochLoop, ValidationSchedule
-from sftlib.lightning.callbacks.worst_rows import WorstRows
+from sftlib.lightning import summary
+from sftlib.lightning.benchmark import Benchmark
+from sftlib.lightning.controller import RunController, ScheduledEpochLoop, choose_best_metric
 from sftlib.lightning.datamodule import SFTDataModule
-from sftlib.lightning.metrics_file import MetricsFile
+from sftlib.lightning.loggers import MetricsFile
 from sftlib.lightning.module import CausalLMModule
-from sftlib.lightning.run_description import plan_of
+from sftlib.lightning.progress import Progress
+from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback
+from sftlib.lightning.signals import StopOnSignal
 from sftlib.lightning.strategies import make_strategy
-from sftlib.run_summary import resume_flags, set_aside_lines, summary
 from sftlib.settings.evaluation import ScoringSettings
 from sftlib.settings.fields import as_flag, as_keywords, as_plain, part_of
 from sftlib.settings.model import ModelSettings
 from sftlib.settings.run import Run
+from sftlib.training.description import planned_record
+from sftlib.training.fit import require_same_on_all
 
 
 def train(config: fdl.Config[Run], flags: Sequence[str] = (), earlier: RunRecord | None = None) -> int:
@@ -75,7 +68,6 @@ class Training:
         flags: Sequence[str] = (),
         earlier: RunRecord | None = None,
     ) -> None:
-        self.started = time.monotonic()
         self.run = run = run_config.build(config)
         self.earlier = earlier
         self.strategy = make_strategy(**as_keywords(run.execution))
@@ -89,61 +81,37 @@ class Training:
         self.owns_process = objects is None
         self.module.run_config = run_config.as_json(config)
         self.data = SFTDataModule(**as_keywords(run.data, run.steps))
-        self.folder = RunFolder(run.output)
-
-        settings = run_config.as_flat_dict(config)
-        self.stopping = StopOnSignal(self.owns_process)
-        self.progress = Progress()
-        self.validation = ValidationSchedule(run.evaluation, ValidationCallback(), self.stopping, self.folder)
-        self.early_stop = KeepEarlyStop(run.callbacks)
         if not run.tracking.wandb_answers and any(isinstance(logger, WandbLogger) for logger in run.loggers):
             os.environ.setdefault("WANDB_CONSOLE", "off")  # or it would upload the terminal's lines, which quote rows
-        self.tracking = []
-        if run.tracking.wandb_project:
-            self.tracking.append(WandbCallback(run.tracking.wandb_project, self.folder, settings))
-        flags = sorted({*flags, *(earlier.flags if earlier else ())})
-        self.record = KeepRecord(self.folder, settings, flags, self.validation)
-        self.report = Report(self.folder)
-        self.guard = Guard()
-        self.saving = SaveAndStop(self.record, self.stopping, self.validation, self.started, self.guard)
+
+        self.signals = StopOnSignal(self.owns_process)
+        self.progress = Progress()
+        settings, flags = run_config.as_flat_dict(config), sorted({*flags, *(earlier.flags if earlier else ())})
+        self.controller = RunController(run, self.module, self.strategy, self.signals, settings, flags)
+        self.folder = self.controller.folder
 
     def train(self) -> int:
-        trainer = self._trainer(self._callbacks())
-        trainer.fit_loop.epoch_loop = ScheduledEpochLoop(trainer, self.validation)
+        callbacks = [self.signals, self.progress, *self.run.callbacks, self.controller]
+        if not any(isinstance(callback, ValidateCheckpointRestoreCallback) for callback in callbacks):
+            callbacks.insert(1, ValidateCheckpointRestoreCallback())  # before the controller changes the folder
+        trainer = self._trainer(callbacks)
+        trainer.fit_loop.epoch_loop = ScheduledEpochLoop(trainer, self.controller)
         self._launch(lambda: self._fit(trainer))
         # Lightning kills rank 0 when a rank that it started exits with anything but 0.
         is_lightnings_child = self.strategy.ranks.rank > 0 and not self.strategy.devices.launcher
-        if self.stopping.agreed and not is_lightnings_child:
-            return 128 + self.stopping.agreed
+        if self.signals.agreed and not is_lightnings_child:
+            return 128 + self.signals.agreed
         return 0
 
     def benchmark(self) -> int:
-        trainer = self._trainer([self.progress, Benchmark(self.run.evaluation, self.started)])
+        trainer = self._trainer([self.progress, Benchmark(self.module, self.run.evaluation, self.controller.started)])
         trainer.limit_val_batches = 0  # it times a part of a validation itself
         self._launch(lambda: trainer.fit(self.module, datamodule=self.data))
         return 0
 
-    def _callbacks(self) -> list[Callback]:
-        """In the order that they run. Saving is last, so that a checkpoint has what the others made of its step."""
-        own = [
-            self.guard,
-            self.stopping,
-            *self.tracking,
-            ValidateCheckpointRestoreCallback(),
-            self.progress,
-            WorstRows(self.folder),
-            self.validation.history,
-            self.validation,
-            self.record,
-            self.report,
-            self.early_stop,
-        ]
-        given_types = {type(callback) for callback in self.run.callbacks}  # a user's takes the place of ours
-        own = [callback for callback in own if type(callback) not in given_types]
-        return [*own, *self.run.callbacks, self.saving]
-
     def _trainer(self, callbacks: list[Callback]) -> Trainer:
         self._prepare_data()  # so that bad input is refused before a folder or a rank exists
+        self._check_validation_flags()
         # Lightning's notices repeat the run's own summary, and its hints are about Trainer arguments.
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
@@ -171,8 +139,7 @@ class Training:
 
     def _prepare_data(self) -> None:
         """A run that goes on calls its sources what it has called them, and so does the metric that it goes by."""
-        self.module.holder.resumed = self.earlier
-        self.data.prepare_for(self.module.source, self.earlier)
+        self.data.prepare_for(self.module.holder.source, self.earlier)
         if self.earlier is None:
             return
         names, wanted = self.data.keep_names(self.earlier), self.run.evaluation.best_metric
@@ -181,7 +148,30 @@ class Training:
             wanted = self.earlier.in_use()["best_metric"]
         elif source in names:
             wanted = f"{metric}/{names[source]}"
-        self.validation.settings = replace(self.run.evaluation, best_metric=wanted)
+        self.controller.evaluation = replace(self.run.evaluation, best_metric=wanted)
+
+    def _check_validation_flags(self) -> None:
+        """Refuse those that the data cannot serve, and warn of those that have nothing to act on."""
+        settings, dataset = self.controller.evaluation, self.data.prepared.val
+        if settings.best_metric != "auto":
+            choose_best_metric(settings.best_metric, Evaluator.of(dataset, settings) if dataset else None)
+        if dataset and not settings.eval_every:
+            if settings.final == "best":
+                warn("--final best has only the last step to choose from; add --eval-every N")
+            if any(isinstance(callback, EarlyStopping) for callback in self.run.callbacks):
+                warn("EarlyStopping cannot act before the end, as it waits for a validation; add --eval-every N")
+        if dataset:
+            return
+        if settings.patience or settings.final == "best":
+            flag = "--patience" if settings.patience else "--final best"
+            raise InputError(f"{flag} needs validation data; give --val-data or --val-fraction")
+        flags = {
+            "--eval-every": settings.eval_every,
+            "--max-new-tokens": settings.max_new_tokens,
+            "--max-val": self.data.settings.max_val,
+        }
+        if idle := [f"{flag} {value}" for flag, value in flags.items() if value]:
+            warn(f"there is no validation data for {' and '.join(idle)}; give --val-data or --val-fraction")
 
     def _claim_folder(self) -> None:
         """Another run's checkpoint or mirror is refused here, before any weights are loaded or fetched."""
@@ -190,9 +180,7 @@ class Training:
             holder.go_on_with(self.earlier, ranks)
         elif output.ckpt_mirror and output.resumes_newest:
             holder.read_base(ranks)
-        self.folder.claim(ranks, plan_of(self.module, self.data), self.data.is_private)
-        if self.folder.resume_from is None:
-            holder.resumed = None
+        self.folder.claim(ranks, planned_record(holder, self.data), self.data.is_private)
 
     def _launch(self, work: Callable[[], None]) -> None:
         """Run `work` in every rank, starting the others first unless a launcher has."""
@@ -220,8 +208,8 @@ class Training:
             self.strategy.checkpoint_io.just_verified = checkpoint
             resuming = f", resuming from {checkpoint}" if checkpoint else ""
             say(f"Folder: {self.folder.path}{resuming}")
-            metrics_file = MetricsFile(self.folder.path)
-            trainer.loggers = [metrics_file, *self.run.loggers]
+            self.controller.metrics_file = MetricsFile(self.folder.path)
+            trainer.loggers = [self.controller.metrics_file, *self.run.loggers]
             for callback in self.run.callbacks:
                 if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                     callback.dirpath = str(self.folder.path.resolve() / layout.MODEL_CHECKPOINTS)
@@ -231,24 +219,48 @@ class Training:
                 raise end.__context__ from None
             raise
         except SftlibError:  # such as a run that has diverged
-            if best := self.validation.validations.best:
-                checkpoint = layout.checkpoint_path(self.folder.path, best["step"])
-                if checkpoint.is_dir():
-                    say(f"The best step by {title(self.validation.best_metric)} is kept in {checkpoint}")
-            for line in set_aside_lines(self.folder):
+            best_step = self.controller.best_step if hasattr(self.controller, "fit") else None
+            if best_step and (best := layout.checkpoint_path(self.folder.path, best_step)).is_dir():
+                say(f"The best step by {title(self.controller.best_metric)} is kept in {best}")
+            for line in summary.set_aside_lines(self.folder):
                 say(line)
             raise
         finally:
             self.folder.release()
-        for line in summary(self, trainer.global_step):
+        for line in self._summary():
             say(line)
+
+    def _summary(self) -> list[str]:
+        controller, progress, lines = self.controller, self.progress, []
+        if progress.examples:
+            speed, took = progress.examples / progress.seconds, clock(time.monotonic() - controller.started)
+            lines.append(f"Trained on {progress.examples:,} examples at {speed:,.1f} a second; {took} in all.")
+        if scale := controller.fit.engine.loss_scale:
+            lines.append(f"fp16 skipped {counted(scale.skipped_steps, 'step')}; the loss scale is {scale.scale:,.0f}.")
+        lines += summary.validation_lines(controller.validations, self.folder.path, controller.final_step)
+        for callback in self.run.callbacks:
+            if isinstance(callback, ModelCheckpoint) and callback.best_model_path:
+                lines.append(f"ModelCheckpoint's best is {callback.best_model_path}")
+        if controller.has_report:
+            lines.append(f"The report is in {self.folder.path / layout.REPORT}")
+        lines += summary.set_aside_lines(self.folder)
+        if controller.final_step is None:
+            return lines + summary.how_it_stopped(controller, self._resume_flags)
+        return lines + summary.how_it_finished(controller, self._resume_flags)
+
+    @property
+    def _resume_flags(self) -> str:
+        flags = f"--ckpt-folder {shlex.quote(str(self.folder.path))} --auto-resume"
+        if not self.owns_process:
+            flags = f"ckpt_folder={str(self.folder.path)!r}, auto_resume=True"
+        return f"{flags}, and no --resume" if self.run.output.resume else flags
 
     def _refuse_clashing_paths(self) -> None:
         for callback in self.run.callbacks:
             # Lightning has made `file:///a` a folder named `file:`.
             if any(part.endswith(":") for part in Path(getattr(callback, "dirpath", None) or "").parts):
                 raise InputError(f"{type(callback).__name__}'s dirpath takes a path, not a URL; give a local folder")
-        source, folder = self.module.source, self.run.output.ckpt_folder
+        source, folder = self.module.holder.source, self.run.output.ckpt_folder
         if folder is None or source.loaded is not None:
             return
         replaced = [Path(folder, name).expanduser().resolve() for name in (layout.FINAL, layout.CHECKPOINTS)]
@@ -259,20 +271,20 @@ class Training:
                     "resume give the model that the run began with"
                 )
 
-    def _fit_and_mirror(self, trainer: Any) -> None:
-        ranks, metrics_file = self.strategy.ranks, trainer.loggers[0]
-        writers = [callback for callback in trainer.callbacks if isinstance(callback, WorstRows | ValidationSchedule)]
+    def _fit_and_mirror(self, trainer: Trainer) -> None:
+        controller, ranks = self.controller, self.strategy.ranks
+        needed, optional = [*self.run.callbacks, controller.metrics_file], [*self.run.loggers, self.progress]
         try:
-            with self.guard.watching([*self.run.callbacks, *writers, metrics_file], [*self.run.loggers, self.progress]):
+            with controller.guard.watching(needed, optional):
                 trainer.fit(self.module, datamodule=self.data, ckpt_path=self.folder.resume_from)
         except Exception:
-            with contextlib.suppress(SftlibError), self.stopping.holding_off():  # it must not hide why the run failed
+            with contextlib.suppress(SftlibError), self.signals.holding_off():  # it must not hide why the run failed
                 self.folder.finish_mirror(Ranks())  # alone, as another rank may be gone
             raise
-        with self.stopping.holding_off():
+        with self.signals.holding_off():
             self.folder.finish_mirror(ranks)
-        saved = f"The run is saved in {self.saving.latest}; to go on, run it again with {resume_flags(self)}"
-        self.guard.raise_failure(ranks, saved)
+        saved = f"The run is saved in {controller.latest}; to go on, run it again with {self._resume_flags}"
+        controller.guard.raise_failure(ranks, saved)
 
 
 def _base_as_it_was(model: ModelSettings, earlier: RunRecord) -> dict[str, Any]:

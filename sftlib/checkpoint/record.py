@@ -19,14 +19,15 @@ from sftlib.checkpoint.upgrade import Read
 from sftlib.console import counted
 from sftlib.errors import InputError
 from sftlib.settings.fields import as_flag
+from sftlib.settings.optimizer import OptimizerSettings
 
 if TYPE_CHECKING:
     from sftlib.data.corpus.dataset import TokenizedDataset
 
 # Groups of the values in use. A resume may change them, and says so.
 UPDATE = (
-    *("lr", "lr_schedule", "warmup_steps", "min_lr", "weight_decay", "grad_clip", "betas", "eps"),
-    *("lora_dropout", "router_aux_loss", "loss", "fp8_autocast", "model_accelerator"),
+    *(setting.name for setting in dataclasses.fields(OptimizerSettings) if setting.name != "optimizer"),
+    *("lora_dropout", "loss", "fp8_autocast", "model_accelerator"),
 )
 LAYOUT = ("strategy", "ranks", "accelerator")
 CHOICES = ("precision", "threads", "micro_batch_tokens", "packing")  # which a resume on the same layout reuses

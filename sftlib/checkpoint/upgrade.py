@@ -92,6 +92,18 @@ def run_record(stored: Json, read: Read, newest_checkpoint: Callable[[], Json]) 
     return with_owner(record, read)
 
 
+def loop_state(stored: Json) -> Json:
+    """`stored` is the content of trainer.pt, in which format 1 had two callbacks of sftlib's own."""
+    if "validation" in stored:
+        return stored
+    callbacks = dict(stored.get("callbacks", {}))
+    validation = callbacks.pop("Validate", None)
+    if validation:
+        validation = {"as_in_0_1": True, "has_old_rules": True} | validation
+    wandb_id = callbacks.pop("TrackWithWandb", {}).get("run_id")
+    return stored | {"callbacks": callbacks, "validation": validation or {}, "wandb_id": wandb_id}
+
+
 def with_owner(record: Json, read: Read) -> Json:
     return record | {"owner": record.get("owner") or (read(_MIRROR_ID) or b"").decode() or None}
 

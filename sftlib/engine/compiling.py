@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,15 +15,22 @@ from torch.utils.checkpoint import checkpoint
 from sftlib.console import say
 from sftlib.data.batching import tree
 from sftlib.data.batching.packing import Packer
+from sftlib.data.batching.steps import StepSource
+from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.example import TokenSequence
+from sftlib.distributed.hardware import missing_compiler
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.gradients import GradientAccumulator, StepMetrics
 from sftlib.engine.loss import cross_entropy
+from sftlib.engine.planning import sample_text
 from sftlib.errors import InputError
 from sftlib.failures import first_line, is_machine_failure
+from sftlib.model import torch_versions
 from sftlib.model.attention.tiled import MOST_KEYS
 from sftlib.model.blocks import text_blocks
+from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
+from sftlib.settings.module import ModuleSettings
 from sftlib.waiting import waiting_for
 
 # Operations in a rank's blocks above which compiling is the default. It takes a minute or two, and saves about a tenth.
@@ -30,6 +38,45 @@ from sftlib.waiting import waiting_for
 REPAID_ABOVE = {"cpu": 1e14, "cuda": 1e17}
 CPU_TRIAL_LENGTH = 160  # tokens in each of two sequences
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.03}  # relative, of the loss and of the gradient's norm
+
+
+def with_compiling(
+    plan: ExecutionPlan,
+    gradients: GradientAccumulator,
+    steps: StepSource,
+    settings: ModuleSettings,
+    earlier: bool | None,
+    ranks: Ranks,
+) -> ExecutionPlan:
+    """Compile as the settings ask, else as the run did `earlier`, else where it pays. Only the first must succeed."""
+    wrapper = gradients.wrapper
+    if settings.compile is not None:
+        return _compiled(plan, gradients, steps.dataset, ranks) if settings.compile else plan
+    is_due = _would_pay(plan.packer, wrapper, steps, settings) if earlier is None else earlier
+    if not is_due:
+        return plan
+    if lacking := next(filter(None, ranks.gather(missing_compiler(wrapper.parallel.device))), None):
+        say(f"Not compiling, which would be faster, as that needs {lacking}.")
+        return plan
+    try:
+        return _compiled(replace(plan, packer=replace(plan.packer, forks=False)), gradients, steps.dataset, ranks)
+    except InputError as error:
+        gradients.drop()
+        if wrapper.parallel.sharded:
+            torch_versions.reset_fsdp(wrapper)
+        say(f"Not compiling: {str(error).removesuffix('; leave it out')}.")
+        return plan
+
+
+def _would_pay(packer: Packer, wrapper: ModelWrapper, steps: StepSource, settings: ModuleSettings) -> bool:
+    """Never at the price of forks, which save more. Nor for layers that another library or the user has changed."""
+    parallel = wrapper.parallel
+    needs_forks = packer.name == "fork" or steps.dataset.longest > packer.micro_batch_tokens
+    is_changed = wrapper.source.loaded is not None or settings.load_in_4bit or parallel.tensor_ranks > 1
+    if needs_forks or is_changed:
+        return False
+    tokens = sum(microbatch.computed_tokens for microbatch in packer.microbatches(steps.sequences(0))) * steps.steps
+    return is_repaid(wrapper.model, tokens / parallel.data_ranks, parallel.device.type, bool(wrapper.adapter))
 
 
 def is_repaid(model: Any, tokens: float, device_type: str, is_lora: bool) -> bool:
@@ -40,11 +87,11 @@ def is_repaid(model: Any, tokens: float, device_type: str, is_lora: bool) -> boo
 
 
 def compile_blocks(wrapper: ModelWrapper) -> None:
-    """Replace each block's `forward` with one that is compiled in training, once `warm_up` has switched that on.
+    """Replace each block's `forward` with one that is compiled in training, wherever the plan says so.
 
     A block keeps its class, its names and its hooks. FSDP's hooks and validation stay outside the compiler.
     """
-    if wrapper.has_compiled_blocks:  # from an earlier fit
+    if wrapper.compiled_loss:  # from an earlier fit
         return
     blocks = text_blocks(wrapper.model)
     if not blocks:
@@ -60,7 +107,6 @@ def compile_blocks(wrapper: ModelWrapper) -> None:
         wrapper.model.enable_input_require_grads()  # or the first block, whose input is frozen, is compiled apart
     for block in blocks.values():
         _compile(wrapper, block)
-    wrapper.has_compiled_blocks = True
     wrapper.compiled_loss = torch.compile(cross_entropy, dynamic=True)  # which makes no fp32 copy of the logits
 
 
@@ -83,7 +129,7 @@ def _compile(wrapper: ModelWrapper, block: Any) -> None:
     def forward(*args: Any, **kwargs: Any) -> Any:
         if not block.training:
             return plain(*args, **kwargs)
-        run = compiled if wrapper.is_compiled else plain
+        run = compiled if wrapper.plan.is_compiled else plain
         if is_checkpointed:
             return checkpoint(partial(run, **kwargs), *args, use_reentrant=False)
         return run(*args, **kwargs)
@@ -92,41 +138,44 @@ def _compile(wrapper: ModelWrapper, block: Any) -> None:
 
 
 @waiting_for("compiling")
-def warm_up(gradients: GradientAccumulator, packer: Packer, text: np.ndarray, longest: int, ranks: Ranks) -> None:
-    """Compile for each layout of the run, compare with the uncompiled blocks, and leave the compiled ones switched on.
+def _compiled(
+    plan: ExecutionPlan, gradients: GradientAccumulator, data: TokenizedDataset, ranks: Ranks
+) -> ExecutionPlan:
+    """Compile for each layout of the run, and compare with the uncompiled blocks.
 
     The compiler tunes its code to the first sizes that it sees. These micro-batches are the same after a resume, so
     that the code rounds the same.
     """
-    wrapper = gradients.wrapper
+    wrapper, compiled_plan = gradients.wrapper, replace(plan, is_compiled=True)
+    compile_blocks(wrapper)
     started = time.monotonic()
     say("Compiling the model's layers, which can take minutes the first time.")
-    for microbatch in _one_of_each_layout(packer, text, longest, wrapper.parallel.device.type == "cuda"):
-        plain = _trial_step(gradients, microbatch, ranks, is_compiled=False)
-        compiled = _trial_step(gradients, microbatch, ranks, is_compiled=True)
+    for microbatch in _one_of_each_layout(plan.packer, data, wrapper.parallel.device.type == "cuda"):
+        plain = _trial_step(plan, gradients, microbatch, ranks)
+        compiled = _trial_step(compiled_plan, gradients, microbatch, ranks)
         if plain.is_finite:
             _require_close(wrapper, "loss", plain.loss, compiled.loss)
             _require_close(wrapper, "grad_norm", plain.grad_norm, compiled.grad_norm)
     gradients.drop()
-    graphs_of_loss = 0 if gradients.objective.own_loss else 1
+    graphs_of_loss = 0 if gradients.objective.user_loss else 1
     if counters["stats"]["unique_graphs"] <= graphs_of_loss:
         raise InputError(f"--compile can trace no part of the blocks of {wrapper.source.name}; leave it out")
     say(f"Compiled in {time.monotonic() - started:.0f} s. It passed the check against the uncompiled model.")
+    return compiled_plan
 
 
 def _trial_step(
-    gradients: GradientAccumulator, microbatch: tree.MicroBatch, ranks: Ranks, *, is_compiled: bool
+    plan: ExecutionPlan, gradients: GradientAccumulator, microbatch: tree.MicroBatch, ranks: Ranks
 ) -> StepMetrics:
     """A forward and backward pass with no update. Every data rank runs the same micro-batch, and fails if one does."""
     wrapper = gradients.wrapper
-    wrapper.is_compiled = is_compiled
     torch.manual_seed(0)  # so that both trials get the same dropout
 
     def accumulate() -> None:
         try:
-            gradients.accumulate([microbatch], len(microbatch.target_ids) * wrapper.parallel.data_ranks)
+            gradients.accumulate(plan, [microbatch], len(microbatch.target_ids) * wrapper.parallel.data_ranks)
         except RuntimeError as error:
-            if is_machine_failure(error) or not is_compiled:
+            if is_machine_failure(error) or not plan.is_compiled:
                 raise
             gradients.reduction.send_rest()  # or the first step's buckets would be added to another rank's trial
             needs = "a C++ compiler" if wrapper.parallel.device.type == "cpu" else "Triton and a C compiler"
@@ -143,8 +192,9 @@ def _require_close(wrapper: ModelWrapper, metric: str, plain: float, compiled: f
         )
 
 
-def _one_of_each_layout(packer: Packer, text: np.ndarray, longest: int, on_gpu: bool) -> list[tree.MicroBatch]:
+def _one_of_each_layout(packer: Packer, data: TokenizedDataset, on_gpu: bool) -> list[tree.MicroBatch]:
     """A lone sequence, and a micro-batch of several in each layout that the packer makes, in the order to compile."""
+    text, longest = sample_text(data), data.longest
     length = min(longest, packer.micro_batch_tokens // 2)  # so that two fit
     if packer.alone_above:
         length = min(length, packer.alone_above)

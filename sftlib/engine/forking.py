@@ -22,15 +22,15 @@ from sftlib.data.batching.tree import MicroBatch
 from sftlib.engine.loss import on_device, summed_loss
 from sftlib.model.wrapper import ModelWrapper
 
+PassLoss = Callable[..., Tensor]  # like `summed_loss`, from a wrapper, one pass and further inputs for the model
+
 
 class Fork:
     """Making one runs the trunk. Its tensors keep their graph, if gradients are on, until `backward_through_trunk`."""
 
-    def __init__(
-        self, wrapper: ModelWrapper, microbatch: MicroBatch, loss_of: Callable[..., Tensor] = summed_loss
-    ) -> None:
+    def __init__(self, wrapper: ModelWrapper, microbatch: MicroBatch, loss_of: PassLoss = summed_loss) -> None:
         self.wrapper = wrapper
-        self.loss_of = loss_of  # a pass
+        self.loss_of = loss_of
         self.constants = 0  # the cache's tensors that have no graph
         self.states: list[tuple[Tensor, Tensor]] = []  # each tensor of the cache that has a graph, with its leaf
         self._cache: Any = None
@@ -73,12 +73,11 @@ class Fork:
         return leaf
 
 
-def total_loss(wrapper: ModelWrapper, microbatch: MicroBatch, scale: float | None = None, **options: Any) -> Tensor:
-    """The summed loss of all the micro-batch's passes. With a `scale`, it adds that many times their gradient.
-
-    The `options` are those of `summed_loss`.
-    """
-    return run_branches(Fork(wrapper, microbatch, partial(summed_loss, scale=scale, **options)), microbatch, scale)
+def total_loss(
+    wrapper: ModelWrapper, microbatch: MicroBatch, scale: float | None = None, loss_of: PassLoss = summed_loss
+) -> Tensor:
+    """The summed loss of all the micro-batch's passes. With a `scale`, it adds that many times their gradient."""
+    return run_branches(Fork(wrapper, microbatch, partial(loss_of, scale=scale)), microbatch, scale)
 
 
 def run_branches(fork: Fork, microbatch: MicroBatch, scale: float | None) -> Tensor:

@@ -7,27 +7,28 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.nn import functional
 
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.distributed.parallel_layout import all_reduce, copies, local
 from sftlib.engine import forking
-from sftlib.engine.loss import TargetLoss
-from sftlib.engine.objective import TERMS, Objective
+from sftlib.engine.objective import Objective
 from sftlib.engine.reduction import Reduction
+from sftlib.model.plan import ExecutionPlan
 from sftlib.model.tensor_parallel import PARTIAL_GRADIENT
-from sftlib.model.wrapper import ModelWrapper
 
 
 @dataclass(frozen=True)
 class StepMetrics:
     """Of a whole step, over all ranks."""
 
-    loss: float  # the mean over the target tokens
+    terms: dict[str, float]  # of the objective, each over its denominator
     grad_norm: float  # before clipping
     computed_tokens: int  # padding included, and shared text once a micro-batch
-    router_loss: float
-    example_losses: tuple[float, ...] = ()  # each summed over its targets
+    example_losses: tuple[float, ...]  # each summed over its targets
+
+    @property
+    def loss(self) -> float:
+        return self.terms["loss"]
 
     @property
     def is_finite(self) -> bool:
@@ -40,9 +41,9 @@ class GradientAccumulator:
     A parameter that a step does not use gets zeros.
     """
 
-    def __init__(self, wrapper: ModelWrapper, router_weight: float = 0.0, own_loss: TargetLoss | None = None) -> None:
-        self.wrapper = wrapper
-        self.objective = Objective(router_weight, own_loss)
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self.wrapper = wrapper = objective.wrapper
         self.parameters = list(wrapper.trainable().values())
         self.sharded = [parameter for parameter in self.parameters if isinstance(parameter, DTensor)]
         replicated = [parameter for parameter in self.parameters if not isinstance(parameter, DTensor)]
@@ -51,13 +52,18 @@ class GradientAccumulator:
         # FSDP takes the mean over the ranks where we need the sum, so the loss is multiplied by this beforehand.
         self._undo_mean = wrapper.parallel.data_ranks if self.sharded else 1
 
-    def compute(self, microbatches: list[MicroBatch], target_tokens: int) -> StepMetrics:
-        """Leave in `.grad` the gradient of the whole step's summed loss, divided by its `target_tokens`."""
-        self.accumulate(microbatches, target_tokens)
+    def compute(self, plan: ExecutionPlan, microbatches: list[MicroBatch], denominator: int) -> StepMetrics:
+        """Leave in `.grad` the gradient of the whole step's summed loss, divided by its `denominator`."""
+        self.accumulate(plan, microbatches, denominator)
         return self.reduce()
 
     def accumulate(
-        self, microbatches: list[MicroBatch], target_tokens: int, loss_scale: float = 1.0, examples: int = 0
+        self,
+        plan: ExecutionPlan,
+        microbatches: list[MicroBatch],
+        denominator: int,
+        loss_scale: float = 1.0,
+        examples: int = 0,
     ) -> None:
         """The passes of `compute`, and the start of its reduction. It starts from zero, so all ranks can repeat it.
 
@@ -66,16 +72,14 @@ class GradientAccumulator:
         self.running = None
         self.drop()
         self.reduction.zero()
-        totals = torch.zeros(len(TERMS), dtype=torch.float64, device=self.wrapper.parallel.device)
-        self._by_example = totals.new_zeros(examples)
-        scale = loss_scale * self._undo_mean / target_tokens
-        with self.wrapper.frozen_weights(), self.wrapper.gathered_once():
+        scale = loss_scale * self._undo_mean / denominator
+        with self.wrapper.following(plan), self.wrapper.gathered_once():
+            self.objective.prepare(examples)
             for number, microbatch in enumerate(microbatches, 1):
                 self.running = microbatch
-                totals += self._backward(microbatch, scale, number == len(microbatches))
+                self._backward(microbatch, scale, number == len(microbatches))
         self.reduction.send_rest()
-        self._loss_scale = loss_scale
-        self._losses = totals / target_tokens
+        self._loss_scale, self._denominator = loss_scale, denominator
         self._computed_tokens = sum(microbatch.computed_tokens for microbatch in microbatches)
 
     def reduce(self) -> StepMetrics:
@@ -93,7 +97,7 @@ class GradientAccumulator:
                 parameter.grad = torch.zeros_like(parameter)
         if parallel.tensor_ranks > 1:
             self._join_tensor_ranks()
-        return self._measure(self._losses, self._computed_tokens)
+        return self._measure()
 
     def clip(self, norm: float, limit: float) -> None:
         """Scale the gradient down to a norm of `limit`, as torch's `clip_grad_norm_` does. A limit of 0 is none."""
@@ -114,20 +118,14 @@ class GradientAccumulator:
         for gradient in self._gradients():
             local(gradient).mul_(factor)
 
-    def _backward(self, microbatch: MicroBatch, scale: float, is_last: bool) -> Tensor:
-        """Add the gradient of the micro-batch's loss times `scale`. Gives the unscaled sum of each of `TERMS`."""
-        by_example = self._by_example if len(self._by_example) else None
-        if microbatch.branches:  # a run with another term than the loss has no forks
-            loss = forking.total_loss(
-                self.wrapper, microbatch, scale, by_example=by_example, own_loss=self.objective.own_loss
-            )
-            return functional.pad(loss[None], (0, len(TERMS) - 1))
-        with (
-            self.objective.forward(self.wrapper, microbatch, scale, by_example) as (loss, terms),
-            self.reduction.sending_early(loss) if is_last else nullcontext(),
-        ):
+    def _backward(self, microbatch: MicroBatch, scale: float, is_last: bool) -> None:
+        """Add the gradient of the micro-batch's loss times `scale`."""
+        if microbatch.branches:
+            forking.total_loss(self.wrapper, microbatch, scale, self.objective.pass_loss)
+            return
+        loss = self.objective.pass_loss(self.wrapper, microbatch, scale)
+        with self.reduction.sending_early(loss) if is_last else nullcontext():
             (loss * scale).backward()
-        return terms
 
     def _join_tensor_ranks(self) -> None:
         """Make the gradient of a parameter that is whole on each tensor rank the same on all of them.
@@ -145,21 +143,24 @@ class GradientAccumulator:
             if self.wrapper.tensor_plan.get(name) != PARTIAL_GRADIENT:
                 gradient /= parallel.tensor_ranks
 
-    def _measure(self, losses: Tensor, computed_tokens: int) -> StepMetrics:
+    def _measure(self) -> StepMetrics:
         """One all-reduce, and the step's only wait for the device."""
-        parallel = self.wrapper.parallel
-        loss, router_loss = losses
+        parallel, objective = self.wrapper.parallel, self.objective
         # A gradient that several ranks hold must count once in the sum over the ranks.
-        squares = sum(
-            _sum_of_squares(local(gradient)).to(loss.device) / copies(gradient, parallel.all_ranks)
+        own_squares = sum(
+            _sum_of_squares(local(gradient)).to(parallel.device) / copies(gradient, parallel.all_ranks)
             for gradient in self._gradients()
         )
-        # `add_up` takes the mean over tensor ranks, which hold the same loss but different parts of the gradient.
-        own_squares = torch.as_tensor(squares) * parallel.tensor_ranks
-        own = torch.stack([loss, own_squares, torch.full_like(loss, computed_tokens), router_loss])
-        whole = parallel.add_up(torch.cat([own, self._by_example])).tolist()
-        step_loss, step_squares, step_tokens, step_router_loss, *by_example = whole
-        return StepMetrics(step_loss, math.sqrt(step_squares), round(step_tokens), step_router_loss, tuple(by_example))
+        own = [
+            # `add_up` takes the mean over tensor ranks, which hold the same loss but different parts of the gradient.
+            torch.as_tensor(own_squares)[None] * parallel.tensor_ranks,
+            objective.sums.new_full((1,), self._computed_tokens),
+            objective.sums / self._denominator,
+            objective.by_example,
+        ]
+        squares, tokens, *losses = parallel.add_up(torch.cat(own)).tolist()
+        terms = dict(zip(objective.weights, losses, strict=False))
+        return StepMetrics(terms, math.sqrt(squares), round(tokens), tuple(losses[len(terms) :]))
 
 
 def _sum_of_squares(tensor: Tensor, run: int = 4096) -> Tensor:

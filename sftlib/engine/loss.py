@@ -7,8 +7,7 @@ a time. The packing check tries both uses on the live model.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,62 +15,74 @@ from torch import Tensor
 from torch.nn import functional
 
 from sftlib.data.batching.tree import MicroBatch
-from sftlib.engine import moe_aux_loss, recompute
+from sftlib.engine import recompute
 from sftlib.model.attention import masks
 from sftlib.model.attention.fast_mask import FastMask, Kernel, Pattern
+from sftlib.model.patches import replaced
 from sftlib.model.wrapper import ModelWrapper
 
-TargetLoss = Callable[[Tensor, Tensor], Tensor]  # from [targets, vocabulary] and [targets] to [targets]
-
 CHUNK_LOGITS = 2**26  # logits held at once: 256 MB in fp32, or 262 targets of a 256,000-token vocabulary
+ROUTER_FLAG = "output_router_logits"  # with which a mixture of experts returns its load-balancing loss
+
+
+class Targets(NamedTuple):
+    """Some of a pass's targets, on the device."""
+
+    ids: Tensor
+    examples: Tensor  # which of the step's examples each belongs to
+
+
+TargetLoss = Callable[[Tensor, Targets], Tensor]  # from logits of [targets, vocabulary] to a value for each target
+
+
+def cross_entropy(logits: Tensor, ids: Tensor) -> Tensor:
+    """One value for each target."""
+    return functional.cross_entropy(logits.float(), ids, reduction="none")
 
 
 def summed_loss(
     wrapper: ModelWrapper,
     microbatch: MicroBatch,
-    by_example: Tensor | None = None,
-    chunk: int | None = None,
-    own_loss: TargetLoss | None = None,
+    target_loss: TargetLoss = lambda logits, targets: cross_entropy(logits, targets.ids),
     scale: float | None = None,
+    chunk: int | None = None,
     **more_inputs: Any,
 ) -> Tensor:
-    """Cross-entropy or `own_loss`, summed over the targets of one pass, which are taken `chunk` at a time.
+    """The sum of `target_loss` over the targets of one pass, which it gets `chunk` at a time.
 
-    Each target's is also added to its example's entry of `by_example`, on the device, so nothing waits for it.
     `scale` is what the caller will multiply the sum by for its backward pass. With it, no chunk's logits are kept.
     """
+    plan = wrapper.plan
     size = chunk or max(1, CHUNK_LOGITS // wrapper.model.config.get_text_config().vocab_size)
 
     def loss(wrapper: ModelWrapper) -> Tensor:
         inputs = model_inputs(wrapper, microbatch) | more_inputs
-        targets = on_device(wrapper, microbatch.target_ids)
-        if len(targets) <= size or wrapper.head_use != "chunked":
-            return _loss_of(wrapper, logits_at(wrapper, microbatch.target_places, inputs), targets, own_loss)
+        ids, examples = on_device(wrapper, microbatch.target_ids), on_device(wrapper, microbatch.target_examples)
+        if len(ids) <= size or plan.head_use != "chunked":
+            return target_loss(logits_at(wrapper, microbatch.target_places, inputs), Targets(ids, examples))
         hidden, to_logits = split_at_head(wrapper.model, inputs, on_device(wrapper, microbatch.target_places))
+        chunks = list(map(Targets, ids.split(size), examples.split(size)))
 
-        def chunk_loss(states: Tensor, ids: Tensor) -> Tensor:
-            return _loss_of(wrapper, to_logits(states), ids, own_loss)
+        def chunk_loss(states: Tensor, targets: Targets) -> Tensor:
+            return target_loss(to_logits(states), targets)
 
         if scale is None:
-            return torch.cat(list(map(chunk_loss, hidden.split(size), targets.split(size))))
-        return _backward_in_chunks(chunk_loss, hidden, targets, size, scale)
+            return torch.cat(list(map(chunk_loss, hidden.split(size), chunks)))
+        return _backward_in_chunks(chunk_loss, hidden, chunks, scale)
 
-    is_lean = wrapper.recomputes and not wrapper.is_compiled and microbatch.size > recompute.ABOVE_TOKENS
+    is_lean = plan.recomputes and not plan.is_compiled and microbatch.size > recompute.ABOVE_TOKENS
     with recompute.cheap_activations() if is_lean else nullcontext():
-        losses = wrapper(loss)
-    if by_example is not None:
-        by_example.index_add_(0, on_device(wrapper, microbatch.target_examples), losses.detach().to(by_example.dtype))
-    return losses.sum()
+        return wrapper(loss).sum()
 
 
-def _backward_in_chunks(loss_of: TargetLoss, hidden: Tensor, targets: Tensor, size: int, scale: float) -> Tensor:
+def _backward_in_chunks(loss_of: TargetLoss, hidden: Tensor, chunks: list[Targets], scale: float) -> Tensor:
     """Each target's loss. The head gets its gradient here, a chunk at a time, and the body gets its own later.
 
     Otherwise all logits would be kept for the backward pass, or the head's product would be done again there.
     """
     losses, d_hidden = [], []
-    for states, ids in zip(hidden.detach().split(size), targets.split(size), strict=True):
-        chunk_losses = loss_of(states.requires_grad_(), ids)
+    for states, targets in zip(hidden.detach().split(len(chunks[0].ids)), chunks, strict=True):
+        chunk_losses = loss_of(states.requires_grad_(), targets)
         with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
             (chunk_losses.sum() * scale).backward()
         losses.append(chunk_losses.detach())
@@ -98,7 +109,8 @@ class _KnownGradient(torch.autograd.Function):
 def model_inputs(wrapper: ModelWrapper, microbatch: MicroBatch) -> dict[str, Any]:
     """The keywords for the Hugging Face model. A lone sequence needs neither a mask nor positions."""
     inputs: dict[str, Any] = {"input_ids": on_device(wrapper, microbatch.input_ids), "use_cache": False}
-    inputs |= moe_aux_loss.switched_off(wrapper.model)
+    if getattr(wrapper.model.config.get_text_config(), ROUTER_FLAG, False):
+        inputs[ROUTER_FLAG] = False  # the model cannot compute that loss from a packed micro-batch's mask
     # Padding follows the text, so a causal model needs no mask for it. Past a cache, not every model would take one.
     if microbatch.lengths is not None and not microbatch.cached:
         is_text = np.arange(microbatch.input_ids.shape[1]) < microbatch.lengths[:, None]  # [rows, width]
@@ -106,8 +118,8 @@ def model_inputs(wrapper: ModelWrapper, microbatch: MicroBatch) -> dict[str, Any
     if microbatch.positions is not None:
         # With no mask, transformers takes each restart of the positions for the start of a sequence.
         inputs["position_ids"] = on_device(wrapper, microbatch.positions[microbatch.cached :])[None]
-    if microbatch.layout == "tree" or microbatch.layout in wrapper.kernels:
-        inputs["attention_mask"] = microbatch_masks(wrapper, microbatch, wrapper.kernels.get(microbatch.layout))
+    if microbatch.layout == "tree" or microbatch.layout in wrapper.plan.kernels:
+        inputs["attention_mask"] = microbatch_masks(wrapper, microbatch, wrapper.plan.kernels.get(microbatch.layout))
     return inputs
 
 
@@ -136,7 +148,7 @@ def microbatch_masks(wrapper: ModelWrapper, microbatch: MicroBatch, kernel: type
 def logits_at(wrapper: ModelWrapper, places: Any, inputs: dict[str, Any]) -> Tensor:
     """[place, vocabulary] for indices into the flattened input. Call it inside the wrapper's forward pass."""
     index = on_device(wrapper, places)
-    if wrapper.head_use == "whole":
+    if wrapper.plan.head_use == "whole":
         return wrapper.model(**inputs).logits.flatten(0, 1)[index]
     with feeding_head(wrapper.model, lambda hidden: hidden.flatten(0, 1).index_select(0, index)):
         return wrapper.model(**inputs).logits[0]
@@ -148,21 +160,6 @@ def on_device(wrapper: ModelWrapper, array: Any) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
-
-
-def _loss_of(wrapper: ModelWrapper, logits: Tensor, targets: Tensor, own_loss: TargetLoss | None) -> Tensor:
-    if own_loss and len(targets):
-        with torch.autocast(logits.device.type, enabled=False):
-            return own_loss(logits.float(), targets)
-    # The compiler would build kernels of their own for no target and for one.
-    if wrapper.compiled_loss and wrapper.is_compiled and wrapper.training and len(targets) > 1:
-        return wrapper.compiled_loss(logits, targets)
-    return cross_entropy(logits, targets)
-
-
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """One value for each target."""
-    return functional.cross_entropy(logits.float(), targets, reduction="none")
 
 
 @contextmanager
@@ -203,7 +200,7 @@ def split_at_head(model: Any, inputs: dict[str, Any], index: Tensor) -> tuple[Te
         with ExitStack() as stack:
             stack.enter_context(feeding_head(model, lambda _: states))
             for body, output in outputs.items():
-                stack.enter_context(mock.patch.object(body, "forward", lambda *_, output=output, **__: output))
+                stack.enter_context(replaced(body, "forward", lambda *_, output=output, **__: output))
             return model(**inputs).logits[0]
 
     return hidden[0], to_logits

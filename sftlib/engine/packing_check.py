@@ -1,30 +1,28 @@
 """Choose the fastest packing and attention kernel that a model gets right, by trying each at start-up.
 
 Some architectures are silently wrong when packed, and which ones depends on the back end and the device too. So the
-checks of `model_checks.py` run on the live model. Every rank runs them together, and a failure on one counts for all.
+checks of `checks.py` run on the live model. Every rank runs them together, and a failure on one counts for all.
 """
 
 import re
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from sftlib.console import say
 from sftlib.data.batching.packing import Packer, PassLayout
 from sftlib.distributed.ranks import Ranks
-from sftlib.engine.fork_checks import ForkChecks
+from sftlib.engine.checks import SHORT, Check, ForkChecks, ModelChecks, run_check
 from sftlib.engine.memory.micro_batch_size import costs
-from sftlib.engine.model_checks import SHORT, ModelChecks, first_failure, without_tf32
 from sftlib.errors import InputError
-from sftlib.failures import first_line, is_machine_failure, is_out_of_memory
 from sftlib.model.attention import fast_mask, kernels, masks
 from sftlib.model.attention.fast_mask import Kernel
-from sftlib.model.loading import quietly
-from sftlib.model.wrapper import HeadUse, ModelWrapper
+from sftlib.model.plan import EACH_ALONE, ExecutionPlan, HeadUse
+from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.execution import Packing
 
 PACKINGS: tuple[Packing, ...] = ("tree", "fork", "flat", "none")  # the fastest first
@@ -38,16 +36,17 @@ _PACKING_NAMES: dict[Packing, str] = {
     "none": "padded batches",
 }
 _LEAN_HEAD_USES: dict[HeadUse, str] = {"chunked": "in chunks", "targets": "for the target tokens alone"}
-_OUT_OF_MEMORY = "out of memory"
-
-
-class CheckMemoryError(MemoryError):
-    """Some rank ran out of memory in a check. Every rank raises this, so they can all try a smaller size."""
+_PACKINGS_IN_WORDS = {
+    "tree": "prefix trees, so shared text is computed once",
+    "fork": "forks of the model's cache, so a shared start is computed once",
+    "flat": "flat, with no padding and no sharing",
+    "none": "none, so batches are padded",
+}
 
 
 @dataclass(frozen=True)
 class Verdict:
-    packer: Packer
+    plan: ExecutionPlan
     refused: dict[Packing, str]  # the faster packings that failed, and why
     refused_kernels: dict[str, str]  # the attention kernels that failed under the chosen packing, by name, and why
     long_trees: str | None = None  # a line on what long sequences cannot share
@@ -60,62 +59,106 @@ class Verdict:
             lines.append(self.long_trees)
         return lines
 
+    def in_words(self, wrapper: ModelWrapper) -> list[str]:
+        """One line that says how training packs, and under it one for each faster way that it cannot."""
+        packer, used, dropouts = self.plan.packer, self.plan.kernels.values(), _attention_dropouts(wrapper)
+        attention = "the model's own attention"
+        if used and not dropouts:
+            attention = f"fast attention ({', '.join(kernel.name for kernel in used)} kernel)"
+        first = (
+            f"Packing: {_PACKINGS_IN_WORDS[packer.name]}; up to {packer.micro_batch_tokens:,} tokens a micro-batch; "
+            f"{attention}. The packing check passed."
+        )
+        if packer.alone_above == 0:
+            first = "Packing: none, so each sequence runs alone."
+        notes = self.fallbacks()
+        for name, rate in dropouts.items() if used else ():
+            notes.append(f"Not using fast attention in training: the model's {name} is {rate} and not 0")
+        return [first, *(f"  {note}" for note in notes)]
+
 
 def choose_packing(
     wrapper: ModelWrapper,
+    plan: ExecutionPlan,
     candidates: tuple[Packing, ...],
-    micro_batch_tokens: int,
     tokens: np.ndarray,
     longest: int,
     ranks: Ranks,
     *,
     training: bool = True,
     no_forks: str | None = None,
-    first_size: int | None = None,
 ) -> Verdict:
-    """The first candidate that passes on all ranks. It also sets the wrapper's `head_use` and `kernels`.
+    """`plan` with the first candidate that passes on all ranks, and with its use of the head and its kernels.
 
     `tokens` is some of the run's text, and `longest` the length of its longest sequence. `no_forks` is why the run's
-    settings rule forks out, if they do. `first_size` is the `micro_batch_tokens` that it had before memory ran out.
+    settings rule forks out, if they do.
     """
-    packed_tokens = min(micro_batch_tokens, masks.DENSE_MASK_TOKENS)
+    packed_tokens = min(plan.micro_batch_tokens, masks.DENSE_MASK_TOKENS)
     rope_threshold = masks.rope_threshold(wrapper.model.config)
     longest = min(max(SHORT, longest), rope_threshold or sys.maxsize)  # past that threshold a sequence runs alone
     # Most models that fail do so on short sequences, so the long ones wait until a packing has passed.
     checks = ModelChecks(wrapper, tokens, min(longest, max(SHORT, packed_tokens)), packed_tokens)
-    trials = _Trials(wrapper, checks, ranks, training, no_forks)
-    trials.require_causal()
-    trials.choose_head_use()
+    trials = _Trials(checks, ranks, training, no_forks)
+    plan = trials.with_leanest_head(replace(plan, head_use="whole", kernels={}))
 
     # What a fork leaves over is packed flat or padded, so those are tried for it.
     layouts: Sequence[PassLayout] = [packing for packing in candidates if packing != "fork"] or ["flat", "none"]
     device_costs = costs(wrapper.parallel.device.type == "cuda", wrapper.parallel.sharded)
     refused: dict[Packing, str] = {}
+    failure = None
     for layout in layouts:
-        size = micro_batch_tokens if layout == "none" else packed_tokens
+        size = plan.micro_batch_tokens if layout == "none" else packed_tokens
         packer = Packer(packing=layout, micro_batch_tokens=size, alone_above=rope_threshold, costs=device_costs)
-        failure = trials.try_packing(packer)
+        trials.refused_kernels.clear()
+        with_kernel = trials.with_kernel(plan, packer)
+        failure = None if with_kernel else trials.failure(partial(checks.packing, packer), plan)
         if failure is None:
+            plan = replace(with_kernel or plan, packer=packer)
             break
         refused[layout] = failure
     else:  # even padding changes this model's output
-        packer = Packer(packing="none", micro_batch_tokens=micro_batch_tokens, alone_above=0)
+        plan = replace(plan, packer=replace(EACH_ALONE, micro_batch_tokens=plan.micro_batch_tokens))
 
-    if packer.packing == "tree":
-        return _for_trees(trials, packer, micro_batch_tokens, longest, first_size or micro_batch_tokens)
+    if plan.packer.packing == "tree":
+        return _for_trees(trials, plan, longest)
     if "fork" in candidates and failure is None:
-        failure = trials.try_forks(packer, longest)
-        packer = replace(packer, forks=failure is None)
+        failure = trials.fork_failure(plan, longest)
+        plan = replace(plan, packer=replace(plan.packer, forks=failure is None))
         if failure:
             refused["fork"] = failure
     if failure and "none" not in candidates:  # the user named a packing
         raise InputError(
             f"--packing {candidates[0]} would be wrong for {wrapper.source.name}: {failure}; use --packing auto"
         )
-    return Verdict(packer, refused, trials.refused_kernels)
+    return Verdict(plan, refused, trials.refused_kernels)
 
 
-def attention_dropouts(wrapper: ModelWrapper) -> dict[str, float]:
+def _for_trees(trials: "_Trials", plan: ExecutionPlan, longest: int) -> Verdict:
+    """Trees have passed at a size that a dense mask can have. See how far beyond that they can go."""
+    packer, tree_kernel = plan.packer, plan.kernels.get("tree")
+    if tree_kernel and (with_flat := trials.with_kernel(plan, replace(packer, packing="flat"), besides=tree_kernel)):
+        plan, packer = with_flat, replace(packer, flat_below=LITTLE_SHARED)
+    dense = replace(packer, dense_limit=masks.DENSE_MASK_TOKENS)
+    if tree_kernel and not (trials.training and _attention_dropouts(trials.checks.wrapper)):
+        packer = replace(packer, micro_batch_tokens=plan.micro_batch_tokens)
+    else:
+        packer = dense
+    plan = replace(plan, packer=packer)
+
+    # Whether a trunk is long enough for a fork goes by the first size, or a resume would pack in another way.
+    first_size = plan.oom_micro_batch_tokens or plan.micro_batch_tokens
+    note = None
+    if failure := trials.long_tree_failure(plan, longest):
+        packer = replace(dense, alone_above=trials.checks.longest)
+        note = f"Not sharing sequences of over {trials.checks.longest:,} tokens: {failure}"
+    elif 2 * longest > min(first_size, packer.dense_limit or first_size):
+        failure = trials.fork_failure(plan, longest)
+        packer = replace(packer, forks=failure is None)
+        note = failure and f"A long shared text is computed again for each micro-batch of what follows it: {failure}"
+    return Verdict(replace(plan, packer=packer), {}, trials.refused_kernels, note)
+
+
+def _attention_dropouts(wrapper: ModelWrapper) -> dict[str, float]:
     """The config's rates above 0, such as `attention_dropout` or GPT-2's `attn_pdrop`.
 
     The sparse kernels have no dropout. The checks run with dropout off, so they cannot see that training has it.
@@ -124,134 +167,77 @@ def attention_dropouts(wrapper: ModelWrapper) -> dict[str, float]:
     return {name: rate for name, rate in config.items() if re.fullmatch(r"att\w*drop\w*", name) and rate}
 
 
-def _for_trees(trials: "_Trials", packer: Packer, micro_batch_tokens: int, longest: int, first_size: int) -> Verdict:
-    """Trees have passed at a size that a dense mask can have. See how far beyond that they can go."""
-    wrapper = trials.wrapper
-    if trials.adopt_faster_flat_kernel(packer):
-        packer = replace(packer, flat_below=LITTLE_SHARED)
-    short = replace(packer, dense_limit=masks.DENSE_MASK_TOKENS)
-    if "tree" in wrapper.kernels and not (trials.training and attention_dropouts(wrapper)):
-        packer = replace(packer, micro_batch_tokens=micro_batch_tokens)
-    else:
-        packer = short
-
-    if failure := trials.try_long_trees(packer, longest):
-        checked = trials.checks.longest
-        line = f"Not sharing sequences of over {checked:,} tokens: {failure}"
-        return Verdict(replace(short, alone_above=checked), {}, trials.refused_kernels, line)
-    # Whether a trunk is long enough for a fork goes by the first size, or a resume would pack in another way.
-    if 2 * longest <= min(first_size, packer.dense_limit or first_size):
-        return Verdict(packer, {}, trials.refused_kernels)
-    if failure := trials.try_forks(packer, longest):
-        line = f"A long shared text is computed again for each micro-batch of what follows it: {failure}"
-        return Verdict(packer, {}, trials.refused_kernels, line)
-    return Verdict(replace(packer, forks=True), {}, trials.refused_kernels)
-
-
 @dataclass
 class _Trials:
-    """Sets the wrapper up in one way after another, runs the checks on all ranks, and leaves in place what passes."""
+    """Runs the checks under one plan after another. A `failure` is what is wrong, in words, or None."""
 
-    wrapper: ModelWrapper
     checks: ModelChecks
     ranks: Ranks
     training: bool
     no_forks: str | None
     refused_kernels: dict[str, str] = field(default_factory=dict)  # under the packing that was tried last
 
-    def require_causal(self) -> None:
-        self.wrapper.head_use = "whole"  # the model's own way, as no other has been checked yet
-        if failure := self._run(self.checks.causality):
-            raise InputError(f"--model {self.wrapper.source.name} cannot be used as a causal language model: {failure}")
+    def failure(self, check: Check, plan: ExecutionPlan, tf32: bool = False) -> str | None:
+        try:
+            return run_check(check, self.checks.wrapper, plan, self.ranks, tf32)
+        finally:
+            self.checks.wrapper.zero_grad()
 
-    def choose_head_use(self) -> None:
+    def with_leanest_head(self, plan: ExecutionPlan) -> ExecutionPlan:
         """Take the way of computing logits that needs the least memory and still gives the model's own."""
+        if failure := self.failure(self.checks.causality, plan):
+            name = self.checks.wrapper.source.name
+            raise InputError(f"--model {name} cannot be used as a causal language model: {failure}")
         for head_use, in_words in _LEAN_HEAD_USES.items():
-            self.wrapper.head_use = head_use
-            failure = self._run(self.checks.loss)
+            lean = replace(plan, head_use=head_use)
+            failure = self.failure(self.checks.loss, lean)
             if failure is None:
-                return
+                return lean
             say(f"The loss needs more memory, as logits cannot be computed {in_words}: {failure}")
-        self.wrapper.head_use = "whole"
+        return plan
 
-    def try_packing(self, packer: Packer) -> str | None:
-        """With each sparse kernel, and then with none. Gives why that fails too, or None if one of them passes."""
-        self.wrapper.kernels.clear()
-        self.refused_kernels.clear()
-        if self._adopt_kernel(packer):
-            return None
-        return self._run(lambda: self.checks.packing(packer))
-
-    def try_long_trees(self, packer: Packer, longest: int) -> str | None:
-        """At the run's own lengths and micro-batch size, where those are beyond what has been checked."""
-        longest = min(longest, packer.dense_limit or longest)
-        checks = replace(self.checks, longest=longest, micro_batch_tokens=packer.micro_batch_tokens)
-        if (longest, packer.micro_batch_tokens) == (self.checks.longest, self.checks.micro_batch_tokens):
-            return None
-        check = partial(checks.long_tree, replace(packer, flat_below=0.0))
-        if packer.dense_limit:
-            return self._run(check)
-        return self._kernel_failure(check)
-
-    def try_forks(self, packer: Packer, longest: int) -> str | None:
-        if self.no_forks:
-            return self.no_forks
-        checks = ForkChecks(replace(self.checks, longest=longest), packer, list(self.wrapper.trainable().values()))
-        failure = self._run(checks.positions) or self._run(checks.reads_every_state)
-        if self.training:
-            failure = failure or self._run(checks.gradients)
-        return failure or self._run(checks.logits)
-
-    def adopt_faster_flat_kernel(self, packer: Packer) -> bool:
-        """Whether flat micro-batches have a kernel that passes, other than the one that trees got."""
-        tree_kernel = self.wrapper.kernels.get("tree")
-        if tree_kernel is None:
-            return False
-        return self._adopt_kernel(replace(packer, packing="flat"), besides=tree_kernel)
-
-    def _adopt_kernel(self, packer: Packer, besides: type[Kernel] | None = None) -> bool:
-        """Leave the fastest kernel that passes in the wrapper. Gives whether there was one."""
-        wrapper = self.wrapper
+    def with_kernel(
+        self, plan: ExecutionPlan, packer: Packer, besides: type[Kernel] | None = None
+    ) -> ExecutionPlan | None:
+        """`plan` with the fastest kernel that passes on the micro-batches of `packer`, if any does."""
+        wrapper = self.checks.wrapper
         for kernel in kernels.candidates(wrapper.parallel.device, packer.packing, wrapper.compute_dtype):
             if kernel is besides:
                 continue
-            wrapper.kernels[packer.packing] = kernel
-            failure = self._kernel_failure(lambda: self.checks.packing(packer))
+            tried = replace(plan, kernels={**plan.kernels, packer.packing: kernel})
+            failure = self._kernel_failure(partial(self.checks.packing, packer), tried)
             if failure is None:
-                return True
+                return tried
             self.refused_kernels[kernel.name] = failure
-            del wrapper.kernels[packer.packing]
-        return False
+        return None
 
-    def _kernel_failure(self, check: Callable[[], str | None]) -> str | None:
+    def long_tree_failure(self, plan: ExecutionPlan, longest: int) -> str | None:
+        """At the run's own lengths and micro-batch size, where those are beyond what has been checked."""
+        packer = plan.packer
+        longest = min(longest, packer.dense_limit or longest)
+        if (longest, packer.micro_batch_tokens) == (self.checks.longest, self.checks.micro_batch_tokens):
+            return None
+        checks = replace(self.checks, longest=longest, micro_batch_tokens=packer.micro_batch_tokens)
+        check = partial(checks.long_tree, replace(packer, flat_below=0.0))
+        if packer.dense_limit:
+            return self.failure(check, plan)
+        return self._kernel_failure(check, plan)
+
+    def fork_failure(self, plan: ExecutionPlan, longest: int) -> str | None:
+        if self.no_forks:
+            return self.no_forks
+        parameters: list[Tensor] = list(self.checks.wrapper.trainable().values())
+        checks = ForkChecks(replace(self.checks, longest=longest), plan.packer, parameters)
+        failure = self.failure(checks.positions, plan) or self.failure(checks.reads_every_state, plan)
+        if self.training:
+            failure = failure or self.failure(checks.gradients, plan)
+        return failure or self.failure(checks.logits, plan)
+
+    def _kernel_failure(self, check: Check, plan: ExecutionPlan) -> str | None:
         """The kernel must pass inside the model, and then by itself in the shapes that the model called it with."""
         with fast_mask.recording() as calls:
-            failure = self._run(check)
-        if failure:
-            return failure
-        return self._run(lambda: _replay(calls), as_in_training=True)
-
-    def _run(self, check: Callable[[], str | None], as_in_training: bool = False) -> str | None:
-        """What is wrong on any rank. `as_in_training` leaves TF32 as the user has set it."""
-        arithmetic = nullcontext() if as_in_training else without_tf32(self.wrapper)
-        try:
-            with quietly(), arithmetic, self.wrapper.evaluating():
-                failure = check()
-        except Exception as error:
-            parallel = self.wrapper.parallel
-            has_collectives = parallel.sharded or parallel.tensor_ranks > 1  # in which the other ranks are waiting
-            if is_out_of_memory(error) and not has_collectives:
-                failure = _OUT_OF_MEMORY
-            elif is_machine_failure(error) or isinstance(error, InputError):
-                raise  # these say nothing about what was tried
-            else:
-                failure = f"the model raises {first_line(error)}"
-        finally:
-            self.wrapper.zero_grad()
-        failure = first_failure(failure, self.ranks)
-        if failure == _OUT_OF_MEMORY:
-            raise CheckMemoryError
-        return failure
+            failure = self.failure(check, plan)
+        return failure or self.failure(partial(_replay, calls), plan, tf32=True)
 
 
 def _replay(calls: list[fast_mask.Call]) -> str | None:

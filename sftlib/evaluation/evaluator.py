@@ -3,15 +3,16 @@
 Validation during training, `Trainer.validate` and `sftlib evaluate` all run an `Evaluator`.
 """
 
-import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from sftlib.console import counted, warn
 from sftlib.data.batching.microbatcher import MicroBatcher
@@ -19,9 +20,10 @@ from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.selection import take_balanced
 from sftlib.data.encoding.call_syntax import Call
 from sftlib.data.example import NO_ANSWER, EvalPrompt
+from sftlib.engine.example_losses import ExampleLosses
 from sftlib.engine.forking import total_loss
+from sftlib.engine.loss import Targets, cross_entropy, summed_loss
 from sftlib.errors import InputError
-from sftlib.evaluation.example_losses import ExampleLosses
 from sftlib.evaluation.own_scores import Metric, load_metrics, own_scores
 from sftlib.evaluation.scores import TOOL_TITLES, Prediction, as_prediction, score_names, with_counts
 from sftlib.evaluation.tool_scores import expected_calls
@@ -116,7 +118,7 @@ class Evaluator:
         has_calls = any(calls and source in (None, prompt.source) for prompt, calls in expected)
         return [*score_names(prompt.kind for prompt in runnable), *[*TOOL_TITLES] * has_calls, *self.metrics]
 
-    @functools.cached_property
+    @cached_property
     def _expected(self) -> tuple[list[list[Call] | None], str | None]:
         return expected_calls(self.prompts, self.dataset.encoder)
 
@@ -184,17 +186,18 @@ class Evaluator:
     def losses(self, generator: Generator, only: np.ndarray | None = None) -> ExampleLosses:
         """The cross-entropy of all the examples, or `only` of those. Each is computed once, on one rank."""
         wrapper, ranks = generator.wrapper, generator.ranks
-        batcher = MicroBatcher(generator.packer, wrapper.parallel, ranks)
+        batcher = MicroBatcher(generator.plan.packer, wrapper.parallel, ranks)
         indices = only
         if indices is None:
             indices = np.argsort(self.dataset.groups, kind="stable")  # so that examples which share text meet
         chunk = EXAMPLES_PER_RANK * ranks.size
-        with wrapper.evaluating():  # which leaves inference mode, whose tensors could not be added to
+        with wrapper.evaluating(generator.plan):  # which leaves inference mode, whose tensors could not be added to
             sums = torch.zeros(len(indices), dtype=torch.float64, device=wrapper.parallel.device)
             for start in range(0, len(indices), chunk):
                 sequences = self.dataset.numbered_sequences(indices[start : start + chunk])
+                loss_of = partial(summed_loss, target_loss=partial(_added_to, sums[start : start + chunk]))
                 for microbatch in batcher.synchronize(batcher.plan(sequences)).microbatches:
-                    total_loss(wrapper, microbatch, by_example=sums[start : start + chunk])
+                    total_loss(wrapper, microbatch, loss_of=loss_of)
         return ExampleLosses(self.dataset, indices, wrapper.parallel.add_up(sums).cpu().numpy())
 
     def predict(self, generator: Generator) -> list[Prediction]:
@@ -225,6 +228,13 @@ class Evaluator:
             expected_calls=expected,
             calls=() if expected is None else encoder.call_syntax.calls(output or "", prompt.tools),
         )
+
+
+def _added_to(by_example: Tensor, logits: Tensor, targets: Targets) -> Tensor:
+    """Each target's cross-entropy, which is also added to its example's sum."""
+    losses = cross_entropy(logits, targets.ids)
+    by_example.index_add_(0, targets.examples, losses.double())
+    return losses
 
 
 def _enough_new_tokens(dataset: TokenizedDataset, prompts: Sequence[EvalPrompt]) -> tuple[int, dict[str, int]]:

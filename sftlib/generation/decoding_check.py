@@ -8,28 +8,20 @@ import torch
 from torch import Tensor
 
 from sftlib.console import say
-from sftlib.data.batching.packing import Packer
 from sftlib.distributed.ranks import Ranks
+from sftlib.engine.checks import SAME_ARITHMETIC, TOLERANCE, logit_errors, overall_error, run_check
 from sftlib.engine.loss import logits_at, on_device
-from sftlib.engine.model_checks import (
-    SAME_ARITHMETIC,
-    TOLERANCE,
-    first_failure,
-    logit_errors,
-    overall_error,
-    without_tf32,
-)
 from sftlib.errors import InputError
-from sftlib.failures import first_line
 from sftlib.generation import hf_generate
 from sftlib.generation.tree_decoder import Prompt, TreeDecoder
+from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
 
 # The fastest first: the tree decoder, the model's own `generate` on left-padded batches, and that on single prompts.
 Method = Literal["tree", "padded", "alone"]
 
 
-def choose_method(wrapper: ModelWrapper, packer: Packer, text: Prompt, ranks: Ranks) -> Method:
+def choose_method(wrapper: ModelWrapper, plan: ExecutionPlan, text: Prompt, ranks: Ranks) -> Method:
     """Every rank calls this together, with the same `text`: some tokens from the run."""
     tokens = np.resize(text, 16).astype(np.int64)
     short = tokens[:10]
@@ -37,37 +29,23 @@ def choose_method(wrapper: ModelWrapper, packer: Packer, text: Prompt, ranks: Ra
     # A model's own cache may go wrong only past its window, so it gets a prompt of the run's length.
     long = np.resize(text, max(10, len(text)))
 
-    if packer.packing == "tree":
-        failure = _run(_tree, [short, sibling], wrapper, ranks)
+    def failure_of(check: Callable[[ModelWrapper, list[np.ndarray]], str | None], *prompts: np.ndarray) -> str | None:
+        return run_check(lambda: wrapper(lambda wrapper: check(wrapper, list(prompts))), wrapper, plan, ranks)
+
+    if plan.packer.packing == "tree":
+        failure = failure_of(_tree, short, sibling)
         if failure is None:
             return "tree"
         say(f"Generation cannot use prefix trees, so it is slower: {failure}")
-    if packer.alone_above != 0:
-        failure = _run(_padded, [long, sibling], wrapper, ranks)
+    if plan.packer.alone_above != 0:
+        failure = failure_of(_padded, long, sibling)
         if failure is None:
             return "padded"
         say(f"Generation cannot use batches, so it is slower: {failure}")
-    failure = _run(_alone, [long], wrapper, ranks)
+    failure = failure_of(_alone, long)
     if failure is None:
         return "alone"
     raise InputError(f"{wrapper.source.name} cannot generate: {failure}; train it with --max-new-tokens 0")
-
-
-def _run(
-    check: Callable[[ModelWrapper, list[np.ndarray]], str | None],
-    prompts: list[np.ndarray],
-    wrapper: ModelWrapper,
-    ranks: Ranks,
-) -> str | None:
-    """What the check finds wrong on any rank, or None."""
-    try:
-        with without_tf32(wrapper), wrapper.evaluating():
-            failure = wrapper(lambda wrapper: check(wrapper, prompts))
-    except (torch.OutOfMemoryError, torch.distributed.DistError):
-        raise  # these say nothing about the method
-    except Exception as error:
-        failure = f"the model raises {first_line(error)}"
-    return first_failure(failure, ranks)
 
 
 def _alone(wrapper: ModelWrapper, prompts: list[np.ndarray]) -> None:

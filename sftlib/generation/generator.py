@@ -14,6 +14,7 @@ from sftlib.engine.loss import logits_at, on_device
 from sftlib.generation import hf_generate, tree_decoder
 from sftlib.generation.decoding_check import Method, choose_method
 from sftlib.generation.tree_decoder import Prompt, Reply
+from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
 
 # The KV cache's size, in micro-batches. A wider one spreads the reading of the weights over more tokens, but in a tree
@@ -38,10 +39,10 @@ class ReplyText(str):
 class Generator:
     """Every rank makes the same calls, and gets every reply."""
 
-    def __init__(self, wrapper: ModelWrapper, encoder: Encoder, packer: Packer, ranks: Ranks) -> None:
+    def __init__(self, wrapper: ModelWrapper, encoder: Encoder, plan: ExecutionPlan, ranks: Ranks) -> None:
         self.wrapper = wrapper
         self.encoder = encoder
-        self.packer = packer
+        self.plan = plan
         self.ranks = ranks
         self.method: Method | None = None  # the decoding check chooses it, on the first prompt
 
@@ -55,7 +56,7 @@ class Generator:
         fitting = {number: prompt for number, prompt in enumerate(prompts) if len(prompt) < self.encoder.max_length}
         if fitting and self.method is None:
             first_prompt = next(iter(fitting.values()))
-            self.method = choose_method(self.wrapper, self.packer, first_prompt, self.ranks)
+            self.method = choose_method(self.wrapper, self.plan, first_prompt, self.ranks)
         replies = self._shared_out(fitting, max_new_tokens or FIRST_ROUND)
         if max_new_tokens is None:
             self._finish(fitting, replies)
@@ -82,7 +83,7 @@ class Generator:
             with _in_lockstep(wrapper, self.ranks):
                 return self._own_replies(prompts, max_new_tokens)
 
-        with self.wrapper.evaluating():
+        with self.wrapper.evaluating(self.plan):
             own = self.wrapper(work)
         every: dict[int, Reply] = {}
         for part in self.ranks.gather(own):
@@ -92,7 +93,7 @@ class Generator:
     def _own_replies(self, prompts: dict[int, Prompt], max_new_tokens: int) -> dict[int, Reply]:
         """The replies to this rank's share of the prompts. Both are keyed by the prompt's number."""
         wrapper = self.wrapper
-        packer = replace(self.packer, forks=False)  # the tree decoder keeps a trunk by itself
+        packer = replace(self.plan.packer, forks=False)  # the tree decoder keeps a trunk by itself
         together: dict[int, Prompt] = {}
         alone: dict[int, Prompt] = {}
         for number, prompt in prompts.items():
@@ -123,13 +124,14 @@ class Generator:
     def _can_be_batched(self, prompt: Prompt, max_new_tokens: int) -> bool:
         if self.method == "alone":
             return False
-        too_long = self.packer.dense_limit if self.method == "tree" else self.packer.micro_batch_tokens
+        packer = self.plan.packer
+        too_long = packer.dense_limit if self.method == "tree" else packer.micro_batch_tokens
         if too_long and len(prompt) >= too_long:
             return False
         if room(self.wrapper, self.encoder, prompt, max_new_tokens) < max_new_tokens:
             return False  # a batch has one limit for all its replies
         # Past `alone_above` the rotary embedding would change for the neighbours too.
-        return self.packer.alone_above is None or len(prompt) + max_new_tokens <= self.packer.alone_above
+        return packer.alone_above is None or len(prompt) + max_new_tokens <= packer.alone_above
 
     def _own_microbatches(
         self, prompts: dict[int, Prompt], packer: Packer, most_prompts: int

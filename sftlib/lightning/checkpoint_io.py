@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch.plugins import CheckpointIO
 
-from sftlib.checkpoint import layout, store
+from sftlib.checkpoint import layout, store, upgrade
 from sftlib.checkpoint.manifest import Manifest, read_verified
 from sftlib.checkpoint.verify import read_loop_state
 from sftlib.checkpoint.writer import CheckpointWriter
@@ -54,7 +54,7 @@ class HFCheckpointIO(CheckpointIO):
             manifest = Manifest.read(folder)
         else:
             manifest = read_verified(folder, self.ranks)
-        state = read_loop_state(folder)
+        state = upgrade.loop_state(read_loop_state(folder))
         _resume_between_steps(state["loops"]["fit_loop"], state["global_step"])
         return state | {"folder": folder, "manifest": manifest}
 

@@ -1,58 +1,42 @@
-"""A LightningModule around any Hugging Face causal language model."""
+"""The LightningModule. It forwards Lightning's hooks to a `Fit` and its `TrainEngine`.
 
-import json
+What a fit cannot do without is called by the strategy, so a subclass may override any hook without calling `super()`.
+"""
+
 import os
 import warnings
-from dataclasses import replace
+import weakref
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import LightningModule
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from transformers import PreTrainedTokenizerBase
 
-from sftlib.checkpoint import layout, own_optimizer
-from sftlib.checkpoint.record import CHOICES, LAYOUT, RunRecord
-from sftlib.checkpoint.state import LiveState
+from sftlib.checkpoint import own_optimizer
 from sftlib.console import say, warn
-from sftlib.data.batching.packing import Packer
-from sftlib.data.batching.tree import dummy_microbatch
 from sftlib.data.corpus.dataset import TokenizedDataset
-from sftlib.engine import auto_settings
-from sftlib.engine.gradients import GradientAccumulator, LossScale
-from sftlib.engine.objective import check_own_loss
+from sftlib.engine.engine import Step, StepResult
 from sftlib.errors import InputError
-from sftlib.evaluation.evaluator import Evaluation, Evaluator
-from sftlib.evaluation.example_losses import ExampleLosses
-from sftlib.generation.generator import Generator
+from sftlib.evaluation import table
+from sftlib.evaluation.evaluator import Evaluation
 from sftlib.inference import InMemory
-from sftlib.lightning import acceleration, overrides, updates
-from sftlib.lightning.agreement import require_ranks_agree
-from sftlib.lightning.callbacks.progress import notebook_bars
-from sftlib.lightning.callbacks.restore_check import ValidateCheckpointRestoreCallback
-from sftlib.lightning.callbacks.validation import NO_DRAW, Draw, ValidationCallback, evaluator_for
-from sftlib.lightning.datamodule import SFTDataModule, Step
-from sftlib.lightning.memory_check import can_keep_gathered, micro_batch_tokens_that_fit
-from sftlib.lightning.model_holder import ModelHolder
-from sftlib.lightning.overrides import marks_its_run
-from sftlib.lightning.pretrained import save_pretrained
-from sftlib.lightning.run_description import record_of
-from sftlib.lightning.strategies import SFTStrategy
-from sftlib.lightning.trainer_check import adopt_trainer, require_monitored_metrics, require_unused
-from sftlib.lightning.training_step import train_step
-from sftlib.model import assembly
-from sftlib.model.adapter_files import SavedAdapter
-from sftlib.model.layout_view import describe_layout
-from sftlib.model.new_tokens import require_learnable
-from sftlib.model.source import ModelSource
+from sftlib.lightning import refusals
+from sftlib.lightning.datamodule import SFTDataModule
+from sftlib.lightning.transformer_engine import require_transformer_engine, use_transformer_engine
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.optim.optimizer import make_optimizer
-from sftlib.optim.schedule import Schedule, Scheduler
+from sftlib.optim.schedule import Scheduler
 from sftlib.paths import require_local
-from sftlib.settings.fields import as_keywords, as_plain, takes
+from sftlib.settings.fields import takes
 from sftlib.settings.keywords import in_python
 from sftlib.settings.module import ModuleSettings
-from sftlib.waiting import waiting_for
+from sftlib.training.fit import Fit, Placement, Resumed
+from sftlib.training.holder import ModelHolder
 
 # Lightning's own use of a class that torch has deprecated; nothing that a user or sftlib does can change it.
 warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning.pytorch.utilities._pytree")
@@ -61,23 +45,31 @@ warnings.filterwarnings("ignore", "Using ModelCheckpoint with manual optimizatio
 
 
 class CausalLMModule(LightningModule):
-    """Owns the model, the loss and the update. The keywords are the model, optimizer, compute, LoRA and scoring flags.
+    """Trains a causal language model. The keywords are the model, optimizer, compute, LoRA and scoring flags.
 
     A step's loss is that of each example alone through the stock model, summed over target tokens and divided by
     their number. The strategy, the number of ranks and the packing change only its speed.
     """
 
     wrapper: ModelWrapper
-    gradients: GradientAccumulator
-    log = overrides.log
-    manual_backward = overrides.manual_backward
+    last_step: StepResult
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        overrides.always_running(cls, CausalLMModule)
+    @takes(ModuleSettings)
+    def __init__(self, settings: ModuleSettings) -> None:
+        super().__init__()
+        self.holder = ModelHolder(settings)
+        self.settings = self.holder.settings
+        self.automatic_optimization = False
+        self.run_config: str | None = None  # JSON for checkpoints to keep; by default, the settings
+        self.last_metrics: dict[str, Any] = {}  # the last row, of a step or of a validation
+        self.is_started = False  # whether `current_fit` is under way
+        self._fit: Fit | None = None  # that is under way
+        self._trained: Fit | None = None  # the last one that trained
 
     def __setattr__(self, name: str, value: Any) -> None:
-        overrides.refuse_assignment(self, name, is_subclass=type(self) is not CausalLMModule)
+        refusals.refuse_assignment(self, name, is_subclass=type(self) is not CausalLMModule)
+        if name == "settings" and value is not self.holder.settings:
+            raise InputError("settings cannot be replaced; pass them as keywords to a new CausalLMModule")
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
@@ -87,24 +79,6 @@ class CausalLMModule(LightningModule):
             )
         return super().__getattr__(name)
 
-    @takes(ModuleSettings)
-    def __init__(self, settings: ModuleSettings) -> None:
-        super().__init__()
-        self.holder = ModelHolder(settings)
-        self.settings = self.holder.settings
-        self.automatic_optimization = False
-        self.run_config: str | None = None  # JSON for checkpoints to keep; by default, the settings
-        self.choices: dict[str, Any] = {}  # the precision, threads, micro_batch_tokens and packing in use
-        self.last_metrics: dict[str, Any] = {}
-        self.last_losses: ExampleLosses | None = None  # of the last step's examples
-        self.skipped_in_a_row = 0
-        self.loss_scale: LossScale | None = None  # in fp16
-        self.oom_micro_batch_tokens: int | None = None  # the size that the run first ran out of memory with
-        self.evaluator: Evaluator | None = None  # None without validation data
-        self.last_evaluation: Evaluation | None = None
-        self._generator: Generator | None = None
-        self._packer: Packer | None = None
-
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, **settings: Any) -> Self:  # type: ignore[override]
         """A module that starts from the checkpoint's weights. To resume its run, pass `ckpt_path` to `fit`."""
@@ -112,155 +86,156 @@ class CausalLMModule(LightningModule):
         return cls(checkpoint_path, **settings)
 
     @property
-    def source(self) -> ModelSource:
-        return self.holder.source
-
-    @property
     def model(self) -> Any:
-        """The object that was given, or else the Hugging Face model once `configure_model` has loaded it."""
+        """The object that was given, or else the Hugging Face model once a fit has loaded it."""
         return self.wrapper.model if self.holder.loaded is None else self.holder.loaded
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         """With the chat template and the tokens that training has added."""
         return self.holder.tokenizer()
+
+    @property
+    def current_fit(self) -> Fit:
+        """The fit or validation under way, or else the last that trained, or else the last of all."""
+        fit = self._fit if self.is_started else self._trained or self._fit
+        if fit is None:
+            raise InputError("the module has not been fitted, so it has no prompt format yet; call Trainer.fit first")
+        return fit
 
     @in_python()
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write what a run's final/ holds, and check it by loading it. Every rank must call this."""
         require_local("save_pretrained", folder, "save to a folder, and upload that")
-        save_pretrained(self, Path(folder).expanduser())
+        self.current_fit.save_pretrained(Path(folder).expanduser())
 
     def in_memory(self) -> InMemory:
         """What `load_model` prompts."""
-        return self.holder.in_memory(self)
+        return self.holder.in_memory(self.current_fit.data, self.current_fit.ranks)
 
-    @property
-    def data(self) -> SFTDataModule:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
+    def start(self, placement: Placement, resumed: Resumed | None = None) -> None:
+        """Prepare the data and load the model. The strategy calls this once it has read any checkpoint to resume."""
+        trainer, settings = self.trainer, self.settings
+        data: SFTDataModule = trainer.datamodule  # type: ignore[attr-defined]
+        is_training = trainer.state.fn == "fit"
+        if is_training:
+            refusals.check_module(self, CausalLMModule, settings)
+            refusals.refuse_unread_attributes(data, data.settings, besides=("data",))
+        if settings.model_accelerator:
+            require_transformer_engine(placement.parallel.device, settings.fp8_autocast)
+        fit = Fit(self.holder, data, placement, resumed, trainer.val_check_interval, is_training)
+        if fit.validation.evaluator is None:
+            trainer.limit_val_batches = 0
+        if is_training:
+            refusals.check_callbacks(fit, trainer)
+        if not self.is_started:
+            for line in data.summary():
+                say(line)
+            for warning in data.prepared.warnings:
+                warn(warning)
 
-    @property
-    def strategy(self) -> SFTStrategy:
-        assert isinstance(self.trainer.strategy, SFTStrategy)
-        return self.trainer.strategy
+        self._fit = None  # so that two models are never held
+        self._modules.pop("wrapper", None)
+        vars(data).pop("engine", None)
+        if is_training:
+            self._trained = None
+        fit.load(partial(use_transformer_engine, fp8=settings.fp8_autocast))
+        self._fit, self.wrapper, data.engine, self.is_started = fit, fit.wrapper, fit.engine, True
+        if self.holder.loaded is None and (fit.wrapper.adapter or fit.wrapper.parallel.sharded):
+            self._redirect_saving()
 
-    @property
-    def schedule(self) -> Schedule:
-        return Schedule.of(self.settings, self.wrapper, self.data.steps)
+    def end(self, can_gather: bool) -> None:
+        """Hand a borrowed model back, unless that needs other ranks which may be gone."""
+        returned = self.holder.give_back() if can_gather else None
+        if not self.is_started:
+            return
+        fit, self.is_started = self.current_fit, False
+        vars(fit.engine).pop("gradients", None)  # as large as the model
+        fit.wrapper = returned or fit.wrapper
+        if fit.is_training:
+            self._trained = fit
+        self.wrapper = self.current_fit.wrapper  # the optimizer's state goes by its weights, also after a validation
 
-    @property
-    def packer(self) -> Packer:
-        """Chosen by the packing check when it is first needed, which every rank must do together."""
-        if self._packer is None:
-            datasets = [dataset for dataset in (self.data.prepared.train, self.data.prepared.val) if dataset]
-            asked = self.choices["micro_batch_tokens"]
-            self._packer = auto_settings.checked_packer(
-                self.wrapper, self.settings, self.choices, datasets, self.strategy.ranks, self.oom_micro_batch_tokens
-            )
-            self.choices["packing"] = self._packer.name
-            if self.choices["micro_batch_tokens"] < asked:
-                self.oom_micro_batch_tokens = self.oom_micro_batch_tokens or asked
-        return self._packer
+    def _redirect_saving(self) -> None:
+        """transformers would write an adapter's layers under names that nothing loads, or one rank's shards."""
+        save = weakref.WeakMethod(self.save_pretrained)  # or the model would keep the optimizer's state alive
 
-    @packer.setter
-    def packer(self, packer: Packer) -> None:
-        self._packer = packer
+        def save_pretrained(save_directory: Any, **options: Any) -> None:
+            method = save()
+            if method is None or options:
+                raise InputError("this model cannot save itself; call save_pretrained(folder) on its CausalLMModule")
+            method(save_directory)
 
-    @property
-    def validation_generator(self) -> Generator:
-        """Kept between validations, as it checks its way of decoding only once."""
-        if self._generator is None or self._generator.encoder is not self.data.encoder:
-            self._generator = Generator(self.wrapper, self.data.encoder, self.packer, self.strategy.ranks)
-        self._generator.packer = self.packer  # whose micro-batches shrink if a step runs out of memory
-        return self._generator
+        self.wrapper.model.save_pretrained = save_pretrained
 
-    def choose_evaluator(self, earlier: Draw = NO_DRAW) -> Evaluator | None:
-        """Decide which prompts the validations answer. `earlier` is how they were drawn before a resume."""
-        self.data.prepare_for(self.source)
-        self.evaluator = evaluator_for(self.data, self.settings, self.trainer, earlier)
-        return self.evaluator
+    def configure_callbacks(self) -> list[Any]:
+        """This is the first hook, so it comes before Lightning's own checks, which would not name the replacement."""
+        strategy = type(self.trainer.strategy)
+        if not hasattr(strategy, "placement"):
+            raise InputError(f"CausalLMModule cannot run under {strategy.__name__}; pass strategy=make_strategy(...)")
+        return []
 
-    @marks_its_run
-    def configure_callbacks(self) -> list[Callback]:
-        adopt_trainer(self.trainer)  # here, as Lightning's own checks come next and would not name the replacement
-        present = self.trainer.callbacks  # type: ignore[attr-defined]
-        needed = (ValidateCheckpointRestoreCallback, ValidationCallback)
-        added: list[Callback] = [kind() for kind in needed if not any(isinstance(one, kind) for one in present)]
-        return added + notebook_bars(self.trainer)
-
-    @marks_its_run
     def setup(self, stage: str) -> None:
-        if stage == "fit":
-            overrides.check_overrides(self)
-        self._device = self.strategy.root_device  # which only `to` would set, and the model is never moved as a whole
-        acceleration.require_possible(self.settings, self.strategy)
-        self.holder.start(self)
-        self.skipped_in_a_row = 0
-        require_ranks_agree(self.settings, self.source, self.data, self.strategy)
-        if self.choose_evaluator() is None:
-            self.trainer.limit_val_batches = 0
-        require_monitored_metrics(self.trainer, self.evaluator)
-        for line in self.data.summary():
-            say(line)
-        for warning in self.data.prepared.warnings:
-            warn(warning)
+        self._start_for_subclass("setup")
 
-    @marks_its_run
     def configure_model(self) -> None:
-        if not self.choices or not self.holder.is_ready(self):
-            self._build({})
+        self._start_for_subclass("configure_model")
 
-    @marks_its_run
-    def teardown(self, stage: str) -> None:
-        self.holder.give_back(self)
-        self._generator = self.holder.resumed = None
+    def _start_for_subclass(self, hook: str) -> None:
+        """An override that calls `super()` expects the model afterwards, though no checkpoint has been read yet."""
+        if is_overridden(hook, self, CausalLMModule) and not self.is_started:
+            self.start(self.trainer.strategy.placement)  # type: ignore[attr-defined]
 
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = make_optimizer(self.wrapper, self.settings)
-        scheduler = Scheduler(optimizer, self.schedule)
+        scheduler = Scheduler(optimizer, self.current_fit.schedule)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    @marks_its_run
     def on_fit_start(self) -> None:
-        require_unused(self.trainer)
-        updates.check(self)
-        if self.settings.loss:
-            check_own_loss(self.settings.loss, self.wrapper.model.config.get_text_config().vocab_size, self.device)
-        self.gradients = GradientAccumulator(self.wrapper, self.settings.router_aux_loss, self.settings.loss)
-        if self.settings.show_layout:
-            say(describe_layout(self.wrapper, self.strategy.ranks))
-        if not self.holder.resumed:
-            require_learnable(self.wrapper, self.data.prepared.train)
-        self.strategy.ranks.run_on_rank0(self.source.read_ahead)
-        _ = self.packer  # runs the packing check now, on every rank
-        for logger in self.loggers:
-            logger.log_hyperparams(as_plain(as_keywords(self.settings, self.data.settings, self.strategy.settings)))
-        if self.schedule.warmup_steps > self.data.steps:
-            warn(f"--warmup-steps {self.schedule.warmup_steps} outlasts the run's {self.data.steps} steps")
-        self.train()  # `from_pretrained` leaves a model in eval mode, and so would Lightning
-        if self.settings.router_aux_loss:  # so that a model which has none is refused before any validation
-            self.gradients.compute([dummy_microbatch()], 1)
-        saved = self.holder.resumed
-        acceleration.compile_if_due(self, saved.chosen.get("compile") if saved else None)
-        if saved and (changes := record_of(self).changes_since(saved)):
-            say(f"Changed since the checkpoint: {'; '.join(changes)}.")
+        self.current_fit.check()
 
     def training_step(self, step: Step, batch_idx: int = 0) -> None:
         """One optimizer step: the gradient of all its examples over all ranks, and then the update."""
-        train_step(self, step)
+        if not isinstance(step, Step):
+            raise InputError(
+                "the steps must come from SFTDataModule.train_dataloader; pass format= to read data your own way"
+            )
+        engine = self.current_fit.engine
+        self.last_step = engine.step(step, float(self.trainer.optimizers[0].param_groups[0]["lr"]), self._update)
+        self.record(**self.last_step.row())
+        engine.require_not_diverged()
+
+    def _update(self) -> None:
+        fit, optimizer = self.current_fit, self.trainer.optimizers[0]
+        had_state = bool(optimizer.state)
+        self.optimizers().step()  # type: ignore[union-attr]  # through Lightning, which calls hooks and counts the step
+        if fit.has_user_optimizer and not had_state:  # so that what cannot be saved is refused now, and not hours on
+            own_optimizer.describe(fit.wrapper, optimizer)
+        for config in self.trainer.lr_scheduler_configs:
+            # Lightning's one epoch is the whole run, so an interval of an epoch is a pass over the data.
+            steps = config.frequency * (fit.data.step_source.steps_in(1) if config.interval == "epoch" else 1)
+            if self.global_step % steps == 0:
+                config.scheduler.step()  # type: ignore[call-arg]  # ReduceLROnPlateau has been refused
 
     def validation_step(self, dataset: TokenizedDataset, batch_idx: int = 0) -> dict[str, Any]:
         """The one batch is the whole data set. Callbacks get the metrics as `outputs`, with the `answers`."""
-        assert self.evaluator is not None
-        with waiting_for("validating"):
-            self.last_evaluation = replace(self.evaluator, dataset=dataset).run(self.validation_generator)
-        metrics: dict[str, Any] = self.last_evaluation.validation_metrics()
-        if self.trainer.state.fn == "fit":
+        fit = self.current_fit
+        evaluation = fit.validation.run(fit.engine)
+        metrics = evaluation.validation_metrics()
+        if fit.is_training:
             self.record(**metrics)
+            self._log_answers(evaluation)
         else:  # `Trainer.validate` returns what is logged
-            self.evaluator.warn()
             self.log_dict({name: float(value) for name, value in metrics.items()}, batch_size=1, sync_dist=True)
-        return metrics | {"answers": [prediction.as_row() for prediction in self.last_evaluation.predictions]}
+        return metrics | {"answers": [prediction.as_row() for prediction in evaluation.predictions]}
+
+    def _log_answers(self, evaluation: Evaluation) -> None:
+        if not evaluation.has_answers or not self.trainer.is_global_zero:
+            return
+        for logger in self.loggers:
+            may_have_them = self.settings.wandb_answers or not isinstance(logger, WandbLogger)
+            if hasattr(logger, "log_table") and may_have_them:
+                logger.log_table(key="answers", **table.for_logger(evaluation.predictions), step=self.global_step)
 
     def record(self, **metrics: Any) -> None:
         """A row for every logger, against the optimizer step, and numbers for callbacks that monitor one.
@@ -277,64 +252,12 @@ class CausalLMModule(LightningModule):
             if name in ("loss", "val_loss"):
                 self.trainer.progress_bar_metrics[name] = value
 
-    @marks_its_run
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        optimizer = self.trainer.optimizers[0] if "optimizer_states" in checkpoint else None
-        if optimizer and updates.is_own(self):
-            checkpoint["own_optimizer"] = own_optimizer.describe(self.wrapper, optimizer)
-        checkpoint["record"] = record_of(self)
-        checkpoint["live_state"] = self.live_state(self.wrapper, optimizer)
+    def log(self, *arguments: Any, **options: Any) -> None:
+        """Lightning's own, which could not measure a batch that is a whole step or a whole validation."""
+        options["batch_size"] = options.get("batch_size") or 1
+        super().log(*arguments, **options)
 
-    def live_state(self, wrapper: ModelWrapper, optimizer: torch.optim.Optimizer | None) -> LiveState:
-        settings = {"module": as_plain(as_keywords(self.settings)), "data": as_plain(as_keywords(self.data.settings))}
-        return LiveState(
-            wrapper=wrapper,
-            optimizer=optimizer,
-            tokenizer=self.data.encoder.tokenizer,
-            prompt_format=self.data.prompt_format,
-            model_settings=settings["module"] | self.choices | {"lr": self.schedule.lr},
-            run_config=self.run_config or json.dumps(settings, indent=1),
+    def manual_backward(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(
+            f"a step's gradient starts from zero, so manual_backward would be lost; {refusals.USE_GRADIENTS}"
         )
-
-    @marks_its_run
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self.trainer.state.fn != "fit":
-            return
-        folder = checkpoint["folder"]
-        saved = self.holder.go_on_with(RunRecord.of_checkpoint(folder), self.strategy.ranks)
-        self.data.prepare_for(self.source, saved)
-        now = record_of(self)
-        now.require_same_run(saved, folder)
-        if checkpoint["global_step"] > self.data.steps:
-            raise InputError(f"{folder} is past this run's last step, {self.data.steps}; raise --max-steps or --epochs")
-        adapter = self.wrapper.adapter
-        if adapter and self.holder.loaded is None:
-            if assembly.AdapterPlan(adapter.tokens, adapter.note.rounds_base) != self.holder.adapter_plan:
-                self.holder.place(self)
-            assembly.require_quantized_base(
-                self.wrapper, SavedAdapter.open(folder / layout.ADAPTER), self.strategy.ranks
-            )
-        self.skipped_in_a_row = saved.position["skipped_in_a_row"]
-        if now.values(LAYOUT) == saved.values(LAYOUT):  # then the same choices give the same bits
-            self.oom_micro_batch_tokens = saved.position.get("oom_micro_batch_tokens")
-            self._build(saved.values(CHOICES))
-        if self.loss_scale and saved.position.get("loss_scale"):
-            self.loss_scale = LossScale(**saved.position["loss_scale"])
-
-    @waiting_for("loading the model")
-    def _build(self, recorded: dict[str, Any]) -> None:
-        """Resolve the automatic settings, with those `recorded` by a checkpoint first, and load the model for them."""
-        strategy, loaded_precision = self.strategy, self.choices.get("precision")
-        self.choices = auto_settings.resolve_auto_settings(self.settings, recorded, strategy.parallel, strategy.ranks)
-        if recorded and self.choices["micro_batch_tokens"] == self.oom_micro_batch_tokens:
-            # The flag that ran out of memory is given again, so the size that the run went on with stays.
-            self.choices["micro_batch_tokens"] = recorded["micro_batch_tokens"]
-        elif recorded and self.choices["micro_batch_tokens"] != recorded["micro_batch_tokens"]:
-            self.oom_micro_batch_tokens = None  # the user has chosen anew
-        run = (*self.holder.for_estimate(), self.data, strategy, self.choices)
-        self.choices["micro_batch_tokens"] = tokens = micro_batch_tokens_that_fit(*run)
-        self._packer = self._generator = None
-        self.loss_scale = LossScale() if self.choices["precision"] == "fp16" else None
-        if self.choices["precision"] != loaded_precision or not self.holder.is_placed(self):
-            self.holder.place(self)
-        auto_settings.spend_memory(self.wrapper, self.settings, tokens, partial(can_keep_gathered, *run))

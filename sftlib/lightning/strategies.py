@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import asdict
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import (
     DDPStrategy,
     ModelParallelStrategy,
@@ -17,18 +18,26 @@ from lightning.pytorch.strategies import (
 )
 
 from sftlib.checkpoint import own_optimizer
+from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.state import restore_optimizer, restore_weights
+from sftlib.console import counted
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
 from sftlib.distributed.rendezvous import join_under_torchrun, keep_to_loopback
 from sftlib.errors import InputError
-from sftlib.lightning import overrides, updates
+from sftlib.lightning import refusals
 from sftlib.lightning.checkpoint_io import HFCheckpointIO
 from sftlib.lightning.devices import Devices, choose_devices, cluster_environment, keep_mpi_unloaded
+from sftlib.lightning.module import CausalLMModule
+from sftlib.lightning.progress import notebook_bars
+from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback
 from sftlib.optim.optimizer import OPTIMIZERS
+from sftlib.optim.schedule import Scheduler
 from sftlib.settings import keywords
 from sftlib.settings.execution import StrategySettings
-from sftlib.settings.fields import builds
+from sftlib.settings.fields import as_keywords, as_plain, builds
+from sftlib.training.fit import Placement, Resumed
+from sftlib.training.validation import History
 
 
 @builds(StrategySettings)
@@ -51,11 +60,13 @@ def make_strategy(settings: StrategySettings) -> "SFTStrategy":
 
 
 class SFTStrategy(Strategy):
-    """What the three strategies share: every rank takes part in a save, and states are read shard by shard."""
+    """What the three strategies share: they start and end a module's fit, and every rank takes part in a save."""
 
     name: str
     settings: StrategySettings
     devices: Devices
+    module: CausalLMModule  # from `connect` on
+    world_size: int
 
     @cached_property
     def ranks(self) -> Ranks:
@@ -93,20 +104,77 @@ class SFTStrategy(Strategy):
         Strategy.setup_environment(self)
         self.checkpoint_io.ranks = self.ranks
 
+    @cached_property
+    def placement(self) -> Placement:
+        return Placement(self.name, self.settings, self.parallel, self.ranks)
+
+    def connect(self, model: LightningModule) -> None:
+        """The start of a fit or a validation."""
+        if not isinstance(model, CausalLMModule):
+            raise InputError(f"sftlib's strategies run a CausalLMModule, and {type(model).__name__} is none")
+        super().connect(model)
+        self.module, self._has_failed = model, False
+        trainer = model.trainer
+        refusals.adopt_trainer(trainer)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, ValidateCheckpointRestoreCallback) for callback in callbacks):
+            callbacks.append(ValidateCheckpointRestoreCallback())
+        callbacks += notebook_bars(trainer)
+
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        """The model is loaded only now, so that the checkpoint can choose its precision and its data's format."""
+        checkpoint = self.checkpoint_io.load_checkpoint(checkpoint_path)
+        if self.module.trainer.state.fn == "fit":
+            folder, history = checkpoint["folder"], History(**checkpoint["validation"])
+            resumed = Resumed(folder, checkpoint["global_step"], RunRecord.of_checkpoint(folder), history)
+            self.module.start(self.placement, resumed)
+        elif not self.module.is_started:
+            self.module.start(self.placement)
+        return checkpoint
+
     def setup(self, trainer: Trainer) -> None:
+        if trainer.state.fn == "fit" and trainer.global_step and trainer.ckpt_path is None:
+            # It keeps its count of steps, so a second fit would train on only the rest of them, or on nothing.
+            raise InputError(
+                f"this Trainer has run {counted(trainer.global_step, 'step')} already; make a new one, with a new "
+                "make_strategy(), to train the same module further"
+            )
+        if not self.module.is_started:
+            self.module.start(self.placement)
         Strategy.setup(self, trainer)  # not the parallel strategies', which would wrap the module
+        fit = self.module.current_fit
+        if not fit.is_training:
+            return
+        fit.optimizer = self.optimizers[0]
+        schedulers = [config.scheduler for config in self.lr_scheduler_configs]
+        is_our_schedule = [type(scheduler) for scheduler in schedulers] == [Scheduler]
+        fit.has_user_optimizer = not is_our_schedule or [schedulers[0].optimizer] != self.optimizers
+        refusals.check_optimizer(fit, trainer)
+        for logger in trainer.loggers:
+            logger.log_hyperparams(as_plain(as_keywords(fit.settings, fit.data.settings, self.settings)))
+
+    def on_train_start(self) -> None:
+        fit = self.module.current_fit
+        fit.check()  # in case an override of `on_fit_start` has not
+        if self.module.trainer.enable_validation:
+            fit.validation.announce()
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        fit = self.module.current_fit
+        fit.check_packing()
+        if not fit.is_training and fit.validation.evaluator:
+            fit.validation.evaluator.warn()
+        return super().validation_step(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self.lightning_module
-        step = module.global_step
+        step = self.module.global_step
         output = super().training_step(*args, **kwargs)
-        overrides.check_training_step(module, step, output)
+        refusals.check_training_step(self.module, step, output)
         return output
 
     def on_exception(self, exception: BaseException) -> None:
         keywords.note_keywords(exception)
-        if holder := getattr(self.lightning_module, "holder", None):
-            holder.give_back(self.lightning_module, has_failed=True)
+        self._has_failed = True
         super().on_exception(exception)
 
     def _setup_model(self, model: Any) -> Any:
@@ -122,45 +190,46 @@ class SFTStrategy(Strategy):
         return {}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        fit, with_optimizer = self.module.current_fit, "optimizer_states" in checkpoint
+        checkpoint["record"] = fit.record()
+        checkpoint["validation"] = asdict(fit.validation.history)
+        checkpoint["live_state"] = fit.live_state(self.module.run_config, with_optimizer)
+        if with_optimizer and fit.has_user_optimizer:
+            checkpoint["own_optimizer"] = own_optimizer.describe(fit.wrapper, self.optimizers[0])
         path = self.ranks.gather(filepath)[0]  # rank 0's, so that all write to one folder
         self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options)
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
         self.checkpoint_io.remove_checkpoint(filepath)
 
-    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        return self.checkpoint_io.load_checkpoint(checkpoint_path)
-
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        restore_weights(self._wrapper, checkpoint["folder"])
+        restore_weights(self.module.wrapper, checkpoint["folder"])
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        module: Any = self.lightning_module
+        fit = self.module.current_fit
         folder, saved = checkpoint["folder"], checkpoint.get("own_optimizer")
-        if updates.is_own(module) != bool(saved):
+        if fit.has_user_optimizer != bool(saved):
             then = f"a {saved['class']} of your own" if saved else "sftlib's optimizer and schedule"
             raise InputError(
                 f"cannot resume from {folder}, which was trained with {then}; use the same configure_optimizers"
             )
         if saved:
-            own_optimizer.restore(self._wrapper, self.optimizers[0], saved, folder)
+            own_optimizer.restore(fit.wrapper, self.optimizers[0], saved, folder)
         else:
-            restore_optimizer(self._wrapper, self.optimizers[0], OPTIMIZERS[module.settings.optimizer], folder)
+            restore_optimizer(fit.wrapper, self.optimizers[0], OPTIMIZERS[fit.settings.optimizer], folder)
 
     def teardown(self) -> None:
         """The model stays where it is: moving every rank's copy to the host could exhaust its memory."""
         self.checkpoint_io.teardown()
+        if "module" in vars(self):
+            is_split = self.name == "fsdp2" and self.world_size > 1
+            self.module.end(can_gather=not (self._has_failed and is_split))
         assert self.accelerator is not None
         self.accelerator.teardown()
 
     @property
     def _patience(self) -> timedelta:
         return timedelta(minutes=self.settings.timeout_minutes)
-
-    @property
-    def _wrapper(self) -> Any:
-        assert self.lightning_module is not None
-        return self.lightning_module.wrapper
 
 
 class Single(SFTStrategy, SingleDeviceStrategy):

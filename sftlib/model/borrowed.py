@@ -32,7 +32,6 @@ class Returned(ModelWrapper):
     def __init__(self, trained: ModelWrapper) -> None:
         super().__init__(trained.model, trained.source, trained.parallel, trained.precision)
         self.adapter, self.grid = trained.adapter, trained.grid
-        self.is_compiled = trained.is_compiled
         self._kept = trained.weights(), trained.trainable()
 
     def weights(self) -> dict[str, Tensor]:

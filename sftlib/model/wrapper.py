@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,11 @@ from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.errors import InputError
 from sftlib.model import quantization, torch_versions
 from sftlib.model.attention.backends import sdpa_backends
-from sftlib.model.attention.fast_mask import Kernel
 from sftlib.model.blocks import table_of
 from sftlib.model.hub_kernels import hub_kernels
 from sftlib.model.mixed_precision import working_weights
+from sftlib.model.patches import replaced
+from sftlib.model.plan import ExecutionPlan
 from sftlib.model.source import ModelSource
 from sftlib.settings.execution import Precision
 from sftlib.settings.lora import Grid
@@ -23,10 +24,6 @@ from sftlib.settings.lora import Grid
 T = TypeVar("T")
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-# Where logits are computed: at targets only and a chunk at a time, at targets only, or everywhere.
-# The packing check takes the first that works.
-HeadUse = Literal["chunked", "targets", "whole"]
 
 
 class ModelWrapper(nn.Module):
@@ -42,14 +39,8 @@ class ModelWrapper(nn.Module):
         self.quantized_fingerprint: str | None = None  # of the base, if it was quantized as it loaded
         self.grid: Grid | None = None  # that its weights are fake-quantized to in every pass
         self.tensor_plan: dict[str, str] = {}  # the tensor-parallel style of each layer and parameter that has one
-        self.head_use: HeadUse = "chunked"
-        self.kernels: dict[str, type[Kernel]] = {}  # by layout of micro-batch, the one that passed the packing check
-        self.has_compiled_blocks = False
-        self.is_compiled = False  # whether training runs those
-        self.compiled_loss: Callable[[Tensor, Tensor], Tensor] | None = None
-        # Whether a long pass makes its cheap activations again. On a GPU that would be a larger share of the time.
-        self.recomputes = parallel.device.type == "cpu" and not parallel.sharded
-        self.keeps_gathered = False  # whether FSDP's whole weights stay from a step's first pass to its last
+        self.plan = ExecutionPlan()  # of the passes under way; see `following`
+        self.compiled_loss: Callable[[Tensor, Tensor], Tensor] | None = None  # once its blocks are compiled
         self.kept_in_eval: list[nn.Module] = []  # parts of the model whose dropout stays off
 
     def train(self, mode: bool = True) -> Self:
@@ -73,10 +64,11 @@ class ModelWrapper(nn.Module):
             return work(self)
 
     @contextmanager
-    def frozen_weights(self) -> Iterator[None]:
+    def following(self, plan: ExecutionPlan) -> Iterator[None]:
         """The context of every pass. No weight changes in it, so each is fake-quantized and cast only once."""
         rounded = quantization.rounded(self.model, self.grid) if self.grid else nullcontext()
         with (
+            replaced(self, "plan", plan),
             hub_kernels(allowed=self.source.settings.trust_remote_code),
             sdpa_backends(self.parallel.device, self.compute_dtype),
             rounded,
@@ -87,7 +79,7 @@ class ModelWrapper(nn.Module):
     @contextmanager
     def gathered_once(self) -> Iterator[None]:
         """Under FSDP, gather each block once for all the passes in here, and not twice for each, if there is room."""
-        if not (self.keeps_gathered and isinstance(self, FSDPModule)):
+        if not (self.plan.keeps_gathered and isinstance(self, FSDPModule)):
             yield
             return
         units = [module for module in self.modules() if isinstance(module, FSDPModule)]
@@ -102,12 +94,12 @@ class ModelWrapper(nn.Module):
                 unit.reshard()
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, plan: ExecutionPlan) -> Iterator[None]:
         """Dropout and gradients off. Afterwards the model is as it was, even if a forward pass failed."""
         was_training = self.training
         self.eval()
         # Lightning's `validate` is in inference mode, where FSDP cannot gather and the packing check gets no gradient.
-        with torch.inference_mode(False), torch.no_grad(), self.frozen_weights():
+        with torch.inference_mode(False), torch.no_grad(), self.following(plan):
             try:
                 yield
             finally:

@@ -17,9 +17,9 @@ from sftlib.distributed.ranks import Ranks
 from sftlib.engine.gradients import GradientAccumulator
 from sftlib.engine.memory import micro_batch_size
 from sftlib.engine.memory.estimate import Estimator, Setup
-from sftlib.lightning.callbacks import benchmark
 from sftlib.lightning.memory_check import micro_batch_tokens_that_fit
 from sftlib.model.source import open_model
+from sftlib.run import benchmark
 from sftlib.settings.execution import StrategySettings
 from sftlib.settings.lora import LoraSettings
 from sftlib.settings.model import ModelSettings

@@ -235,7 +235,7 @@ def test_a_best_step_that_later_ones_cannot_be_compared_with_is_kept(flags, run,
 
 def after_step(step, action):
     """In a rank: do something once that step is done, and the mirror has all that came before."""
-    from sftlib.lightning.callbacks.progress import Progress
+    from sftlib.lightning.progress import Progress
 
     def act(self, trainer, *_):
         if trainer.global_step == step:

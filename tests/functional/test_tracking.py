@@ -49,7 +49,7 @@ def assert_no_secret(folder, *outputs):
 
 
 def kill_after(step):
-    from sftlib.lightning.callbacks.progress import Progress
+    from sftlib.lightning.progress import Progress
 
     def die(self, trainer, *_):
         if trainer.global_step == step:
@@ -170,9 +170,8 @@ def test_without_a_usable_server_the_run_is_logged_offline(trouble, flags, refus
 
 
 def stall_the_first_service():
-    from wandb.sdk.lib.service.service_process import ServiceProcess
-
     from sftlib.lightning.callbacks import tracking
+    from wandb.sdk.lib.service.service_process import ServiceProcess
 
     tracking.TEARDOWN_SECONDS = 2
     ServiceProcess.join = lambda _: threading.Event().wait()
@@ -204,7 +203,6 @@ def test_training_outlives_the_client(flags, tmp_path):
 
 def stall_tables():
     import wandb
-
     from sftlib.lightning.callbacks import tracking
 
     tracking.TABLE_SECONDS = 0.1

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import sacrebleu
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from sftlib.lightning.callbacks.validation import ValidationCallback
 from sftlib.lightning.callbacks.validation_schedule import ValidationSchedule
-from sftlib.lightning.metrics_file import MetricsFile
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from sftlib.lightning.loggers import MetricsFile
 from sftlib.settings.evaluation import EvaluationSettings
 from tests import runs, tiny
 from tests.processes import sftlib

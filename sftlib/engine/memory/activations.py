@@ -21,10 +21,10 @@ from transformers import AutoModelForCausalLM
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.engine.forking import total_loss
-from sftlib.model.attention.fused import Fused
 from sftlib.model.attention.tiled import MOST_KEYS, TILE
 from sftlib.model.hub_kernels import hub_kernels
 from sftlib.model.loading import quietly
+from sftlib.model.plan import ExecutionPlan
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.execution import Precision
@@ -54,12 +54,12 @@ def on_meta(source: ModelSource, precision: Precision, dtype: torch.dtype) -> Mo
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(source.config), dtype=dtype, trust_remote_code=settings.trust_remote_code, **options
         )
-    wrapper = MetaWrapper(model, source, ParallelLayout(META), precision)
-    wrapper.kernels["tree"] = Fused  # never called, but with it a square mask is counted only if the model makes one
-    return wrapper
+    return MetaWrapper(model, source, ParallelLayout(META), precision)
 
 
-def pass_bytes(wrapper: ModelWrapper, microbatch: MicroBatch, *, on_gpu: bool, training: bool = True) -> int:
+def pass_bytes(
+    wrapper: ModelWrapper, plan: ExecutionPlan, microbatch: MicroBatch, *, on_gpu: bool, training: bool = True
+) -> int:
     """The most that is alive at once in a forward and backward pass, besides the weights and their state."""
     wrapper.train(training)
     for parameter in wrapper.trainable().values():
@@ -69,7 +69,7 @@ def pass_bytes(wrapper: ModelWrapper, microbatch: MicroBatch, *, on_gpu: bool, t
         quietly(),
         torch.inference_mode(False),
         torch.set_grad_enabled(training),
-        wrapper.frozen_weights(),
+        wrapper.following(plan),
         _fused_attention(microbatch, on_gpu),
         allocations,
     ):

@@ -11,10 +11,12 @@ from sftlib.engine.memory import activations
 from sftlib.errors import InputError
 from sftlib.failures import first_line
 from sftlib.model import assembly
+from sftlib.model.attention.fused import Fused
 from sftlib.model.blocks import blocks, other_modalities
+from sftlib.model.plan import ExecutionPlan, HeadUse
 from sftlib.model.quantization import rounded_parameters
 from sftlib.model.source import ModelSource
-from sftlib.model.wrapper import DTYPES, HeadUse, ModelWrapper
+from sftlib.model.wrapper import DTYPES, ModelWrapper
 from sftlib.optim.optimizer import OPTIMIZERS
 from sftlib.settings.execution import Precision
 from sftlib.settings.lora import LoraSettings
@@ -111,7 +113,6 @@ class Estimator:
             wrapper = activations.on_meta(self.source, setup.precision, torch.float32)
             for module in other_modalities(wrapper.model).values():
                 module.requires_grad_(False)
-        wrapper.recomputes = not (setup.on_gpu or setup.sharded)
         if setup.activation_checkpointing:
             wrapper.enable_activation_checkpointing()
         return wrapper
@@ -119,7 +120,7 @@ class Estimator:
     def _pass_bytes(self, setup: Setup, microbatch: MicroBatch) -> int:
         key = (_as_traced(setup), microbatch.layout, microbatch.input_ids.shape, microbatch.size, microbatch.targets)
         if key not in self._passes:
-            self._passes[key] = measure(self.wrapper(setup), microbatch, on_gpu=setup.on_gpu)
+            self._passes[key] = measure(self.wrapper(setup), microbatch, on_gpu=setup.on_gpu, sharded=setup.sharded)
         return self._passes[key]
 
     def _weight_bytes(self, wrapper: ModelWrapper, setup: Setup) -> int:
@@ -163,7 +164,9 @@ class Estimator:
         return max(0, needed)
 
 
-def measure(wrapper: ModelWrapper, microbatch: MicroBatch, *, on_gpu: bool, training: bool = True) -> int:
+def measure(
+    wrapper: ModelWrapper, microbatch: MicroBatch, *, on_gpu: bool, sharded: bool = False, training: bool = True
+) -> int:
     """A pass's peak bytes, in the first way that the model runs. Like the packing check, it starts with the fastest."""
     one_row = replace(microbatch, layout="plain", positions=None, subtree_end=None, lengths=None, branches=())
     if microbatch.branches:
@@ -172,9 +175,10 @@ def measure(wrapper: ModelWrapper, microbatch: MicroBatch, *, on_gpu: bool, trai
         microbatch = replace(microbatch, branches=(max(microbatch.branches, key=lambda branch: branch.size),))
     attempts: list[tuple[HeadUse, MicroBatch]] = [("chunked", microbatch), ("chunked", one_row), ("whole", one_row)]
     for head_use, attempt in attempts:
-        wrapper.head_use = head_use
+        # The kernel is never called, but with it a square mask is counted only if the model makes one.
+        plan = ExecutionPlan(head_use=head_use, kernels={"tree": Fused}, recomputes=not (on_gpu or sharded))
         try:
-            return activations.pass_bytes(wrapper, attempt, on_gpu=on_gpu, training=training)
+            return activations.pass_bytes(wrapper, plan, attempt, on_gpu=on_gpu, training=training)
         except InputError:
             raise
         except TimeoutError as error:

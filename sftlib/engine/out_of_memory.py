@@ -2,38 +2,38 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
 from sftlib.console import warn
 from sftlib.data.batching.microbatcher import RankPlan
-from sftlib.data.batching.packing import Packer
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.gradients import GradientAccumulator
 from sftlib.errors import RankError, SftlibError
 from sftlib.failures import is_out_of_memory
+from sftlib.model.plan import ExecutionPlan
 
 
 def accumulate_within_memory(
     gradients: GradientAccumulator,
     accumulate: Callable[[list[MicroBatch]], None],
-    plan: RankPlan,
+    share: RankPlan,
+    plan: ExecutionPlan,
     ranks: Ranks,
-) -> Packer:
-    """Call `accumulate` on the plan's micro-batches, or on smaller ones. Gives the packer that all ranks use next.
+) -> ExecutionPlan:
+    """Call `accumulate` on the share's micro-batches, or on smaller ones. Gives the plan that all ranks go on with.
 
     If one rank runs out, all start again, as the buckets that they have reduced by then lack a part of its gradient.
     """
-    packer, microbatches = plan.packer, plan.microbatches
+    first_size, microbatches = plan.packer.micro_batch_tokens, share.microbatches
     if gradients.wrapper.parallel.sharded:
         if _runs_out(accumulate, microbatches):
-            raise RankError(_cannot_repeat(gradients.running or microbatches[0], packer.micro_batch_tokens))
-        return packer
+            raise RankError(_cannot_repeat(gradients.running or microbatches[0], first_size))
+        return plan
 
     while True:
-        size = packer.micro_batch_tokens
+        size = plan.packer.micro_batch_tokens
         hopeless_tokens = 0  # the length of a sequence that does not fit even alone
         if _runs_out(accumulate, microbatches):
             gradients.reduction.send_rest()  # which the other ranks are waiting for
@@ -45,18 +45,17 @@ def accumulate_within_memory(
         hopeless_tokens, negated_size = ranks.all_reduce_max([hopeless_tokens, -size])
         if hopeless_tokens:
             raise SftlibError(_too_long(hopeless_tokens))
-        if -negated_size == packer.micro_batch_tokens:
+        if -negated_size == plan.packer.micro_batch_tokens:
             break
-        packer = replace(packer, micro_batch_tokens=-negated_size)
-        microbatches = packer.make_microbatches(plan.share)
+        plan = plan.after_out_of_memory(-negated_size)
+        microbatches = plan.packer.make_microbatches(share.share)
 
-    if packer != plan.packer:
+    if plan.packer.micro_batch_tokens != first_size:
         warn(
             f"out of memory, so the step was repeated in smaller passes, for the same gradient. From here on a pass "
-            f"has up to {packer.micro_batch_tokens:,} tokens, not {plan.packer.micro_batch_tokens:,}; checkpoints "
-            "record that"
+            f"has up to {plan.micro_batch_tokens:,} tokens, not {first_size:,}; checkpoints record that"
         )
-    return packer
+    return plan
 
 
 def _runs_out(accumulate: Callable[[list[MicroBatch]], None], microbatches: list[MicroBatch]) -> bool:

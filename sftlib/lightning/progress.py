@@ -1,4 +1,4 @@
-"""What a run is about to do and how far it is: a bar on a terminal or in a notebook, plain lines anywhere else."""
+"""How far a run is: a bar on a terminal or in a notebook, plain lines anywhere else."""
 
 import html
 import sys
@@ -7,11 +7,12 @@ from collections import deque
 from contextlib import ExitStack
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 from rich import progress
 
-from sftlib.console import clock, counted, in_notebook, is_first_rank, printable, say, warn
+from sftlib.console import clock, in_notebook, is_first_rank, printable, say
+from sftlib.lightning.module import CausalLMModule
 from sftlib.waiting import waiting_for
 
 SECONDS_BETWEEN_LINES = 10  # at most, unless one step takes longer
@@ -27,14 +28,10 @@ class Progress(Callback):
         self._first_step = ExitStack()  # open until there is progress to show
         self.examples, self.seconds = 0, 0.0  # of the steps that this process trained
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        for line in _summary(pl_module):
-            say(line)
-        batch, ranks = pl_module.data.settings.global_batch_size, pl_module.wrapper.parallel.data_ranks
-        if batch < 2 * ranks and ranks > 1:
-            warn(f"steps of {batch} examples leave some of {ranks} ranks idle; try --global-batch-size {16 * ranks}")
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._steps, self._display = int(trainer.num_training_batches), None
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         # Only now, so that the start-up lines and the first validation are not printed under a bar.
         if self._bar is None and is_first_rank() and sys.stdout.isatty() and not in_notebook():
             self._bar = progress.Progress(
@@ -42,14 +39,15 @@ class Progress(Callback):
                 progress.MofNCompleteColumn(),
                 progress.TextColumn("{task.description}", markup=False),
             )
-            self._bar.add_task("", total=pl_module.data.steps, completed=trainer.global_step)
+            self._bar.add_task("", total=self._steps, completed=trainer.global_step)
             self._bar.start()
         if not self._recent:
             self._first_step.enter_context(waiting_for("running the first step"))
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._first_step.close()
-        row, steps = pl_module.last_metrics, pl_module.data.steps
+        assert isinstance(pl_module, CausalLMModule)
+        row, steps = pl_module.last_metrics, self._steps
         self._recent.append(row)
         self.examples += row["examples"]
         self.seconds += row["seconds"]
@@ -91,43 +89,10 @@ class Progress(Callback):
         self.on_train_end()
 
 
-class NotebookBar(Progress):
-    """For a user's own Trainer, which says by itself what it is about to do."""
-
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._display = None
-
-
 def notebook_bars(trainer: Trainer) -> list[Callback]:
     """In place of Lightning's default bar, which in a notebook draws nothing without ipywidgets."""
     bar = trainer.progress_bar_callback
     if not in_notebook() or type(bar) is not RichProgressBar:
         return []
     bar.disable()
-    return [NotebookBar()]
-
-
-def _summary(module: Any) -> list[str]:
-    """The model, the steps and the hardware, with each automatic setting as it was resolved."""
-    schedule, choices, strategy = module.schedule, module.choices, module.strategy
-    parameters = sum(parameter.numel() for parameter in module.wrapper.parameters())
-    model = f"Model: {module.source.name}, {parameters:,} parameters"
-    if adapter := module.wrapper.adapter:
-        trainable = sum(parameter.numel() for parameter in module.wrapper.trainable().values())
-        method = (
-            f"LoRA rank {adapter.config.r}" if adapter.config.peft_type == "LORA" else type(adapter.config).__name__
-        )
-        model += f", of which {trainable:,} train ({method})"
-    if module.wrapper.grid:
-        model += f", through 4-bit rounding to {module.wrapper.grid}"
-    lr = f"{schedule.lr:g}"
-    if module.settings.lr is None:
-        lr += " (the default for this model)"
-    return [
-        model,
-        f"Steps: {schedule.steps:,}, at {module.data.settings.global_batch_size} examples a step; "
-        f"{module.settings.optimizer} at {lr}, "
-        f"{schedule.lr_schedule} after {counted(schedule.warmup_steps, 'step')} of warm-up",
-        f"Compute: {strategy.name} on {strategy.world_size} {module.device.type} rank(s), "
-        f"{choices['threads']} thread(s) each, {choices['precision']}",
-    ]
+    return [Progress()]

@@ -3,9 +3,14 @@
 Matching separate forward passes is a sharp test in fp32, but bf16 hides small faults in its rounding. So three more
 checks are exact in any precision: no gradient reaches a token that should be unseen, positions change the output,
 and a lone sequence under our mask gives what it gives under the model's own.
+
+A fork's branches go on from a copy of the model's cache. Some recurrent layers start again from zero when they get
+several tokens after a cache. Their logits barely change, so gradients are compared too, and two more checks are exact:
+a branch reads every cached state, and the positions that it is given are those that the model would count by itself.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,14 +20,20 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from sftlib.data.batching import tree
+from sftlib.data.batching import forks, tree
 from sftlib.data.batching.packing import Packer
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.data.example import TokenSequence
 from sftlib.distributed.hardware import exact_fp32
+from sftlib.distributed.parallel_layout import local
 from sftlib.distributed.ranks import Ranks
-from sftlib.engine.loss import logits_at, microbatch_masks, model_inputs, summed_loss
+from sftlib.engine.forking import Fork, row_positions, run_branches, total_loss
+from sftlib.engine.loss import cross_entropy, logits_at, microbatch_masks, model_inputs, on_device, summed_loss
+from sftlib.errors import InputError
+from sftlib.failures import first_line, is_machine_failure, is_out_of_memory
 from sftlib.model.attention import masks
+from sftlib.model.loading import quietly
+from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.execution import Precision
 
@@ -34,6 +45,41 @@ SHARED_PREFIX = 4  # tokens that the checks' sequences start with in common
 SHORT = 12  # tokens in a short sequence
 MOST_TARGETS = 16  # in a sequence
 MOST_FILLING = 16  # sequences that are there only to fill a micro-batch
+
+SAME_GRADIENT = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.1}  # relative error of a parameter's
+GRADIENT_TOKENS = 80  # in a sequence; more than the 64 that linear attention takes as one chunk
+SAMPLED = 4096  # numbers of each parameter's gradient, so that two whole gradients are never held
+BRANCHES = (9, 7, 1)  # input tokens: two that are padded together, and one that is narrower than a row may be
+
+Check = Callable[[], str | None]  # gives what is wrong, in words for the user
+_OUT_OF_MEMORY = "out of memory"
+
+
+class CheckMemoryError(MemoryError):
+    """Some rank ran out of memory in a check. Every rank raises this, so they can all try a smaller size."""
+
+
+def run_check(check: Check, wrapper: ModelWrapper, plan: ExecutionPlan, ranks: Ranks, tf32: bool = False) -> str | None:
+    """What is wrong under `plan`, on the first rank where anything is, so that all ranks make the same choice.
+
+    TF32 would round an fp32 model by far more than its tolerance, so only `tf32` leaves it as the user has set it.
+    """
+    arithmetic = exact_fp32() if wrapper.precision == "fp32" and not tf32 else nullcontext()
+    try:
+        with quietly(), arithmetic, wrapper.evaluating(plan):
+            failure = check()
+    except Exception as error:
+        has_collectives = wrapper.parallel.sharded or wrapper.parallel.tensor_ranks > 1  # in which others are waiting
+        if is_out_of_memory(error) and not has_collectives:
+            failure = _OUT_OF_MEMORY
+        elif is_machine_failure(error) or isinstance(error, InputError):
+            raise  # these say nothing about what was tried
+        else:
+            failure = f"the model raises {first_line(error)}"
+    failure = next(filter(None, ranks.gather(failure)), None)
+    if failure == _OUT_OF_MEMORY:
+        raise CheckMemoryError
+    return failure
 
 
 @dataclass(frozen=True)
@@ -90,7 +136,7 @@ class ModelChecks:
 
         if failure := self._isolation(packer, sequences):
             return failure
-        mask_is_ours = packer.packing == "tree" or packer.packing in self.wrapper.kernels
+        mask_is_ours = packer.packing == "tree" or packer.packing in self.wrapper.plan.kernels
         if mask_is_ours:
             if failure := self._positions(sequences):
                 return failure
@@ -207,6 +253,127 @@ class ModelChecks:
         return by_token.ne(0).any(-1).cpu()
 
 
+@dataclass(frozen=True)
+class ForkChecks:
+    """Each check returns what is wrong, in words for the user, or None."""
+
+    checks: ModelChecks
+    packer: Packer
+    parameters: list[Tensor]  # those that train; during a check the model itself holds stand-ins for them
+
+    def logits(self) -> str | None:
+        """On the longest trunk, which may outgrow a window that the cache keeps to."""
+        microbatch, sequences = self._fork(self.checks.longest)
+        found: list[Tensor] = []
+
+        def keep_logits(wrapper: ModelWrapper, one_pass: MicroBatch, **inputs: Any) -> Tensor:
+            found.append(self.checks.logits(one_pass, **inputs))
+            return cross_entropy(found[-1], on_device(wrapper, one_pass.target_ids)).sum()
+
+        run_branches(Fork(self.checks.wrapper, microbatch, keep_logits), microbatch, None)
+        # The first branch alone, since each comparison takes a pass over the whole trunk.
+        expected = self.checks.logits(tree.alone(sequences[0]))
+        precision = self.checks.wrapper.precision
+        error = overall_error(logit_errors(found[1][: len(expected)], expected), precision)
+        if error <= TOLERANCE[precision]:
+            return None
+        return f"the model's output would change after its cache (relative error {error:.2g})"
+
+    def positions(self) -> str | None:
+        """Those that a branch is given must count as the model's own do."""
+        _, sequences = self._fork(SHORT)
+        whole = tree.alone(sequences[0])
+        given = self.checks.logits(whole, **row_positions(self.checks.wrapper, whole))
+        if logit_errors(given, self.checks.logits(whole)).max() > SAME_ARITHMETIC:
+            return "the model numbers its positions in a way of its own"
+        return None
+
+    def reads_every_state(self) -> str | None:
+        """Each tensor of the cache must lead back to the trunk's tokens, and get a gradient from the branches."""
+        wrapper = self.checks.wrapper
+        microbatch, _ = self._fork(GRADIENT_TOKENS)
+
+        def with_gradient(_module: Any, _arguments: Any, embedded: Tensor) -> Tensor:
+            return embedded + torch.zeros_like(embedded, requires_grad=True)  # even if no weight has one
+
+        with wrapper.model.get_input_embeddings().register_forward_hook(with_gradient), torch.enable_grad():
+            fork = Fork(wrapper, microbatch)
+            if fork.constants:
+                return "the model's cache passes no gradient back to the shared text"
+            leaves = [leaf for _, leaf in fork.states]
+            gradients = torch.autograd.grad(fork.branch_loss(microbatch.branches[0]), leaves, allow_unused=True)
+        if any(gradient is None for gradient in gradients):
+            return "the model forgets its cached state when it gets several more tokens at once"
+        return None
+
+    def gradients(self) -> str | None:
+        """In training mode, in which some models take another path."""
+        wrapper = self.checks.wrapper.train()
+        microbatch, sequences = self._fork(GRADIENT_TOKENS)
+        with torch.enable_grad(), _NoDropout():
+            forked = self._sampled_gradients([microbatch])
+            plain = self._sampled_gradients([tree.alone(sequence) for sequence in sequences])
+        sizes = torch.stack([gradient.norm() for gradient in plain])
+        distances = torch.stack([(ours - theirs).norm() for ours, theirs in zip(forked, plain, strict=True)])
+        # A gradient that is next to nothing is mostly rounding, so it is measured against the whole.
+        errors = distances / sizes.clamp(min=1e-3 * sizes.norm() + 1e-30)
+        error = overall_error(errors, wrapper.precision)
+        if error <= SAME_GRADIENT[wrapper.precision]:
+            return None
+        return f"the gradient would differ from that of whole sequences (relative error {error:.2g})"
+
+    def _fork(self, longest: int) -> tuple[MicroBatch, list[TokenSequence]]:
+        """A fork as the packer makes them, and its sequences in the order of its branches."""
+        trunk_length = min(longest, self.checks.longest) - BRANCHES[0] - 1
+        trunk = self.checks.tokens.take(np.arange(trunk_length), mode="wrap")
+        if self.packer.packing != "tree":
+            sequences = [self._branch(trunk, length) for length in BRANCHES]
+            padding = 2 * (BRANCHES[0] - BRANCHES[1])  # an overhead at which just the first two share a pass
+            return forks.row_fork(sequences, trunk_length, room=3 * longest, overhead=padding), sequences
+
+        # A tree's branches leave the trunk at any depth.
+        depths = trunk_length, trunk_length - 1, trunk_length // 2
+        sequences = [self._branch(trunk[:depth], length) for depth, length in zip(depths, BRANCHES, strict=True)]
+        microbatch = forks.tree_fork(trunk, sequences, room=BRANCHES[0] + BRANCHES[1])
+        if self.packer.dense_limit is None:
+            microbatch = tree.as_tree(microbatch)
+        return microbatch, sequences
+
+    def _branch(self, trunk: np.ndarray, length: int) -> TokenSequence:
+        """The trunk and then `length` inputs, each with a target."""
+        tokens = self.checks.tokens
+        own = tokens.take(np.arange(length + 1) + 17 * length, mode="wrap")
+        if own[0] == tokens.take(len(trunk), mode="wrap"):  # so it would not leave the trunk here
+            own[0] = (own[0] + 1) % (tokens.max() + 1)
+        return TokenSequence(np.concatenate([trunk, own]), np.arange(len(trunk) + length + 1) > len(trunk))
+
+    def _sampled_gradients(self, microbatches: list[MicroBatch]) -> list[Tensor]:
+        """Evenly spread numbers from this rank's part of each parameter's gradient."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        for microbatch in microbatches:
+            total_loss(self.checks.wrapper, microbatch, scale=1.0)
+        samples = []
+        for parameter in self.parameters:
+            gradient = parameter.grad
+            if gradient is None:
+                gradient = torch.zeros_like(parameter)
+            flat = local(gradient).flatten()
+            stride = len(flat) // SAMPLED | 1  # odd, or it would keep to a few columns
+            samples.append(flat[::stride].to("cpu", torch.float32, copy=True))
+        return samples
+
+
+class _NoDropout(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.dropout:
+            return args[0]
+        if "dropout_p" in kwargs:
+            kwargs = kwargs | {"dropout_p": 0.0}
+        return function(*args, **kwargs)
+
+
 class _TopK(TorchFunctionMode):
     """Collects the sizes that a top-k has had to choose from."""
 
@@ -235,16 +402,3 @@ def logit_errors(logits: Tensor, reference: Tensor) -> Tensor:
 def overall_error(errors: Tensor, precision: Precision) -> Tensor:
     """The worst in fp32. In 16 bits it is the median, as rounding alone can send a token to another expert."""
     return errors.max() if precision == "fp32" else errors.median()
-
-
-def without_tf32(wrapper: ModelWrapper) -> AbstractContextManager[None]:
-    """For comparing logits. TF32 would round an fp32 model by far more than its tolerance."""
-    return exact_fp32() if wrapper.precision == "fp32" else nullcontext()
-
-
-def first_failure(own: str | None, ranks: Ranks) -> str | None:
-    """The failure of the first rank that has one, so that all ranks make the same choice. All must call this."""
-    for failure in ranks.gather(own):
-        if failure:
-            return failure
-    return None

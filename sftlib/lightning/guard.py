@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
@@ -21,25 +20,37 @@ from sftlib.console import show
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import SftlibError
 from sftlib.failures import first_line
+from sftlib.model.patches import replaced
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")] + ["state_dict"]
 _LOGGING = ("log_metrics", "log_hyperparams", "log_graph", "log_table", "save", "flush", "finalize")
 
 
-class Guard(Callback):
-    """It must be the first callback. Until a step has been trained nothing can be lost, so a failure is raised."""
+class Guard:
+    """Until a step has been trained nothing can be lost, so a failure is raised."""
 
     def __init__(self) -> None:
         self.failure: BaseException | None = None  # this rank's first
-        self._has_trained = False
-        self._dropped: list[Any] = []
-
-    def on_before_optimizer_step(self, *_: Any) -> None:
-        self._has_trained = True
+        self.has_trained = False
+        self._dropped: list[Callback | Logger] = []
 
     @contextmanager
-    def watching(self, needed: Iterable[Any], optional: Iterable[Any]) -> Iterator[None]:
-        """Each is a callback or a logger. They are left as they were afterwards."""
+    def deferring(self, optional: Callback | Logger | None = None) -> Iterator[None]:
+        """Keep a failure in here for `raise_failure`, or else go on without the `optional` part that has failed."""
+        try:
+            yield
+        except BaseException as error:
+            if not self.has_trained or isinstance(error, KeyboardInterrupt):
+                raise
+            if optional is None:
+                self.failure = self.failure or error
+                return
+            self._dropped.append(optional)
+            show(f"warning: the run goes on without {type(optional).__name__}, after {first_line(error)}", sys.stderr)
+
+    @contextmanager
+    def watching(self, needed: Iterable[Callback | Logger], optional: Iterable[Callback | Logger]) -> Iterator[None]:
+        """Guard their hooks in place, as Lightning goes by each one's class. They are left as they were afterwards."""
         with ExitStack() as patches:
             for is_needed, parts in ((True, needed), (False, optional)):
                 for part in parts:
@@ -47,7 +58,7 @@ class Guard(Callback):
                     for name in _LOGGING if kind is Logger else _HOOKS:
                         is_inherited = getattr(type(part), name, None) is getattr(kind, name, None)
                         if name in vars(part) or not is_inherited:
-                            patches.enter_context(mock.patch.object(part, name, self._guarded(part, name, is_needed)))
+                            patches.enter_context(replaced(part, name, self._guarded(part, name, is_needed)))
             yield
 
     def raise_failure(self, ranks: Ranks, where: str) -> None:
@@ -62,38 +73,28 @@ class Guard(Callback):
         failure.add_note(where)
         raise failure  # with its traceback, as it comes from the user's code
 
-    def _guarded(self, part: Any, name: str, is_needed: bool) -> Callable[..., Any]:
+    def _guarded(self, part: Callback | Logger, name: str, is_needed: bool) -> Callable[..., Any]:
         method = getattr(part, name)
 
         @functools.wraps(method)
         def guarded(*arguments: Any, **options: Any) -> Any:
             if any(part is dropped for dropped in self._dropped):
                 return None
-            try:
+            with self.deferring(None if is_needed else part):
                 if name == "on_save_checkpoint":
                     return _adding_only_plain_data(method, *arguments)
                 result = method(*arguments, **options)
                 if name == "state_dict":
                     as_plain_data(result)
                 return result
-            except BaseException as error:
-                if not self._has_trained or isinstance(error, KeyboardInterrupt):
-                    raise
-                if is_needed:
-                    self.failure = self.failure or error
-                else:
-                    self._dropped.append(part)
-                    show(
-                        f"warning: the run goes on without {type(part).__name__}, after {first_line(error)}", sys.stderr
-                    )
-                return None
+            return None
 
         return guarded
 
 
 def _adding_only_plain_data(hook: Callable[..., Any], trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
     """The hook edits a copy, which counts only if it can be saved."""
-    edited = copy.deepcopy(checkpoint)  # which has no tensors yet, as the module's own hook comes last
+    edited = copy.deepcopy(checkpoint)  # which has no tensors yet, as the strategy adds them last
     hook(trainer, module, edited)
     as_plain_data(edited)
     checkpoint.clear()

@@ -1,18 +1,15 @@
 """Prove, before the first resumed step, that the live state is the one that was saved."""
 
-from pathlib import Path
-from typing import Any
-
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from sftlib.checkpoint.manifest import Manifest
-from sftlib.checkpoint.record import UPDATE, RunRecord
+from sftlib.checkpoint.record import UPDATE
 from sftlib.checkpoint.state import optimizer_tensors
 from sftlib.console import say
 from sftlib.distributed.checksums import differences, tensor_checksums
 from sftlib.errors import SftlibError
-from sftlib.lightning import updates
-from sftlib.lightning.run_description import record_of
+from sftlib.lightning.module import CausalLMModule
+from sftlib.training.fit import Fit, Resumed
 
 
 class RestoreMismatch(SftlibError):
@@ -23,7 +20,7 @@ class ValidateCheckpointRestoreCallback(Callback):
     """Compares live weights, optimizer state, schedule and data position with checksums taken at save time.
 
     The comparison is exact, covers every rank's shard or copy, and holds whatever layout the checkpoint came from.
-    `CausalLMModule` adds this callback where a Trainer has none. With `require_restore`, a fresh start fails too.
+    The strategy adds this callback where a Trainer has none. With `require_restore`, a fresh start fails too.
     """
 
     def __init__(self, check_weights: bool = True, check_optimizer: bool = True, require_restore: bool = False) -> None:
@@ -31,29 +28,26 @@ class ValidateCheckpointRestoreCallback(Callback):
         self.check_optimizer = check_optimizer
         self.require_restore = require_restore
         self.tensors_checked: int | None = None  # set once a restore has passed
-        self._loaded: tuple[Path, Manifest] | None = None
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn == "fit":
-            self._loaded = checkpoint["folder"], checkpoint["manifest"]
-
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        loaded, self._loaded = self._loaded, None
-        if loaded is None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(pl_module, CausalLMModule)
+        fit = pl_module.current_fit
+        if fit.resumed is None:
             if self.require_restore:
                 raise RestoreMismatch("no checkpoint was restored; pass ckpt_path to Trainer.fit")
             return
-        folder, manifest = loaded
+        folder = fit.resumed.folder
+        manifest = Manifest.read(folder)
         live = {}
         if self.check_weights:
             live["weights"] = pl_module.wrapper.weights()
         if self.check_optimizer:
             live["optimizer"] = optimizer_tensors(pl_module.wrapper, trainer.optimizers[0])
-        ranks, wrong = pl_module.strategy.ranks, list[str]()
+        ranks, wrong = fit.ranks, list[str]()
         for part, tensors in live.items():
             found = differences(tensor_checksums(tensors, ranks), manifest.tensors[part])
             wrong += [f"{part}: {difference}" for difference in found]
-        by_rank = ranks.gather(_position_differences(trainer, pl_module, folder, manifest))
+        by_rank = ranks.gather(_position_differences(trainer, fit, fit.resumed))
         wrong += next(filter(None, by_rank), [])  # the first rank's that has any, so that all ranks fail alike
         if wrong:
             message = f"the state restored from {folder} is wrong, so nothing was trained. {wrong[0]}"
@@ -68,17 +62,18 @@ class ValidateCheckpointRestoreCallback(Callback):
         pl_module.record(restore_validated=True, tensors_checked=self.tensors_checked)
 
 
-def _position_differences(trainer: Trainer, module: Any, folder: Path, manifest: Manifest) -> list[str]:
-    saved, now, step = RunRecord.of_checkpoint(folder), record_of(module), manifest.step
+def _position_differences(trainer: Trainer, fit: Fit, resumed: Resumed) -> list[str]:
+    saved, now, step = resumed.record, fit.record(), resumed.step
     rate = saved.position["lr"]
-    is_own = updates.is_own(module)
-    if now.changes_since(saved, ["steps", *UPDATE]) and not is_own:  # a schedule that has changed decides
-        rate = module.schedule.lr_at(step)
+    if (
+        now.changes_since(saved, ["steps", *UPDATE]) and not fit.has_user_optimizer
+    ):  # a schedule that has changed decides
+        rate = fit.schedule.lr_at(step)
     found = {
         "the step": (trainer.global_step, step),
         "the loop's batch": (trainer.fit_loop.epoch_loop.batch_progress.current.completed, step),
     }
-    if not is_own:
+    if not fit.has_user_optimizer:
         found["the schedule's step"] = (trainer.lr_scheduler_configs[0].scheduler.last_epoch, step)
     found["the learning rate"] = (now.position["lr"], rate)
     found["the next step's examples"] = (now.position["examples"], saved.position["examples"])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from sftlib.console import is_first_rank
 from sftlib.distributed.ranks import Ranks
@@ -26,7 +26,7 @@ class StopOnSignal(Callback):
         self.agreed = 0  # the signal's number, once all ranks know of it
         self._received = 0
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:
                 is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN

@@ -1,6 +1,7 @@
-"""Log a run to Weights & Biases, as one W&B run however often it resumes, and whether or not W&B can be reached."""
+"""The command's own loggers: metrics.jsonl, and W&B as one run however often it resumes, online or not."""
 
 import json
+import math
 import os
 import queue
 import secrets
@@ -11,15 +12,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
 
 from sftlib.checkpoint import atomic, layout
 from sftlib.checkpoint.metrics import read_metrics
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.console import say, warn
 from sftlib.errors import InputError
-from sftlib.lightning.run_description import accelerator_name, record_of
+from sftlib.training.fit import Fit
 
 AXIS = "trainer/global_step"  # WandbLogger's name for the step it is given; W&B's own `_step` counts rows
 # Unless W&B's variables say otherwise. It would wait 90 seconds for a run to start, and for ever for its last upload.
@@ -32,60 +33,84 @@ TEARDOWN_SECONDS = 15
 NOTHING_STORED = -1  # as a step, since step 0 has a row too
 
 
-class WandbCallback(Callback):
-    """Adds a `WandbLogger` on rank 0 once training starts, so that a refused run makes no W&B run.
+class MetricsFile(Logger):
+    """Rows wait for `start`, so that a resume that is refused changes nothing."""
 
-    It must come before any callback that records a row in `on_train_start`. `config` has no secrets.
-    """
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.path = folder / layout.METRICS
+        self._waiting: list[dict[str, Any]] | None = []
+        self._kept_validations: list[dict[str, Any]] = []  # of the step that the run resumes from
+
+    @property
+    def name(self) -> str:
+        return "metrics"
+
+    @property
+    def version(self) -> int:
+        return 0
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        pass  # checkpoints keep the config
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if "step" not in metrics:
+            return  # from another callback
+        row = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+        if self._waiting is not None:
+            self._waiting.append(row)
+        elif row not in self._kept_validations:  # or an earlier resume from the same checkpoint has made it already
+            with atomic.writing(self.path), self.path.open("a") as file:
+                file.write(json.dumps(row) + "\n")
+
+    def start(self, step: int) -> None:
+        """The file now ends at `step`."""
+        rows = read_metrics(self.path.parent)
+        self._kept_validations = [row for row in rows if row["step"] == step and "val_loss" in row]
+        waiting, self._waiting = self._waiting or [], None
+        for row in waiting:
+            self.log_metrics(row)
+
+    @rank_zero_only
+    def flush(self) -> None:
+        """A checkpoint must not reach the disk ahead of its steps' rows."""
+        with atomic.writing(self.path):
+            atomic.flush(self.path)
+
+
+class WandbRun:
+    """A run's W&B run, on rank 0. It starts after the checks, so that a refused run makes none."""
 
     def __init__(self, project: str, folder: RunFolder, config: dict[str, Any]) -> None:
+        """`config` has no secrets."""
         if any("WandbLogger" in str(logger) for logger in config["loggers"]):
             raise InputError("--wandb-project and the WandbLogger in loggers would log each row twice; keep one")
         self.project, self.folder, self.config = project, folder, config
-        self.run_id: str | None = None
-        self._logger: _Logger | None = None
+        self.run_id: str | None = None  # as the checkpoint has it, until `start`
+        self.logger: _Logger | None = None
 
-    @property
-    def state_key(self) -> str:
-        return "TrackWithWandb"  # checkpoints have the state under this key, whatever the class is called
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"run_id": self.run_id}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.run_id = state_dict["run_id"]
-
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.run_id = pl_module.strategy.ranks.run_on_rank0(lambda: self._start(pl_module))
-        if self._logger:
-            trainer.loggers = [*trainer.loggers, self._logger]
-
-    def on_fit_end(self, trainer: Trainer, *_: Any) -> None:
-        self._finish(trainer.global_step, exit_code=0)
-
-    def on_exception(self, trainer: Trainer, *_: Any) -> None:
-        self._finish(trainer.global_step, exit_code=1)
-
-    def _start(self, module: Any) -> str:
-        # The id is in checkpoints, which may be moved, and in a file, for a run that dies before its first.
-        earlier, step = self.folder.resumed_run, module.global_step
-        kept = _Kept.read(self.folder.path) or _Kept.read(earlier or self.folder.path)
+    def start(self, fit: Fit) -> str:
+        """Gives the id. That is in checkpoints, which may be moved, and in a file, for a run that dies before one."""
+        kept = _Kept.read(self.folder.path) or _Kept.read(self.folder.resumed_run or self.folder.path)
         run_id = os.environ.get("WANDB_RUN_ID") or (kept and kept.id) or self.run_id or secrets.token_hex(4)
+        placement = fit.placement
+        name = f"{Path(fit.settings.model).name}-{fit.ranks.size}x{placement.accelerator}-{placement.strategy}"
         run = _open(
-            offline=module.settings.offline,
-            sends_answers=module.settings.wandb_answers,
+            offline=fit.settings.offline,
+            sends_answers=fit.settings.wandb_answers,
             project=self.project,
             id=run_id,
-            name=os.environ.get("WANDB_NAME") or _default_name(module),
+            name=os.environ.get("WANDB_NAME") or name,
             dir=os.environ.get("WANDB_DIR") or self.folder.path,
-            config=self.config | {"chosen": record_of(module).chosen},
+            config=self.config | {"chosen": fit.record().chosen},
             resume=None if "WANDB_RESUME" in os.environ else "allow",  # None leaves it to that variable
             allow_val_change=True,
         )
         run.define_metric(AXIS)
         run.define_metric("*", step_metric=AXIS, step_sync=True)
-        self._logger = _Logger(experiment=run)
-        self._catch_up(self._logger, run_id, kept, step)
+        self.logger = _Logger(experiment=run)
+        self._catch_up(self.logger, run_id, kept, fit.engine.steps_done)
         return run_id
 
     def _catch_up(self, logger: "_Logger", run_id: str, kept: "_Kept | None", step: int) -> None:
@@ -104,8 +129,8 @@ class WandbCallback(Callback):
             if stored < row["step"] <= step:
                 logger.log_metrics(row, row["step"])
 
-    def _finish(self, step: int, exit_code: int) -> None:
-        logger, self._logger = self._logger, None
+    def finish(self, step: int, exit_code: int) -> None:
+        logger, self.logger = self.logger, None
         if logger is None:
             return
         run = logger.experiment
@@ -215,12 +240,6 @@ def _open_online(arguments: dict[str, Any]) -> Any:
         teardown.start()
         teardown.join(TEARDOWN_SECONDS)
     return None
-
-
-def _default_name(module: Any) -> str:
-    """Such as SmolLM2-135M-8xgpu-fsdp2."""
-    devices = f"{module.strategy.world_size}x{accelerator_name(module)}"
-    return f"{Path(module.settings.model).name}-{devices}-{module.strategy.name}"
 
 
 def _sync_command(run: Any) -> str:

@@ -6,28 +6,31 @@ an object   borrowed, as the user has left it        handed back, with the train
 """
 
 import copy
-import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
 
 from sftlib.checkpoint.locate import find_model
 from sftlib.checkpoint.record import RunRecord
 from sftlib.console import say
+from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
-from sftlib.engine.memory.estimate import Estimator
 from sftlib.errors import InputError
 from sftlib.inference import InMemory
-from sftlib.lightning import acceleration
-from sftlib.model import assembly, borrowed, fingerprints
-from sftlib.model.borrowed import Borrowed, Returned
+from sftlib.model import assembly, borrowed, fingerprints, linear_layers
+from sftlib.model.borrowed import Borrowed
 from sftlib.model.loading import grow_embeddings, must_grow
 from sftlib.model.new_tokens import unseen_tokens
 from sftlib.model.source import ModelSource, is_peft_model, source_of_loaded
 from sftlib.model.wrapper import ModelWrapper
+from sftlib.settings.execution import Precision
 from sftlib.settings.fields import as_flag, part_of
 from sftlib.settings.model import ModelSettings
 from sftlib.settings.module import ModuleSettings
+from sftlib.training.data import RunData
 
 _FOR_LOADING = ("base_model", "revision", "attn_implementation", "init_adapter", "load_in_4bit")
 _FOR_A_NEW_ADAPTER = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets")
@@ -46,15 +49,13 @@ class ModelHolder:
 
     def __init__(self, settings: ModuleSettings) -> None:
         self.loaded = None if isinstance(settings.model, str) else settings.model
-        self.frozen: Any = None  # what a resume compares of a loaded model's frozen weights
-        self.resumed: RunRecord | None = None  # of the run that it goes on with, once that is known
+        self.wrapper: ModelWrapper | None = None  # while the model is placed on its devices
+        self.frozen: object = None  # what a resume compares of a loaded model's frozen weights
         self._base: Base | None = None
         self._tokenizer = settings.tokenizer
         self._source: ModelSource | None = None
         self._borrowed: Borrowed | None = None
-        self._fitted: Returned | None = None
-        self._data: Any = None  # the DataModule that the model is placed for
-        self._is_new_data = False
+        self._data: RunData | None = None  # of the last fit
         if self.loaded is not None:
             _refuse_idle_settings(settings)
             settings = replace(settings, model=self.loaded.name_or_path or type(self.loaded).__name__)
@@ -82,7 +83,6 @@ class ModelHolder:
 
     def go_on_with(self, saved: RunRecord, ranks: Ranks) -> RunRecord:
         """Gives the record of the run that is resumed, with its base's fingerprint if that can be had."""
-        self.resumed = saved
         checkpoint = self.source.checkpoint
         if checkpoint and RunRecord.of_checkpoint(checkpoint).identity == saved.identity:
             # It is one of the run's own, as after `load_from_checkpoint`, and so no other base.
@@ -94,14 +94,7 @@ class ModelHolder:
         fingerprint = fingerprints.of_files(ModelSettings(str(saved.base)), ranks)  # format 1 stored none
         return replace(saved, identity=saved.identity | {"base": fingerprint}) if fingerprint else saved
 
-    @property
-    def adapter_plan(self) -> assembly.AdapterPlan | None:
-        if self.resumed is None:
-            return None
-        chosen = self.resumed.chosen
-        return assembly.AdapterPlan(chosen.get("lora_tokens", []), chosen.get("rounds_base", False))
-
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         """One that is handed out is the one that trains, so that a change to it takes effect."""
         if self._data is not None:
             return self._data.encoder.tokenizer
@@ -110,35 +103,29 @@ class ModelHolder:
             self._source = replace(self.source, own_tokenizer=self._tokenizer)
         return self._tokenizer
 
-    def start(self, module: Any) -> None:
-        """Refuse what cannot run, and prepare the data."""
-        data, strategy = module.data, module.strategy
-        if module.settings is not self.settings:  # the user has assigned others
-            if self._data is not None or not isinstance(module.settings.model, str):
-                raise InputError("settings cannot be replaced after a fit; make a new CausalLMModule")
-            self.settings, self._source, self._base = module.settings, None, None
-        self._is_new_data = data is not self._data
-        if self._data is not None and self._is_new_data:  # the weights know the tokens that the last fit added
+    def prepare(self, data: RunData, parallel: ParallelLayout, resumed: RunRecord | None) -> None:
+        """Refuse what cannot run, and prepare the data. This is outside any collective, as one rank may take long."""
+        if self._data not in (None, data):  # the weights know the tokens that the last fit added
             self._tokenizer = self.tokenizer()
             self._source = replace(self.source, own_tokenizer=self._tokenizer)
-        if self.loaded is None:
-            _require_same_layout(module)
-            _refuse_foreign_adapter(module)
-        else:
-            self._take_as_it_is_now(strategy.settings.tensor_parallel, data)
-        assembly.require_possible(self.source, self.settings, sharded=strategy.parallel.sharded)
-        data.prepare_for(self.source, self.resumed)  # outside any collective, since one rank may encode for a long time
+        if self.wrapper:
+            _require_same_layout(self.wrapper.parallel, parallel)
+            _refuse_foreign_adapter(self.wrapper)
+        elif self.loaded is not None:
+            self._take_as_it_is_now(data, parallel, resumed)
+        assembly.require_possible(self.source, self.settings, sharded=parallel.sharded)
+        _require_one_kind_of_layer(self.settings, parallel)
+        data.prepare_for(self.source, resumed)
         self._data = data
-        if self.loaded is None and self.is_placed(module):
-            _fit_vocabulary(module.wrapper, len(data.encoder.tokenizer))
+        if self.wrapper:
+            _fit_vocabulary(self.wrapper, len(data.encoder.tokenizer))
 
-    def _take_as_it_is_now(self, tensor_ranks: int, data: Any) -> None:
-        if tensor_ranks > 1:
+    def _take_as_it_is_now(self, data: RunData, parallel: ParallelLayout, resumed: RunRecord | None) -> None:
+        if parallel.tensor_ranks > 1:
             raise InputError("--tensor-parallel splits a model as it loads; give the model's name, or drop it")
         if self.settings.lora_r and not is_peft_model(self.loaded):
-            data.prepare_for(self.source, self.resumed)
-            plan = self.adapter_plan
-            tokens = plan.tokens if plan else unseen_tokens(self.loaded, data.prepared.train)
+            data.prepare_for(self.source, resumed)
+            tokens = _adapter_plan(resumed).tokens if resumed else unseen_tokens(self.loaded, data.prepared.train)
             with_adapter = assembly.import_lora("own_adapter").with_adapter
             self.loaded = with_adapter(self.loaded, self.settings, data.settings.seed, tokens)
         if self.settings.qat4 and is_peft_model(self.loaded):
@@ -146,74 +133,70 @@ class ModelHolder:
         if self._source and (self._source.loaded is not self.loaded or self._source.dtype != self.loaded.dtype):
             self._source = None
 
-    def is_placed(self, module: Any) -> bool:
-        if self.loaded is not None:
-            return self._borrowed is not None
-        return "wrapper" in module._modules
+    def is_placed_for(self, precision: Precision, resumed: RunRecord | None) -> bool:
+        """Whether the model can stay as it is. A checkpoint may have another precision or adapter."""
+        if self.wrapper is None or self.wrapper.precision != precision:
+            return False
+        adapter = self.wrapper.adapter
+        if not (resumed and adapter) or self.loaded is not None:
+            return True
+        return assembly.AdapterPlan(adapter.tokens, adapter.note.rounds_base) == _adapter_plan(resumed)
 
-    def is_ready(self, module: Any) -> bool:
-        """Other data may need another packing, and another size of micro-batch."""
-        return self.is_placed(module) and not self._is_new_data
-
-    def for_estimate(self) -> tuple[Estimator, ModuleSettings]:
-        """The estimate builds the model from its config, so it can only guess at a loaded one, and refuses nothing."""
+    def place(
+        self,
+        data: RunData,
+        parallel: ParallelLayout,
+        ranks: Ranks,
+        precision: Precision,
+        resumed: RunRecord | None,
+        swap_layers: Callable[[ModelWrapper], None],
+    ) -> None:
+        """Load or borrow the model, as `wrapper`. Every rank must call this."""
         settings = self.settings
-        if self.loaded is not None:
-            settings = replace(settings, check_memory=False)
-        if is_peft_model(self.loaded):
-            settings = replace(settings, lora_r=settings.lora_r or 16)
-        return Estimator(self.source), settings
-
-    def place(self, module: Any) -> None:
-        """Give the module its `wrapper`, in the precision that it has chosen."""
-        strategy, encoder, precision = module.strategy, module.data.encoder, module.choices["precision"]
-        if self._borrowed:
-            self._borrowed.give_back()
-        module._modules.pop("wrapper", None)  # so that two are never held
+        self.give_back()
+        self.wrapper = None  # so that two are never held
         if self.loaded is None:
-            seed = module.data.settings.seed
             say(f"Loading the weights of {self.source.name}.")
-            data, ranks = module.data.prepared.train, strategy.ranks
-            module.wrapper = assembly.for_training(
-                self.source, self.settings, data, strategy.parallel, precision, seed, ranks, self.adapter_plan
+            adapter = _adapter_plan(resumed) if resumed else None
+            wrapper = assembly.for_training(
+                self.source, settings, data.prepared.train, parallel, precision, data.settings.seed, ranks, adapter
             )
             self.read_base(ranks)
-            _redirect_saving(module)
         else:
-            self._borrowed = Borrowed(
-                self.source, strategy.parallel, precision, len(encoder.tokenizer), self.settings.grid
-            )
-            module.wrapper, self.frozen = self._borrowed.wrapper, self._borrowed.frozen
-        acceleration.apply(module.wrapper, self.settings)
+            self._borrowed = Borrowed(self.source, parallel, precision, len(data.encoder.tokenizer), settings.grid)
+            wrapper, self.frozen = self._borrowed.wrapper, self._borrowed.frozen
+        self.wrapper = wrapper
+        if settings.activation_checkpointing:
+            wrapper.enable_activation_checkpointing()
+        if settings.model_accelerator:
+            swap_layers(wrapper)
+        elif settings.fp8_autocast:
+            linear_layers.use_torchao_fp8(wrapper)
 
-    def give_back(self, module: Any, has_failed: bool = False) -> None:
-        """After a failure the shards cannot be gathered, as the other ranks may not be there."""
-        if self._borrowed is None or (
-            has_failed and module.wrapper.parallel.sharded and module.strategy.ranks.size > 1
-        ):
-            return
-        returned, self._borrowed = self._borrowed.give_back(), None
-        if module.trainer.state.fn == "fit":  # the optimizer's state goes by these masters, also after a validation
-            self._fitted = returned
-        module.wrapper = self._fitted or returned
-        vars(module).pop("gradients", None)
+    def give_back(self) -> ModelWrapper | None:
+        """Hand a borrowed model back. Gives what a later checkpoint is saved from, or None if it was not borrowed."""
+        if self._borrowed is None:
+            return None
+        returned = self._borrowed.give_back()
+        self._borrowed = self.wrapper = None
+        return returned
 
-    def current(self, module: Any) -> ModelWrapper:
+    def current(self) -> ModelWrapper:
         """The model as it is now, to save or to prompt."""
-        if self._data is None or (self.loaded is None and not self.is_placed(module)):
-            raise InputError("the module has not been fitted, so it has no prompt format yet; call Trainer.fit first")
-        if self.is_placed(module):
-            _refuse_foreign_adapter(module)
-            return module.wrapper
+        if self.wrapper:
+            _refuse_foreign_adapter(self.wrapper)
+            return self.wrapper
         wrapper = borrowed.where_it_is(self.source)
         wrapper.grid = self.settings.grid
         return wrapper
 
-    def in_memory(self, module: Any) -> InMemory:
-        wrapper = self.current(module)
-        ranks = module.strategy.ranks if self.is_placed(module) else Ranks()
+    def in_memory(self, data: RunData, ranks: Ranks) -> InMemory:
         source = replace(self.source, own_tokenizer=copy.deepcopy(self.tokenizer()))
-        return InMemory(wrapper, source, self._data.prompt_format, ranks)
+        return InMemory(self.current(), source, data.prompt_format, ranks if self.wrapper else Ranks())
+
+
+def _adapter_plan(resumed: RunRecord) -> assembly.AdapterPlan:
+    return assembly.AdapterPlan(resumed.chosen.get("lora_tokens", []), resumed.chosen.get("rounds_base", False))
 
 
 def _refuse_idle_settings(settings: ModuleSettings) -> None:
@@ -225,18 +208,29 @@ def _refuse_idle_settings(settings: ModuleSettings) -> None:
             raise InputError(f"{as_flag(name)} is for a new adapter, and the PeftModel has one; set it in its config")
 
 
-def _refuse_foreign_adapter(module: Any) -> None:
-    wrapper = module._modules.get("wrapper")
-    if wrapper and not wrapper.adapter and getattr(wrapper.model, "peft_config", None):
+def _require_one_kind_of_layer(settings: ModuleSettings, parallel: ParallelLayout) -> None:
+    flag = settings.linear_layers_flag
+    others = {
+        "--qat4": settings.qat4,
+        "--load-in-4bit": settings.load_in_4bit,
+        "--tensor-parallel": parallel.tensor_ranks > 1,
+    }
+    for other, is_given in others.items():
+        if flag and is_given:
+            raise InputError(f"{flag} and {other} both take over the linear layers; drop one")
+    if settings.fp8_autocast and not settings.model_accelerator:
+        linear_layers.require_torchao()
+
+
+def _refuse_foreign_adapter(wrapper: ModelWrapper) -> None:
+    if not wrapper.adapter and getattr(wrapper.model, "peft_config", None):
         raise InputError("PEFT's layers were put into the module's model; give the PeftModel to a new CausalLMModule")
 
 
-def _require_same_layout(module: Any) -> None:
-    if "wrapper" not in module._modules:
-        return
+def _require_same_layout(placed: ParallelLayout, wanted: ParallelLayout) -> None:
     then, now = (
         (layout.device, layout.sharded, layout.offloaded, layout.all_ranks, layout.shard_ranks, layout.tensor_ranks)
-        for layout in (module.wrapper.parallel, module.strategy.parallel)
+        for layout in (placed, wanted)
     )
     if then != now:
         raise InputError(
@@ -254,18 +248,3 @@ def _fit_vocabulary(wrapper: ModelWrapper, vocabulary: int) -> None:
             "cannot grow; use that template from the first fit on"
         )
     grow_embeddings(wrapper.model, vocabulary)
-
-
-def _redirect_saving(module: Any) -> None:
-    """transformers' own method would write an adapter's layers under names that nothing loads, or one rank's shards."""
-    if not module.wrapper.adapter and not module.wrapper.parallel.sharded:
-        return
-    save = weakref.WeakMethod(module.save_pretrained)  # or the model would keep the optimizer's state alive
-
-    def save_pretrained(save_directory: Any, **options: Any) -> None:
-        method = save()
-        if method is None or options:
-            raise InputError("this model cannot save itself; call save_pretrained(folder) on its CausalLMModule")
-        method(save_directory)
-
-    module.wrapper.model.save_pretrained = save_pretrained

@@ -1,0 +1,105 @@
+"""Make an `ExecutionPlan` that all ranks share: from the settings, a checkpoint's choices, the machine and the model.
+
+Nothing here depends on timing or load, so the same run on the same machine always gets the same plan.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from sftlib.console import say, warn
+from sftlib.data.corpus.dataset import TokenizedDataset
+from sftlib.distributed import hardware
+from sftlib.distributed.parallel_layout import ParallelLayout
+from sftlib.distributed.ranks import Ranks
+from sftlib.engine.checks import CheckMemoryError
+from sftlib.engine.packing_check import PACKINGS, choose_packing
+from sftlib.errors import InputError
+from sftlib.model.plan import Choices, ExecutionPlan
+from sftlib.model.wrapper import ModelWrapper
+from sftlib.settings.execution import ComputeSettings, Packing
+from sftlib.settings.module import ModuleSettings
+from sftlib.waiting import waiting_for
+
+SMALLEST_CHECK = 128  # tokens; if so few run out of memory, it is not the micro-batch that is too large
+
+
+def first_plan(settings: ComputeSettings, earlier: Choices, parallel: ParallelLayout, ranks: Ranks) -> ExecutionPlan:
+    """What the user gave, else what was chosen `earlier`, else what suits the machine. It sets up the process too."""
+    on_cpu = parallel.device.type == "cpu"
+    # A device with bf16 can do whatever one without it does.
+    lesser = [best for best in ranks.gather(hardware.best_precision(parallel.device)) if best != "bf16"]
+    precision = earlier.precision or (lesser[0] if lesser else "bf16")
+    threads = min(ranks.gather(hardware.threads_per_rank(ranks)))
+    plan = ExecutionPlan(
+        precision=precision if settings.precision == "auto" else settings.precision,
+        threads=settings.threads or earlier.threads or threads,
+        micro_batch_tokens=settings.micro_batch_tokens or earlier.micro_batch_tokens or 0,
+        recomputes=on_cpu and not parallel.sharded,  # on a GPU that would be a larger share of the time
+    )
+    torch.set_num_threads(plan.threads)
+    if on_cpu:
+        hardware.tune_allocator(returns_memory=parallel.sharded)
+    if settings.deterministic:
+        hardware.use_deterministic_kernels()
+    return plan
+
+
+def spending_memory(
+    plan: ExecutionPlan, wrapper: ModelWrapper, settings: ComputeSettings, has_room: Callable[[], bool]
+) -> ExecutionPlan:
+    """Let FSDP keep the heap and, if it `has_room`, the gathered weights, unless the run is set up to save memory.
+
+    A micro-batch with more tokens than the model is wide has activations that outweigh the weights, and faulting those
+    in for every pass would take as long as the pass.
+    """
+    if settings.activation_checkpointing or plan.micro_batch_tokens <= wrapper.width:
+        return plan
+    if wrapper.parallel.device.type == "cpu":
+        hardware.tune_allocator(returns_memory=False)
+    return replace(plan, keeps_gathered=has_room())
+
+
+def sample_text(dataset: TokenizedDataset) -> np.ndarray:
+    """The tokens of 8 examples from across the data set, end to end, for the start-up checks to run on."""
+    spread = np.linspace(0, len(dataset) - 1, 8).astype(int)
+    return np.concatenate([dataset.sequences(index)[0].input_ids for index in spread])
+
+
+@waiting_for("checking the packing")
+def with_packing(
+    plan: ExecutionPlan,
+    wrapper: ModelWrapper,
+    settings: ModuleSettings,
+    earlier: Packing | None,
+    datasets: list[TokenizedDataset],
+    ranks: Ranks,
+) -> ExecutionPlan:
+    """Run the packing check on the run's own text and lengths, and say what passed. Every rank must call this."""
+    # A resumed run starts from the packing that its checkpoint recorded, and not from the fastest.
+    candidates = PACKINGS[PACKINGS.index(earlier or "tree") :] if settings.packing == "auto" else (settings.packing,)
+    no_forks = settings.why_no_forks
+    if settings.packing == "fork" and no_forks:
+        raise InputError(f"--packing fork cannot be used here: {no_forks}; drop one of them")
+    text, longest = sample_text(datasets[0]), max(dataset.longest for dataset in datasets)
+    asked = plan.micro_batch_tokens
+    say("Checking on the model itself how its examples can be packed.")
+    while True:
+        try:
+            verdict = choose_packing(wrapper, plan, candidates, text, longest, ranks, no_forks=no_forks)
+            break
+        except CheckMemoryError:
+            if plan.micro_batch_tokens <= SMALLEST_CHECK:
+                raise
+        plan = plan.after_out_of_memory(plan.micro_batch_tokens // 2)
+        torch.cuda.empty_cache()
+    if plan.micro_batch_tokens < asked:
+        warn(
+            f"out of memory in the packing check, so a micro-batch has up to {plan.micro_batch_tokens:,} tokens, "
+            f"not {asked:,}; the gradient is the same, and checkpoints record that size"
+        )
+    for line in verdict.in_words(wrapper):
+        say(line)
+    return verdict.plan

@@ -1,1 +1,0 @@
-"""One Lightning callback a file."""

@@ -1,0 +1,1 @@
+"""One fit, without Lightning: its data, its model, its validations and its record."""
