@@ -15,9 +15,12 @@ from sftlib.data.example import TokenSequence
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.engine.gradients import GradientAccumulator
 from sftlib.engine.loss import CHUNK_LOGITS
+from sftlib.engine.objective import Objective
 from sftlib.model.loading import load_wrapper
+from sftlib.model.plan import ExecutionPlan
 from sftlib.model.source import open_model
 from sftlib.settings.model import ModelSettings
+from sftlib.settings.module import ModuleSettings
 
 VOCABULARY, TOKENS = 256_000, 2401
 
@@ -25,10 +28,10 @@ VOCABULARY, TOKENS = 256_000, 2401
 def measure(folder, targets, head_use):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     wrapper = load_wrapper(open_model(ModelSettings(folder)), ParallelLayout(device), "bf16").train()
-    wrapper.head_use = head_use
+    plan = ExecutionPlan(head_use=head_use, recomputes=device.type == "cpu")
     ids = np.random.default_rng(0).integers(0, VOCABULARY, TOKENS, np.int32)
-    GradientAccumulator(wrapper).compute(
-        [tree.alone(TokenSequence(ids, np.arange(TOKENS) >= TOKENS - targets))], targets
+    GradientAccumulator(Objective(wrapper, ModuleSettings())).compute(
+        plan, [tree.alone(TokenSequence(ids, np.arange(TOKENS) >= TOKENS - targets))], targets
     )
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(torch.cuda.max_memory_allocated() if device.type == "cuda" else on_host)

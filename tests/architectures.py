@@ -17,7 +17,7 @@ from tests.shrinking import shrunk_model
 class _Watch(Watch):
     def on_train_batch_end(self, trainer, module, *_):
         super().on_train_batch_end(trainer, module)
-        self.packer, self.weights = module.packer, weights(module)
+        self.packer, self.weights = module.plan.packer, weights(module)
 
 
 def save_inputs(folder, model_type):

@@ -61,13 +61,13 @@ class Sftlib:
         trainer.fit(module, datamodule=data)
         if is_profiled:
             print(profiler.key_averages().table(sort_by=f"self_{DEVICE.type}_time_total", row_limit=40))
-        microbatches = data.step_source.heaviest_microbatches(1, module.packer, 1)
+        microbatches = data.step_source.heaviest_microbatches(1, module.plan.packer, 1)
         setup = live_setup(module.settings, module.strategy, job["precision"])
-        estimate = Estimator(module.source).footprint(setup, microbatches)
+        estimate = Estimator(module.holder.source).footprint(setup, microbatches)
         return {
             "computed_tokens": module.last_metrics["computed_tokens"],
             "estimate": estimate.total - (estimate.runtime if DEVICE.type == "cuda" else 0),
-            "setting": f"up to {module.packer.micro_batch_tokens:,} tokens a micro-batch",
+            "setting": f"up to {module.plan.packer.micro_batch_tokens:,} tokens a micro-batch",
         }
 
 

@@ -28,6 +28,7 @@ from sftlib.inference import InMemory
 from sftlib.lightning import refusals
 from sftlib.lightning.datamodule import SFTDataModule
 from sftlib.lightning.transformer_engine import require_transformer_engine, use_transformer_engine
+from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.optim.optimizer import make_optimizer
 from sftlib.optim.schedule import Scheduler
@@ -102,6 +103,10 @@ class CausalLMModule(LightningModule):
         if fit is None:
             raise InputError("the module has not been fitted, so it has no prompt format yet; call Trainer.fit first")
         return fit
+
+    @property
+    def plan(self) -> ExecutionPlan:
+        return self.current_fit.engine.plan
 
     @in_python()
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:

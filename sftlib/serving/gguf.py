@@ -60,7 +60,7 @@ def check_gguf(file: Path, model: LoadedModel, tools: LlamaCpp, examples: Sequen
     own = gguf_check.prompts_of(examples, encoder)
     prompts = own + gguf_check.probes(encoder)
     context = max(len(prompt.ids) for prompt in prompts) + 2 * gguf_check.ANSWER_TOKENS
-    threads = ["--threads", str(model.choices["threads"])]
+    threads = ["--threads", str(model.plan.threads)]
     with tools.serve(file, context, threads) as server:
         gguf_check.require_same_ids(server, prompts, encoder)
         say(f"Tokens: llama.cpp gives the same ids for {counted(len(own), 'prompt')} of the data and for test texts.")

@@ -71,7 +71,7 @@ def test_parameters_that_get_no_gradient_resume(tmp_path):
 
 def router_gradients(folder, step, strategy, settings):
     module, watch = fit(folder, reference.as_rows(step), strategy, {"router_aux_loss": 0.5} | settings)
-    return module.packer.packing, watch.rows[0], watch.gradients[0]
+    return module.plan.packer.packing, watch.rows[0], watch.gradients[0]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_the_router_loss_is_off_even_if_the_config_asks_for_it(tmp_path):
     folder, step = tiny.save_model(tmp_path, "experts", output_router_logits=True), reference.awkward_step()
     module, watch = fit(folder, reference.as_rows(step))
     plain = reference.plain_gradients(AutoModelForCausalLM.from_pretrained(folder), step)[1]
-    assert module.packer.packing == "tree" and reference.relative_error(watch.gradients[0], plain) < 1e-4
+    assert module.plan.packer.packing == "tree" and reference.relative_error(watch.gradients[0], plain) < 1e-4
 
 
 def test_a_router_loss_for_a_model_with_none_is_refused(tmp_path):

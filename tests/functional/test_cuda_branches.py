@@ -28,6 +28,7 @@ from sftlib.generation.decoding_check import choose_method
 from sftlib.model import wrapper as wrapper_module
 from sftlib.model.attention import backends, gpu, kernels, masks
 from sftlib.model.hub_kernels import import_bitsandbytes
+from sftlib.model.plan import ExecutionPlan
 from tests import reference, runs, tiny
 from tests.fitting import fit
 from tests.processes import run_ranks
@@ -150,7 +151,7 @@ def flex_run(folder, settings):
     step = reference.awkward_step() + [reference.sequence([*range(150), *[n] * (20 + n)], 9) for n in range(6)]
     rows = reference.as_rows(step)
     module, watch = fit(folder, rows, "single", settings, {"max_steps": 2, "val_data": rows, "max_val": 3})
-    assert module.wrapper.kernels == {"tree": gpu.Flex}
+    assert module.plan.kernels == {"tree": gpu.Flex}
     return counters["stats"]["unique_graphs"], watch.gradients[0], step
 
 
@@ -238,7 +239,10 @@ def decoding_method_with_tf32(folder):
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     with TF32():
         return choose_method(
-            wrapper(folder, "llama"), Packer(packing="tree", micro_batch_tokens=128), range(20), Ranks()
+            wrapper(folder, "llama"),
+            ExecutionPlan(packer=Packer(packing="tree", micro_batch_tokens=128)),
+            range(20),
+            Ranks(),
         )
 
 
@@ -261,7 +265,7 @@ def test_sdpa_gets_no_cudnn_and_grouped_heads_only_with_flash(tmp_path, monkeypa
     monkeypatch.setattr(functional, "scaled_dot_product_attention", recording)
     monkeypatch.setattr(wrapper_module, "sdpa_backends", lambda _, dtype: backends.sdpa_backends(CUDA, dtype))
     llama = wrapper(tmp_path, "llama", precision)
-    with llama.evaluating():
+    with llama.evaluating(ExecutionPlan()):
         summed_loss(llama, tree.alone(reference.sequence(range(9), 3)))
     assert calls == [(is_grouped, False)] * 2 and torch.backends.cuda.cudnn_sdp_enabled()
 

@@ -1,13 +1,12 @@
 """`--precision fp16` and its loss scale, on a CPU, which has the same range and rounding as a GPU."""
 
 import json
-import os
 from functools import partial
 
 import pytest
 import torch
 
-from sftlib.engine import gradients, objective
+from sftlib.engine import gradients
 from sftlib.engine.gradients import LossScale
 from tests import reference, runs, tiny
 from tests.functional.test_gradients import assert_plain
@@ -37,19 +36,18 @@ def overflowing(steps, rank):
     from sftlib.lightning.module import CausalLMModule
 
     gradients.GROWTH_INTERVAL = 2
-    loss_of, training_step, current = objective.summed_loss, CausalLMModule.training_step, [None]
-
-    def summed_loss(wrapper, microbatch, *_, **__):
-        loss = loss_of(wrapper, microbatch)
-        if current[0] in steps and int(os.environ.get("RANK", 0)) == rank:
-            loss.register_hook(lambda gradient: gradient * 1e9)
-        return loss
+    training_step = CausalLMModule.training_step
 
     def step(module, batch):
-        current[0] = batch.number + 1
-        training_step(module, batch)
+        factor = 1e9 if batch.number + 1 in steps and module.global_rank == rank else 1
 
-    objective.summed_loss, CausalLMModule.training_step = summed_loss, step
+        def amplify(_head, _inputs, logits):
+            logits.register_hook(lambda gradient: gradient * factor)
+
+        with module.model.lm_head.register_forward_hook(amplify):
+            training_step(module, batch)
+
+    CausalLMModule.training_step = step
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), LAYOUTS)

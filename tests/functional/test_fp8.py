@@ -11,7 +11,9 @@ import torch
 from lightning.fabric.plugins.precision import transformer_engine as plugin
 from transformers import AutoModelForCausalLM
 
-from sftlib.lightning import acceleration
+from sftlib import InputError
+from sftlib.lightning import module as module_file
+from sftlib.lightning.transformer_engine import require_transformer_engine
 from tests import reference, runs, tiny
 from tests.fitting import fit
 from tests.processes import run_ranks, sftlib
@@ -64,8 +66,8 @@ def test_what_cannot_work_is_refused(tmp_path, flags, before, phrase):
 
 def test_a_missing_transformer_engine_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformer_engine", None)
-    with pytest.raises(acceleration.InputError, match="needs Transformer Engine; install it"):
-        acceleration.require_transformer_engine(torch.device("cuda"), False)
+    with pytest.raises(InputError, match="needs Transformer Engine; install it"):
+        require_transformer_engine(torch.device("cuda"), False)
 
 
 def through_a_stand_in_engine(folder, strategy, fp8):
@@ -91,7 +93,7 @@ def through_a_stand_in_engine(folder, strategy, fp8):
     for name in ("", ".pytorch", ".common", ".common.recipe"):
         module = sys.modules[f"transformer_engine{name}"] = types.ModuleType(f"transformer_engine{name}")
         vars(module).update(members, __spec__=importlib.machinery.ModuleSpec(module.__name__, None))
-    plugin._TRANSFORMER_ENGINE_AVAILABLE, acceleration.require_transformer_engine = True, lambda *_: None
+    plugin._TRANSFORMER_ENGINE_AVAILABLE, module_file.require_transformer_engine = True, lambda *_: None
     settings = {"model_accelerator": "te", "fp8_autocast": fp8, "micro_batch_tokens": 48}
     module, watch = fit(folder, reference.as_rows(reference.awkward_step()), strategy, settings)
     return set(calls), watch.gradients[0], list(module.wrapper.weights())

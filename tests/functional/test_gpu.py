@@ -50,9 +50,9 @@ def gradient_error(folder, strategy, settings, layout=None, step=None, data=None
     module, watch = fit(folder, reference.as_rows(step), strategy, settings, data, layout)
     error = reference.relative_error(watch.gradients[0], reference.plain_gradients(reference.load(folder), step)[1])
     assert module.trainer.optimizers[0].defaults["fused"] and module.device.type == ("cpu" if ON_CPU else "cuda")
-    kernels = {layout: kernel.name for layout, kernel in module.wrapper.kernels.items()}
+    kernels = {layout: kernel.name for layout, kernel in module.plan.kernels.items()}
     found = {"error": error, "kernels": kernels, "compiled": counters["stats"]["unique_graphs"]}
-    return found | module.choices | {"computed_tokens": watch.rows[0]["computed_tokens"]}
+    return found | vars(module.plan.choices()) | {"computed_tokens": watch.rows[0]["computed_tokens"]}
 
 
 def in_a_process(function, *arguments):
@@ -171,7 +171,7 @@ def with_little_memory(folder):
     layout = {"accelerator": "gpu"}
     module, watch = fit(folder, reference.as_rows(step), "single", settings, None, layout, callbacks=[LittleMemory()])
     plain = reference.plain_gradients(reference.load(folder), step)[1]
-    return reference.relative_error(watch.gradients[0], plain), module.choices["micro_batch_tokens"]
+    return reference.relative_error(watch.gradients[0], plain), module.plan.micro_batch_tokens
 
 
 @cuda_only

@@ -27,7 +27,7 @@ def errors(folder, strategy, step, variants, layout=None):
         module, watch = fit(folder, reference.as_rows(step), strategy, variant, layout=layout)
         row = watch.rows[0]
         scalars = max(abs(row["loss"] / loss - 1), abs(row["grad_norm"] / norm - 1))
-        found.append((module.packer.name, scalars, reference.relative_error(watch.gradients[0], gradients)))
+        found.append((module.plan.packer.name, scalars, reference.relative_error(watch.gradients[0], gradients)))
     return found
 
 

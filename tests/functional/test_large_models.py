@@ -120,7 +120,7 @@ def test_a_layout_that_cannot_work_is_refused(tmp_path, name, mistake, phrase):
 def in_chunks_of_seven(folder, strategy, variants, layout):
     loss.CHUNK_LOGITS, widest = 7 * 260, []
     cross_entropy = loss.cross_entropy
-    loss.cross_entropy = lambda logits, targets: widest.append(len(logits)) or cross_entropy(logits, targets)
+    objective.cross_entropy = lambda logits, targets: widest.append(len(logits)) or cross_entropy(logits, targets)
     return errors(folder, strategy, STEP, variants, layout), max(widest)
 
 
@@ -143,7 +143,7 @@ def test_the_packing_check_catches_a_chunked_loss_that_drops_the_soft_cap(tmp_pa
     split = loss.split_at_head
     monkeypatch.setattr(loss, "split_at_head", lambda model, *rest: (split(model, *rest)[0], model.lm_head))
     module, _ = fit(tiny.save_model(tmp_path, "softcap", initializer_range=0.2), reference.as_rows(STEP))
-    assert module.wrapper.head_use == "targets" and "cannot be computed in chunks" in capsys.readouterr().out
+    assert module.plan.head_use == "targets" and "cannot be computed in chunks" in capsys.readouterr().out
 
 
 def on_rank_one(arguments, other_arguments):

@@ -17,12 +17,15 @@ from sftlib.distributed.ranks import Ranks
 from sftlib.engine.gradients import GradientAccumulator
 from sftlib.engine.memory import micro_batch_size
 from sftlib.engine.memory.estimate import Estimator, Setup
+from sftlib.engine.objective import Objective
 from sftlib.lightning.memory_check import micro_batch_tokens_that_fit
+from sftlib.model.plan import ExecutionPlan
 from sftlib.model.source import open_model
 from sftlib.run import benchmark
 from sftlib.settings.execution import StrategySettings
 from sftlib.settings.lora import LoraSettings
 from sftlib.settings.model import ModelSettings
+from sftlib.settings.module import ModuleSettings
 from tests import reference, runs, tiny
 from tests.fitting import fit
 from tests.processes import run_ranks, sftlib
@@ -123,11 +126,16 @@ def test_the_meta_device_counts_what_a_real_pass_allocates(tmp_path, name, check
     real = wrapper(tmp_path, name, num_hidden_layers=6).train()
     if checkpointing:
         real.enable_activation_checkpointing()
-    microbatch, gradients = tree.alone(reference.sequence(range(250), 100)), GradientAccumulator(real)
+    microbatch, gradients = (
+        tree.alone(reference.sequence(range(250), 100)),
+        GradientAccumulator(Objective(real, ModuleSettings())),
+    )
     gradients.reduction.buffer.zero_()  # made on first use, and no activation
     setup = Setup(on_gpu=True, precision="fp32", activation_checkpointing=checkpointing)
     counted = Estimator(real.source).footprint(setup, [microbatch]).activations
-    assert counted == pytest.approx(allocated_at_peak(lambda: gradients.compute([microbatch], 100)), rel=0.1)
+    assert counted == pytest.approx(
+        allocated_at_peak(lambda: gradients.compute(ExecutionPlan(head_use="chunked"), [microbatch], 100)), rel=0.1
+    )
 
 
 def test_a_model_that_cannot_run_on_the_meta_device_gets_a_modest_size_and_a_note(tmp_path, monkeypatch, capsys):
@@ -166,9 +174,9 @@ def sizes_in_a_benchmark(flags):
     from sftlib.cli.main import main
 
     sizes, accumulate, peak_memory = [], GradientAccumulator.accumulate, benchmark.peak_memory
-    GradientAccumulator.accumulate = lambda self, microbatches, *rest: (
+    GradientAccumulator.accumulate = lambda self, plan, microbatches, *rest: (
         sizes.extend(p.size for p in microbatches),
-        accumulate(self, microbatches, *rest),
+        accumulate(self, plan, microbatches, *rest),
     )
     benchmark.peak_memory = lambda device: (sizes.append("measured"), peak_memory(device))[1]
     assert main(["train", *map(str, flags), "--benchmark"]) == 0
@@ -189,4 +197,4 @@ def test_stacked_experts_are_not_counted_as_4_bits(tmp_path):
     module, _ = fit(folder, tiny.squad_rows(1), module={"lora_r": 2, "load_in_4bit": True, "precision": "bf16"})
     setup = Setup(on_gpu=False, precision="bf16", lora=LoraSettings(lora_r=2, load_in_4bit=True))
     held = sum(parameter.nbytes for parameter in module.model.parameters())
-    assert Estimator(module.source).footprint(setup, []).weights == pytest.approx(held, rel=0.05)
+    assert Estimator(module.holder.source).footprint(setup, []).weights == pytest.approx(held, rel=0.05)

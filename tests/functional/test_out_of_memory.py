@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from sftlib.engine import gradients, model_checks, reduction
+from sftlib.engine import checks, gradients, reduction
 from tests import reference, runs, tiny
 from tests.fitting import fit
 from tests.processes import run_ranks, sftlib
@@ -39,7 +39,7 @@ def disturbed_step(folder, strategy, settings, rank):
     module, watch = fit(folder, reference.as_rows(step), strategy, {"micro_batch_tokens": 256} | settings)
     loss, plain = reference.plain_gradients(reference.load(folder), step)
     assert watch.rows[0]["loss"] == pytest.approx(loss, rel=1e-3)
-    return reference.relative_error(watch.gradients[0], plain), module.choices["micro_batch_tokens"]
+    return reference.relative_error(watch.gradients[0], plain), module.plan.micro_batch_tokens
 
 
 @pytest.mark.parametrize(
@@ -112,14 +112,14 @@ def test_under_fsdp2_every_rank_ends_and_the_advice_lets_the_run_go_on(tmp_path)
 
 
 def run_out_in_the_check_above(tokens, rank):
-    packing = model_checks.ModelChecks.packing
+    packing = checks.ModelChecks.packing
 
     def checked(self, packer):
         if packer.micro_batch_tokens > tokens and int(os.environ.get("RANK", 0)) == rank:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         return packing(self, packer)
 
-    model_checks.ModelChecks.packing = checked
+    checks.ModelChecks.packing = checked
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -5,6 +5,7 @@ import pandas
 import peft
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.nn import functional
 
 import sftlib
@@ -50,6 +51,11 @@ def with_head(self, *arguments, **settings):
     self.head = torch.nn.Linear(2, 2)
 
 
+def with_buffer(self, *arguments, **settings):
+    sftlib.CausalLMModule.__init__(self, *arguments, **settings)
+    self.register_buffer("seen", torch.zeros(1))
+
+
 def with_gradient_hook():
     model = tiny.model()
     model.lm_head.weight.register_hook(torch.neg)
@@ -88,7 +94,7 @@ REFUSED = {
     "a further backward": (lambda: fit(overrides={"training_step": lambda m, _: m.manual_backward(0)}), "be lost"),
     "an unloaded adapter": (saved_after_unloading, "adapter is unloaded"),
     "TRL's loss": (lambda: fit(loss=lambda outputs, labels, items: 0), "must take logits of"),
-    "TRL's name": (lambda: sftlib.train(learning_rate=1), "did you mean lr"),
+    "TRL's name": (lambda: sftlib.train(learning_rate=1), "has no setting learning_rate"),
     "a logger's name": (lambda: sftlib.train(loggers="wandb"), "must be a Lightning Logger"),
     "a collator": (lambda: setattr(sftlib.SFTDataModule(), "collate_fn", print), "packs the rows itself"),
     "a returned loss": (lambda: fit(overrides={"training_step": own_step}), r"CausalLMModule\(loss=...\)"),
@@ -98,6 +104,11 @@ REFUSED = {
     "the rate assigned": (assigning("lr", 0.1), r"CausalLMModule\(lr=...\)"),
     "the batch assigned": (lambda: setattr(sftlib.SFTDataModule(), "batch_size", 2), "global_batch_size=..."),
     "a backward hook": (lambda: fit(overrides={"on_after_backward": print}), "use on_before_optimizer_step"),
+    "forward": (lambda: fit(overrides={"forward": print}), "Mine.forward would never be called"),
+    "a buffer": (lambda: fit(overrides={"__init__": with_buffer}), "would not keep the buffer Mine.seen"),
+    "a loss as a method": (lambda: fit(overrides={"loss": lambda self: 0}), r"Mine.loss; pass loss=..."),
+    "a rate as an attribute": (lambda: fit(overrides={"learning_rate": 0.5}), "pass lr=0.5"),
+    "a callback's backward hook": (lambda: fit(callbacks=[LambdaCallback(on_after_backward=print)]), "never be called"),
     "compute_loss": (lambda: fit(overrides={"compute_loss": print}), "compute_loss would never be called"),
     "a layer beside the model": (lambda: fit(overrides={"__init__": with_head}), "head.weight would neither train"),
     "two optimizers": (lambda: fit(overrides=optimizing(lambda p: [torch.optim.SGD(p)] * 2)), "one optimizer"),
@@ -144,14 +155,14 @@ def override_without_super(folder):
     hooks = ("setup", "configure_model", "on_fit_start", "teardown", "on_save_checkpoint", "configure_callbacks")
     overrides = {name: lambda self, *_, name=name, **__: calls.append(name) for name in hooks}
     model = tiny.model("dropout")
-    module, watch = fit(model, overrides | {"forward": print})
+    module, watch = fit(model, overrides)
     module.trainer.save_checkpoint(folder / "saved")
     assert sorted(calls) == sorted(hooks) and watch.modes == [True]
     assert not model.lm_head.weight.equal(tiny.model("dropout").lm_head.weight)
 
 
 def test_a_hook_that_does_not_call_super_runs_beside_the_modules_own(tmp_path):
-    assert "does not call Mine.forward" in run_ranks(override_without_super, tmp_path).succeeded().err
+    run_ranks(override_without_super, tmp_path).succeeded()
 
 
 def written_as_for_lightning():
@@ -162,16 +173,15 @@ def written_as_for_lightning():
 
     model = tiny.model("dropout").train()
     model.model.layers[0].eval()
-    module, _ = fit(model, {"training_step": training_step, "loss": lambda self: 0, "learning_rate": 0.5})
+    module, _ = fit(model, {"training_step": training_step})
     assert module.trainer.callback_metrics["mine_epoch"] == 2
     model.loss_function = print
     with pytest.raises(sftlib.InputError, match="would not call the model's loss_function"):
         fit(model, {})
 
 
-def test_lightnings_habits_work_and_what_is_not_read_is_named():
-    err = run_ranks(written_as_for_lightning).succeeded().err
-    assert "Mine.loss; pass loss=..." in err and "pass lr=0.5" in err
+def test_lightnings_habits_work():
+    run_ranks(written_as_for_lightning).succeeded()
 
 
 def by_epochs():
@@ -179,7 +189,9 @@ def by_epochs():
         optimizer = torch.optim.SGD(parameters, lr=0.4)
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
-    _, watch = fit(overrides=optimizing(halving), data={"global_batch_size": 2, "epochs": 3}, weight_decay=0.1)
+    _, watch = fit(
+        overrides=optimizing(halving) | {"lr": 0.4}, data={"global_batch_size": 2, "epochs": 3}, weight_decay=0.1
+    )
     return [row["lr"] for row in watch.rows]
 
 

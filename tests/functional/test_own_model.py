@@ -174,7 +174,7 @@ class Momentum(torch.optim.Optimizer):
 class OwnOptimizer(sftlib.CausalLMModule):
     def configure_optimizers(self):
         optimizer = Momentum(self.parameters())
-        steps = self.data.steps
+        steps = self.trainer.estimated_stepping_batches
         falling = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
         return [optimizer], [{"scheduler": falling, "interval": "step"}]
 

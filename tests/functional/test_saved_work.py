@@ -18,11 +18,17 @@ from tests.processes import run_ranks
 STEP = reference.awkward_step()
 
 
+def run_again(module, microbatches):
+    engine = module.current_fit.engine
+    engine.start()
+    engine.gradients.compute(engine.plan, microbatches, 1)
+
+
 def rows_at_the_head(module):
     """In one more pass over the step."""
-    rows, microbatches = [], module.packer.microbatches(STEP)
+    rows, microbatches = [], module.plan.packer.microbatches(STEP)
     with module.model.lm_head.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].shape[1])):
-        module.gradients.compute(microbatches, 1)
+        run_again(module, microbatches)
     return sum(rows), sum(microbatch.targets for microbatch in microbatches), len(microbatches)
 
 
@@ -91,9 +97,9 @@ def gathers_and_gradient(folder, has_room):
     if not has_room:
         hardware.capacity = lambda *_: 800_000_000  # enough for the run, and not ample
     module, watch = fit(folder, reference.as_rows(STEP), "fsdp2", {"micro_batch_tokens": 72, "packing": "flat"})
-    microbatches = module.packer.microbatches(STEP)
+    microbatches = module.plan.packer.microbatches(STEP)
     with mock.patch.object(_fsdp_param_group, "foreach_all_gather", wraps=_fsdp_param_group.foreach_all_gather) as call:
-        module.gradients.compute(microbatches, 1)
+        run_again(module, microbatches)
     is_sharded = all(isinstance(parameter, DTensor) for parameter in module.wrapper.parameters())
     return call.call_count, len(microbatches), is_sharded, watch.gradients[0]
 

@@ -62,7 +62,7 @@ def one_step(folder, step, strategy, settings, layout):
     passes = Passes()
     data = {"max_length": max(len(ids) for ids, _ in step)}
     module, watch = fit(folder, reference.as_rows(step), strategy, settings, data, layout, callbacks=[passes])
-    found = {"packing": module.packer.name, "passes": passes.tokens, "masks": passes.masks}
+    found = {"packing": module.plan.packer.name, "passes": passes.tokens, "masks": passes.masks}
     return watch.rows[0] | found | {"gradients": watch.gradients[0]}
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from sftlib.engine import objective
 from sftlib.lightning.module import CausalLMModule
 from tests import runs
 from tests.kills import kill_and_resume
@@ -127,13 +126,13 @@ def test_the_time_limit_stops_and_the_timer_saves(unbroken, tmp_path):
 
 
 def poison(steps):
-    """Make the last rank's loss infinite in these steps."""
-    training_step, summed_loss = CausalLMModule.training_step, objective.summed_loss
+    """Make the last rank's logits infinite in these steps."""
+    training_step = CausalLMModule.training_step
 
     def poisoned(self, batch):
         factor = torch.inf if batch.number + 1 in steps and self.global_rank == self.trainer.world_size - 1 else 1
-        objective.summed_loss = lambda *arguments, **options: summed_loss(*arguments, **options) * factor
-        return training_step(self, batch)
+        with self.model.lm_head.register_forward_hook(lambda _, __, logits: logits * factor):
+            return training_step(self, batch)
 
     CausalLMModule.training_step = poisoned
 

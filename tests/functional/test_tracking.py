@@ -170,10 +170,11 @@ def test_without_a_usable_server_the_run_is_logged_offline(trouble, flags, refus
 
 
 def stall_the_first_service():
-    from sftlib.lightning.callbacks import tracking
     from wandb.sdk.lib.service.service_process import ServiceProcess
 
-    tracking.TEARDOWN_SECONDS = 2
+    from sftlib.lightning import loggers
+
+    loggers.TEARDOWN_SECONDS = 2
     ServiceProcess.join = lambda _: threading.Event().wait()
 
 
@@ -203,9 +204,10 @@ def test_training_outlives_the_client(flags, tmp_path):
 
 def stall_tables():
     import wandb
-    from sftlib.lightning.callbacks import tracking
 
-    tracking.TABLE_SECONDS = 0.1
+    from sftlib.lightning import loggers
+
+    loggers.TABLE_SECONDS = 0.1
     wandb.Run.log_artifact = lambda *_, **__: threading.Event().wait()
 
 

@@ -1,17 +1,15 @@
 """Scored generation during training."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 import sacrebleu
 import torch
-from sftlib.lightning.callbacks.validation import ValidationCallback
-from sftlib.lightning.callbacks.validation_schedule import ValidationSchedule
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from sftlib.checkpoint.best import Validations
 from sftlib.lightning.loggers import MetricsFile
-from sftlib.settings.evaluation import EvaluationSettings
+from sftlib.lightning.summary import validation_lines
 from tests import runs, tiny
 from tests.processes import sftlib
 
@@ -122,11 +120,9 @@ def test_a_metric_that_the_data_cannot_give_is_refused_before_training(flags, tm
 def test_the_best_step_is_a_trained_one_and_survives_a_resume(tmp_path, metric, best):
     scores = [(0.1, 99.0), (float("nan"), 70.0), (2.0, 60.0), (1.5, 60.0), (1.0, 50.0)]
     rows = [{"step": step, "val_loss": loss, "f1": f1, "questions": 9} for step, (loss, f1) in enumerate(scores)]
-    validation = ValidationSchedule(EvaluationSettings(), ValidationCallback(), None, SimpleNamespace(path=tmp_path))
-    validation.best_metric = metric
-    assert validation.best_step is None and validation.summary() == []
-    validation.history.load_state_dict({"rows": rows, "count": 9, "data": "a fingerprint"})
-    assert validation.best_step == best
+    assert Validations([], metric).best is None and validation_lines(Validations([], metric), tmp_path) == []
+    assert Validations(rows, metric).best["step"] == best
+    lines = validation_lines(Validations(rows, metric), tmp_path)
     changes = "loss went from 0.1000 to 1.0000, F1 went from 99.0 to 50.0"
-    assert validation.summary()[0] == f"Validation {changes} (9 questions)."
-    assert f"step {best}" in validation.summary()[1] and "worse than" in validation.summary()[2]
+    assert lines[0] == f"Validation {changes} (9 questions)."
+    assert f"step {best}" in lines[1] and "worse than" in lines[2]

@@ -15,11 +15,14 @@ from sftlib.data.batching import tree
 from sftlib.data.batching.packing import Packer
 from sftlib.engine.gradients import GradientAccumulator
 from sftlib.engine.memory.micro_batch_size import GPU_COSTS
+from sftlib.engine.objective import Objective
 from sftlib.model.attention import gpu, kernels
 from sftlib.model.attention.fast_mask import FastMask, Pattern
 from sftlib.model.attention.fused import Fused
 from sftlib.model.attention.masks import Reach
 from sftlib.model.attention.tiled import Tiled
+from sftlib.model.plan import ExecutionPlan
+from sftlib.settings.module import ModuleSettings
 from tests import reference, tiny
 from tests.fitting import fit
 from tests.unit.test_packing_check import check_packing, wrapper
@@ -161,8 +164,8 @@ def gpu_kernels(monkeypatch):
 def test_microbatches_that_share_little_go_to_the_variable_length_kernel(tmp_path, gpu_kernels, name):
     folder, step = tiny.save_model(tmp_path, name), reference.awkward_step()
     module, watch = fit(folder, reference.as_rows(step), module={"micro_batch_tokens": 80})
-    assert module.wrapper.kernels == {"tree": Tiled, "flat": gpu.VariableLength}
-    assert {microbatch.layout for microbatch in module.packer.microbatches(step)} == {"tree", "flat"}
+    assert module.plan.kernels == {"tree": Tiled, "flat": gpu.VariableLength}
+    assert {microbatch.layout for microbatch in module.plan.packer.microbatches(step)} == {"tree", "flat"}
     assert (
         reference.relative_error(watch.gradients[0], reference.plain_gradients(reference.load(folder), step)[1]) < 1e-4
     )
@@ -188,7 +191,7 @@ def test_the_packing_check_passes_over_a_bad_kernel_and_says_why(tmp_path, monke
     monkeypatch.setattr(kernels, "candidates", lambda *_: [kernel])
     llama = wrapper(tmp_path, "llama", precision)
     verdict = check_packing(llama)
-    assert verdict.packer.packing == "tree" and llama.kernels == {}
+    assert verdict.plan.packer.packing == "tree" and verdict.plan.kernels == {}
     (line,) = verdict.fallbacks()
     assert line.startswith("Not using fast attention") and reason in line
 
@@ -249,8 +252,8 @@ def test_a_step_of_prefix_trees_reads_back_only_its_metrics(tmp_path):
     llama, step = wrapper(tmp_path, "window", "bf16").train(), reference.awkward_step()[:6]
     microbatches = Packer(packing="tree", micro_batch_tokens=48).microbatches(step)
     assert [microbatch.layout for microbatch in microbatches] == ["tree", "tree"]
-    gradients = GradientAccumulator(llama)
-    assert reads_in(lambda: gradients.accumulate(microbatches, 1)) == []
+    gradients = GradientAccumulator(Objective(llama, ModuleSettings()))
+    assert reads_in(lambda: gradients.accumulate(ExecutionPlan(head_use="chunked"), microbatches, 1)) == []
     assert reads_in(gradients.reduce) == ["tolist"]
 
 

@@ -135,7 +135,7 @@ def test_bf16_keeps_the_fast_ways(tmp_path, name):
 def test_a_generator_can_be_made_for_a_model_with_no_generation_config(tmp_path):
     ours = generator(saved(tmp_path, "llama"))
     ours.wrapper.model.generation_config = None
-    assert Generator(ours.wrapper, ours.encoder, ours.packer, ours.ranks).packer is ours.packer
+    assert Generator(ours.wrapper, ours.encoder, ours.plan, ours.ranks).plan is ours.plan
 
 
 def test_streaming_never_writes_half_a_character():

@@ -9,6 +9,7 @@ from sftlib.engine.packing_check import PACKINGS, choose_packing
 from sftlib.errors import InputError
 from sftlib.model.attention import masks
 from sftlib.model.loading import load_wrapper
+from sftlib.model.plan import ExecutionPlan
 from sftlib.model.source import open_model
 from sftlib.settings.model import ModelSettings
 from tests import tiny
@@ -25,7 +26,7 @@ def wrapper(folder, name, precision="fp32", attention=None, **changes):
 
 
 def check_packing(wrapper, candidates=PACKINGS, longest=60):
-    return choose_packing(wrapper, candidates, 128, TEXT, longest, Ranks())
+    return choose_packing(wrapper, ExecutionPlan(micro_batch_tokens=128), candidates, TEXT, longest, Ranks())
 
 
 @both_precisions
@@ -34,8 +35,11 @@ def test_each_model_gets_the_fastest_packing_that_is_right_for_it(tmp_path, name
     slower = {"alibi": ("fork", "flat"), "bloom": ("fork", "none"), "conv": ("fork", "none"), "mamba": ("none", "none")}
     expected = slower.get(name, ("tree", "tree"))
     verdict = check_packing(wrapper(tmp_path, name, precision), longest=200)
-    assert (verdict.packer.name, verdict.packer.packing) == expected and verdict.packer.alone_above is None
-    assert verdict.packer.forks == (name != "mamba") and verdict.long_trees is None
+    assert (
+        verdict.plan.packer.name,
+        verdict.plan.packer.packing,
+    ) == expected and verdict.plan.packer.alone_above is None
+    assert verdict.plan.packer.forks == (name != "mamba") and verdict.long_trees is None
     assert set(verdict.refused) == set(PACKINGS[: PACKINGS.index(expected[1])]) - {expected[0]}
 
 
@@ -45,7 +49,7 @@ def test_a_model_that_forgets_its_state_is_not_forked(tmp_path, model_type, prec
     shrunk_model(model_type).save_pretrained(tmp_path)
     model = load_wrapper(open_model(ModelSettings(str(tmp_path))), ParallelLayout(torch.device("cpu")), precision)
     verdict = check_packing(model)
-    assert not verdict.packer.forks and "forgets its cached state" in verdict.refused["fork"]
+    assert not verdict.plan.packer.forks and "forgets its cached state" in verdict.refused["fork"]
 
 
 @pytest.mark.parametrize(("precision", "factor"), [("fp32", 0.98), ("bf16", -3.0)])
@@ -57,7 +61,7 @@ def test_a_fork_with_the_right_logits_and_a_wrong_gradient_is_caught(tmp_path, m
 
     monkeypatch.setattr(forking, "_for_each_row", leaky)
     verdict = check_packing(wrapper(tmp_path, "conv", precision, initializer_range=0.2))
-    assert not verdict.packer.forks and "the gradient would differ" in verdict.refused["fork"]
+    assert not verdict.plan.packer.forks and "the gradient would differ" in verdict.refused["fork"]
 
 
 def _with_gradient_times(state, factor):
@@ -70,7 +74,7 @@ def _with_gradient_times(state, factor):
 def test_a_window_that_only_a_long_sequence_reaches_is_checked(tmp_path, monkeypatch, precision):
     monkeypatch.setattr(masks, "reaches", lambda config: {"full_attention": masks.Reach()})
     verdict = check_packing(wrapper(tmp_path, "window", precision, sliding_window=150), longest=200)
-    assert (verdict.packer.packing, verdict.packer.alone_above) == ("tree", 128)
+    assert (verdict.plan.packer.packing, verdict.plan.packer.alone_above) == ("tree", 128)
     assert verdict.fallbacks()[0].startswith("Not sharing sequences of over 128 tokens: the model's own attention mask")
 
 
