@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -253,10 +253,15 @@ class Fit:
             f"{plan.threads} thread(s) each, {plan.precision}",
         ]
 
+    @cached_property
+    def _planned(self) -> RunRecord:
+        """It is first read once the model is loaded, and so has the base's fingerprint."""
+        return planned_record(self.holder, self.data)
+
     def record(self) -> RunRecord:
         """What a checkpoint of this step records."""
         data, engine, evaluator = self.data, self.engine, self.validation.evaluator
-        planned = planned_record(self.holder, data)
+        planned = self._planned
         identity = planned.identity | adapter_identity(self.wrapper)
         if self.holder.frozen:
             identity["frozen"] = fingerprint(self.holder.frozen)

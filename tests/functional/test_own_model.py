@@ -174,7 +174,7 @@ class Momentum(torch.optim.Optimizer):
 class OwnOptimizer(sftlib.CausalLMModule):
     def configure_optimizers(self):
         optimizer = Momentum(self.parameters())
-        steps = self.trainer.estimated_stepping_batches
+        steps = self.trainer.datamodule.steps
         falling = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
         return [optimizer], [{"scheduler": falling, "interval": "step"}]
 
@@ -273,7 +273,7 @@ def test_what_is_saved_after_lora_is_the_model_in_memory(strategy, ranks, tmp_pa
 def fitted_twice(folder):
     module, _ = fitting.fit(folder / "model", PAIRS, module={"lr": 1e-2})
     with pytest.raises(sftlib.InputError, match="has run 1 step already; make a new one"):
-        module.trainer.fit(module, datamodule=module.data)
+        module.trainer.fit(module, datamodule=module.trainer.datamodule)
     first = fitting.weights(module)["model.norm.weight"]
     chats = [{"messages": [user("Hi"), assistant("Hello")]}]
     fitting.fit(module, chats, data={"chat_template": str(folder / "chat.jinja")})

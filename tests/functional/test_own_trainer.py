@@ -133,7 +133,7 @@ def test_a_stock_strategy_and_a_misspelt_keyword_are_refused(model):
     with pytest.raises(sftlib.InputError, match="no setting weight_dekay; did you mean weight_decay"):
         sftlib.CausalLMModule(model, weight_dekay=0.1)
     with pytest.raises(sftlib.InputError, match="a GPT2Model has no language-model head"):
-        _ = sftlib.CausalLMModule(reference.load(model).transformer).source
+        _ = sftlib.CausalLMModule(reference.load(model).transformer).holder.source
 
 
 def test_stock_callbacks_that_could_not_act_are_named(model, capsys):

@@ -126,11 +126,12 @@ def test_the_time_limit_stops_and_the_timer_saves(unbroken, tmp_path):
 
 
 def poison(steps):
-    """Make the last rank's logits infinite in these steps."""
+    """Make one rank's logits infinite in these steps. In an epoch's short last step, only rank 0 has any."""
     training_step = CausalLMModule.training_step
 
     def poisoned(self, batch):
-        factor = torch.inf if batch.number + 1 in steps and self.global_rank == self.trainer.world_size - 1 else 1
+        rank = 0 if batch.number % 3 == 2 else self.trainer.world_size - 1
+        factor = torch.inf if batch.number + 1 in steps and self.global_rank == rank else 1
         with self.model.lm_head.register_forward_hook(lambda _, __, logits: logits * factor):
             return training_step(self, batch)
 

@@ -171,7 +171,7 @@ def test_a_resume_in_python_neither_loses_nor_repeats_a_validation(model, tmp_pa
     first = 1 if every else 2
     assert validations(ckpt_path=tmp_path / "step=2.ckpt") == unbroken[first:]
     assert validations(ckpt_path=tmp_path / "step=4.ckpt") == unbroken[first + 1 :]
-    assert torch.load(tmp_path / "step=4.ckpt/trainer.pt")["callbacks"]["Validate"]["count"] == 5
+    assert torch.load(tmp_path / "step=4.ckpt/trainer.pt")["validation"]["count"] == 5
 
 
 def test_validate_returns_what_the_evaluate_command_gives(flags, model):
