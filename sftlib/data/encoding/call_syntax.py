@@ -9,17 +9,15 @@ The syntax is learnt by rendering calls whose every part is a sentinel. What sta
 import ast
 import contextlib
 import json
-import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sftlib.data.encoding import sentinels, stop_tokens
+from sftlib.data.encoding import sentinels
 from sftlib.data.encoding.replies import Replies
-from sftlib.data.encoding.sentinels import sentinel
-from sftlib.data.encoding.stop_tokens import REPLY, USER
-from sftlib.data.encoding.template import Message
+from sftlib.data.encoding.sentinels import REPLY, USER, sentinel
+from sftlib.data.encoding.template import Message, shared_start
 from sftlib.data.example import BadRow
 
 Call = dict[str, Any]  # its `name` and `arguments`, which are both None where a call is begun and cannot be read
@@ -65,7 +63,7 @@ class CallSyntax:
         """A reply that makes these calls, as a saved answer has it."""
         made = [{"id": f"call0000{number}", "type": "function", "function": call} for number, call in enumerate(calls)]
         tools = [sentinels.tool(name) for name in dict.fromkeys(call["name"] for call in calls)]
-        return self._replies.answer(self._replies.turn([USER, stop_tokens.calling(made) | fields], tools).target)
+        return self._replies.answer(self._replies.turn([USER, sentinels.calling(made) | fields], tools).target)
 
     def calls(self, text: str, tools: Sequence[Message] = ()) -> list[Call]:
         """The calls in a reply. Where the syntax does not tell 5 from "5", the `tools` do."""
@@ -101,18 +99,15 @@ class CallSyntax:
             with contextlib.suppress(BadRow):
                 starts.append(self.written(call, **{field: sentinel("words")}))
         starts = [start.partition(_KEYS[0])[0].split(_NAMES[0])[-2][::-1] for start in starts]
-        opening = os.path.commonprefix(starts)[::-1].strip()  # noqa: RUF071 (these are texts, not paths)
+        opening = shared_start(*starts)[::-1].strip()
         if not opening:
             raise Unreadable("nothing marks the start of a call")
         self._opening = re.compile(_pattern(opening))
         plain = self._replies.turn([USER, REPLY], ()).target
-        markers = stop_tokens.marker_pattern(self._replies.template.tokenizer.get_added_vocab()).findall(opening)
+        markers = sentinels.marker_pattern(self._replies.template).findall(opening)
         self._mark = re.compile(_pattern(next((marker for marker in markers if marker not in plain), opening)))
-        self._is_json = json.dumps(_NESTED["a"]).replace(" ", "") in self._nested().replace(" ", "")
-        self._is_json &= "false" in self._nested()
-
-    def _nested(self) -> str:
-        return self.written([{"name": _NAMES[0], "arguments": _NESTED}])
+        nested = self.written([{"name": _NAMES[0], "arguments": _NESTED}])
+        self._is_json = json.dumps(_NESTED["a"]).replace(" ", "") in nested.replace(" ", "") and "false" in nested
 
     def _form(self, values: Sequence[Any]) -> _Form:
         call = {"name": _NAMES[0], "arguments": dict(zip(_KEYS, values, strict=True))}

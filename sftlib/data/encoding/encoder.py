@@ -6,24 +6,26 @@ import functools
 import itertools
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sftlib.data.encoding import limits, windows
+from sftlib.data.encoding import limits, overlong
 from sftlib.data.encoding.call_syntax import CallSyntax, Unreadable
-from sftlib.data.encoding.preamble import NO_PREAMBLE, Preamble
-from sftlib.data.encoding.prompt_format import PromptFormat
-from sftlib.data.encoding.remarks import Remarker
-from sftlib.data.encoding.sequences import TurnIds, check_ready_made, cut_ready_made, join_turns
+from sftlib.data.encoding.overlong import truncated
+from sftlib.data.encoding.prompt_format import NO_PREAMBLE, Preamble, PromptFormat
 from sftlib.data.encoding.template import Template
-from sftlib.data.encoding.template_setup import install_template
-from sftlib.data.encoding.tokenizer import fingerprint
+from sftlib.data.encoding.tokenizer import fingerprint, install_template
 from sftlib.data.encoding.tokens import Tokens
-from sftlib.data.encoding.trained_turns import TrainedTurns, after_preamble, tokenize_trained
-from sftlib.data.encoding.truncation import truncated
-from sftlib.data.encoding.turns import Turns
+from sftlib.data.encoding.turns import (
+    TrainedTurns,
+    TurnIds,
+    Turns,
+    after_preamble,
+    join_turns,
+    tokenize_trained,
+)
 from sftlib.data.example import BadRow, EvalPrompt, Example, Kind, TokenSequence, last_user_text
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
@@ -31,8 +33,7 @@ from sftlib.settings.data import DataSettings
 _REPLY_TOKENS = 64  # the room that advice leaves after a prompt
 
 
-@dataclass(frozen=True, slots=True)
-class Encoded:
+class Encoded(NamedTuple):
     sequences: tuple[TokenSequence, ...]  # none for an overlong example that is not to be truncated
     length: int  # of the longest sequence, before any cut
     truncated: bool = False  # or cut into windows
@@ -67,7 +68,7 @@ class Encoder:
         self.preamble = NO_PREAMBLE
         self._train_on = settings.train_on
         self._truncates = settings.overlong == "truncate"
-        self._cutter = windows.Cutter(max_length)
+        self._cutter = overlong.Cutter(max_length)
 
         day = datetime.date.fromisoformat(date) if date else datetime.date.today()
         known = len(tokenizer)
@@ -77,26 +78,24 @@ class Encoder:
             self._tokens = Tokens(tokenizer, max_length)
             self._turns = Turns(self._tokens, self._replies)
         self.added_token_ids = range(known, len(tokenizer))
-        self._remarker = Remarker(self._turns, settings.has_old_rules)
+        self._has_old_rules = settings.has_old_rules
         self._vocab_size = max(tokenizer.get_vocab().values()) + 1
         self.stop_token_ids: tuple[int, ...] = tuple(self._turns.stop_ids.values())
 
         self.prompt_format = PromptFormat(
-            style="plain",
+            style="chat" if self.template else "plain",
+            date=self.template.date if self.template else None,
             chat_template_kwargs=dict(settings.chat_template_kwargs or {}),
             prompt_template=settings.prompt_template,
             stop_token_ids=self.stop_token_ids,
             closes_reasoning=closes_reasoning,
         )
-        if self._replies:
-            self.prompt_format = replace(self.prompt_format, style="chat", date=self._replies.template.date)
 
     def with_preamble(self, preamble: Preamble) -> Self:
         """A copy that adds this system prompt and these tools to the examples that it is given."""
         if not self._replies:  # a plain prompt has no roles, and no place for tools
             preamble = replace(preamble, system_role="system", tools=())
         other = copy.copy(self)
-        vars(other).pop("fingerprint", None)  # the copy has this encoder's cached value
         other.preamble = preamble
         other.prompt_format = self.prompt_format.with_preamble(preamble)
         return other
@@ -120,26 +119,17 @@ class Encoder:
             raise Unreadable("there is no chat template")
         return CallSyntax(self._replies)
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
-        """Equal for two encoders that give every example the same ids and mask. The keys below are hashed too."""
-        settings: dict[str, Any] = {
-            "start": self._tokens.start,
-            "templates": None,
-            "variables": self.prompt_format.chat_template_kwargs,
-            "sanitizes": self._turns.sanitizes,
-            "train_on": self._train_on,
-            "max_length": self.max_length,
-            "truncates": self._truncates,
-            "closes_reasoning": self.prompt_format.closes_reasoning,
-        }
-        if self.has_windows:
-            settings["windows"] = True
-        if self._replies:
-            settings["templates"] = self._replies.template.sources
-        if self.preamble != NO_PREAMBLE:
-            settings["preamble"] = json.dumps(asdict(self.preamble))
-        return fingerprint(self.tokenizer, **settings)
+        """A hash that is equal for two encoders that give every example the same ids and mask."""
+        return f"{self._fingerprint} {json.dumps(asdict(self.preamble))}"
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        wording = self.template and self.template.sources, self.prompt_format.chat_template_kwargs
+        markers = self._tokens.start, self._turns.sanitizes, self.prompt_format.closes_reasoning
+        kept = self._train_on, self.max_length, self._truncates, self.has_windows
+        return fingerprint(self.tokenizer, wording, markers, kept)
 
     @limits.watchdog.watching()
     def encode(self, examples: list[Example]) -> list[Encoded | BadRow]:
@@ -149,16 +139,17 @@ class Encoder:
             try:
                 if isinstance(turns, BadRow):
                     raise turns
-                self._remarker.check(example)
+                if self._turns.rendered and not self._has_old_rules:
+                    self._turns.rendered.check(example)
                 if example.kind == "tokens":
                     encoded = self._encode_ready_made(example)
                 else:
                     encoded = self._encode_turns(example, turns)
             except BadRow as error:
-                results.append(self._remarker.naming_token(example, error))
+                results.append(self._turns.remarker.naming_token(example, error))
                 continue
-            if remarks := self._remarker.remarks(example):
-                encoded = replace(encoded, remarks=remarks)
+            if remarks := self._turns.remarker.remarks(example):
+                encoded = encoded._replace(remarks=tuple(remarks))
             results.append(encoded)
         return results
 
@@ -178,10 +169,7 @@ class Encoder:
         """The ids that inference gives for an example's reply. It need not have one; a text is its own prompt."""
         if example.kind == "tokens":
             ids, mask = example.sequences[0]
-            first_target = mask.argmax()
-            if first_target == 0:  # the first token is never a target, so there is none
-                return ids.tolist()
-            return ids[:first_target].tolist()
+            return (ids[: mask.argmax()] if mask.any() else ids).tolist()
         try:
             limits.check_size(example)
             return self._turns.prompt_ids(after_preamble(self._turns, example, self.preamble))
@@ -220,18 +208,16 @@ class Encoder:
         """None unless the whole prompt leaves the answer too little room."""
         if not self.has_windows or example.kind != "squad":
             return []
-        if whole_length + windows.reserved_tokens(self.max_length) // 2 <= self.max_length:
+        if whole_length + overlong.reserved_tokens(self.max_length) // 2 <= self.max_length:
             return []
         try:
             spans = self._windows_of(example)
         except BadRow as error:
             raise InputError(str(error)) from error
-        return [self.prompt_ids(windows.in_window(example, span)) for span in spans]
+        return [self.prompt_ids(overlong.in_window(example, span)) for span in spans]
 
     def _answer(self, target: str) -> str:
-        if self._replies:
-            return self._replies.answer(target)
-        return target.strip()
+        return self._replies.answer(target) if self._replies else target.strip()
 
     def _eval_prompt(self, example: Example, turns: TrainedTurns) -> EvalPrompt:
         shown, asked = example.prompt, turns.examples[-1]
@@ -287,24 +273,36 @@ class Encoder:
         least = self.preamble.added_to(replace(example, passage=f" {example.response} "))
         if not spans or self._turns.ids(least).length > self.max_length:  # the question or the answer would be cut
             return Encoded((), length)
-        versions = windows.with_answer(example, spans)
+        versions = overlong.with_answer(example, spans)
         if example.references and not versions:
             versions = [example]  # the answer straddles two windows, so truncation cuts one round it
         sequences: list[TokenSequence] = []
-        for version in versions + windows.without_answer(example, spans):
+        for version in versions + overlong.without_answer(example, spans):
             part = self.preamble.added_to(version)
             turn = self._truncated(part, self._turns.ids(part))  # which trims the window round a long answer
             sequences += join_turns([turn], self._train_on == "all")
         return Encoded(tuple(sequences), length, truncated=True)
 
-    def _windows_of(self, example: Example) -> list[windows.Span]:
+    def _windows_of(self, example: Example) -> list[overlong.Span]:
         return self._cutter.spans(example, lambda part: len(self.prompt_ids(part)))
 
     def _encode_ready_made(self, example: Example) -> Encoded:
-        check_ready_made(example.sequences, self._vocab_size)
-        length = max(len(ids) for ids, _ in example.sequences)
-        if length <= self.max_length:
+        """Check a row's own ids. They are cut at the end, as nothing tells which of them are a template's markers."""
+        for ids, mask in example.sequences:
+            outside = ids[(ids < 0) | (ids >= self._vocab_size)]
+            if len(outside):
+                raise BadRow(
+                    f"input_ids holds {outside[0]}, but the tokenizer's ids run from 0 to {self._vocab_size - 1}; give "
+                    "the --model (and the --chat-template) that the row was tokenized with"
+                )
+            if not mask[1:].any():
+                raise BadRow("the row has a sequence with no target after its first token; fix its loss_mask or labels")
+        length, limit = max(len(ids) for ids, _ in example.sequences), self.max_length
+        if length <= limit:
             return Encoded(example.sequences, length)
         if not self._truncates:
             return Encoded((), length)
-        return Encoded(cut_ready_made(example.sequences, self.max_length), length, truncated=True)
+        cut = tuple(TokenSequence(ids[:limit], mask[:limit]) for ids, mask in example.sequences)
+        if not all(mask.any() for _, mask in cut):
+            raise BadRow(f"no target is among the first {limit} of the row's input_ids; shorten its prompt")
+        return Encoded(cut, length, truncated=True)

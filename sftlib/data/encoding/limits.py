@@ -75,8 +75,8 @@ class _Watchdog:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Python gives signals to the main thread alone, and Windows has no such timer."""
-        if self._is_set or not hasattr(signal, "setitimer") or threading.current_thread() != threading.main_thread():
+        """Watch the renderings within. Only the main thread can, since Python gives signals to no other."""
+        if self._is_set or threading.current_thread() != threading.main_thread():
             yield
             return
         handler = signal.signal(signal.SIGVTALRM, self._tick)

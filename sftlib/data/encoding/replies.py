@@ -5,9 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sftlib.data.encoding import stop_tokens
-from sftlib.data.encoding.sentinels import sentinel, with_sentinels
-from sftlib.data.encoding.stop_tokens import NEXT_USER, REPLY, USER
+from sftlib.data.encoding import sentinels
+from sftlib.data.encoding.sentinels import NEXT_USER, REPLY, USER, sentinel, with_sentinels
 from sftlib.data.encoding.template import Message, Template, shared_start
 from sftlib.data.example import BadRow
 from sftlib.errors import InputError
@@ -15,7 +14,6 @@ from sftlib.errors import InputError
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 _OPEN_BLOCK = re.compile(r"\s*<(?P<tag>\w+)>(?P<space>\s*)")  # such as "<think>\n"
 _HALF_MARKER = re.compile(r"<[^<>\s]*\Z")  # at the end of a text, such as "<|assi"
-_OTHER_TEMPLATE = "give --chat-template a template that writes it, or remove it from the data"
 _THINKING_ON = (
     """turn thinking on, as with --chat-template-kwargs '{"enable_thinking": true}', or remove the reasoning"""
 )
@@ -57,12 +55,12 @@ class Replies:
         keeps_question = USER["content"] in template.prompt([USER])
         if not keeps_question or REPLY["content"] not in template.transcript([USER, REPLY]):
             raise BadRow("it leaves out the text of the turns, as templates for images do")
-        markers = stop_tokens.marker_pattern(template.tokenizer.get_added_vocab())
-        ending = stop_tokens.reply_ending(template, markers, template.tokenizer.eos_token)
+        markers = sentinels.marker_pattern(template)
+        ending = sentinels.reply_ending(template, markers, template.tokenizer.eos_token)
         if ending is None:
             raise BadRow("it writes no token that ends a turn, and the tokenizer has no end-of-sequence token")
         self._reply_ending = ending
-        self._call_ending = stop_tokens.call_ending(template, markers, ending)
+        self._call_ending = sentinels.call_ending(template, markers, ending)
         self.stops: tuple[str, ...] = (ending.stop,)
         if self._call_ending and self._call_ending.stop != ending.stop:
             self.stops += (self._call_ending.stop,)
@@ -147,7 +145,7 @@ class Replies:
         lost += [what for text, what in copy.in_reply.items() if text not in turn.target]
         if lost:
             first_few = list(dict.fromkeys(lost))[:3]
-            raise BadRow(f"the chat template drops {' and '.join(first_few)}; {_OTHER_TEMPLATE}")
+            raise _dropped(" and ".join(first_few))
         self._checked_shapes.add(shape)
 
     def _check_reply_text(self, reply: Message, turn: Turn, number: int) -> None:
@@ -164,7 +162,7 @@ class Replies:
                     raise BadRow(f"the reply spells the stop token {stop}, where generation would end; remove it")
             is_reasoning = field == "reasoning_content" or "</think>" in text
             lost = "the reasoning" if is_reasoning else "part of the reply"
-            raise BadRow(f"the chat template drops {lost} (message {number}); {_OTHER_TEMPLATE}")
+            raise _dropped(f"{lost} (message {number})")
 
     def _split(self, history: Sequence[Message], reply: Message, tools: Sequence[Message]) -> Turn:
         """The target is what the finished conversation has after the prompt."""
@@ -249,9 +247,13 @@ class Replies:
             self.template.transcript([*history, reply], tools),
         ]
         if not all(end in text for text in rendered):
-            what = f"the {last['role']} turn (message {len(history)})"
-            raise BadRow(f"the chat template drops {what}; {_OTHER_TEMPLATE}")
+            raise _dropped(f"the {last['role']} turn (message {len(history)})")
         return [text.rpartition(end)[2] for text in rendered]
+
+
+def _dropped(what: str) -> BadRow:
+    fix = "give --chat-template a template that writes it, or remove it from the data"
+    return BadRow(f"the chat template drops {what}; {fix}")
 
 
 def _without_whitespace(text: str) -> str:

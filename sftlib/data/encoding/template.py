@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import difflib
+import functools
 import inspect
 import json
 import os
@@ -41,8 +42,8 @@ def no_template(tokenizer: Any) -> str:
     )
 
 
-def shared_start(first: str, second: str) -> str:
-    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are texts, not paths)
+def shared_start(*texts: str) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071 (these are texts, not paths)
 
 
 class Template:
@@ -54,7 +55,6 @@ class Template:
         self.tokenizer = tokenizer
         self.variables = variables
         self.day = date
-        self._meant: dict[str, str | None] = {}
         try:  # a tokenizer may hold a second template for conversations with tools
             given = [tokenizer.get_chat_template(source), tokenizer.get_chat_template(source, tools=[])]
         except ValueError as error:
@@ -75,11 +75,12 @@ class Template:
 
     def meant_by(self, unread: str) -> str | None:
         """Return the variable that the template reads and that `unread` is probably a misspelling of."""
-        if unread not in self._meant:
-            tags = " ".join(re.findall(r"\{[{%].*?[%}]\}", "".join(self.sources), re.DOTALL))
-            names = {name for name in re.findall(r"(?<![\w.'\"|])[a-z_]\w+", tags) if not self.reserves(name)}
-            self._meant[unread] = next(iter(difflib.get_close_matches(unread, names, n=1, cutoff=0.8)), None)
-        return self._meant[unread]
+        return next(iter(difflib.get_close_matches(unread, self._names, n=1, cutoff=0.8)), None)
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        tags = " ".join(re.findall(r"\{[{%].*?[%}]\}", "".join(self.sources), re.DOTALL))
+        return {name for name in set(re.findall(r"(?<![\w.'\"|])[a-z_]\w+", tags)) if not self.reserves(name)}
 
     def reserves(self, variable: str) -> bool:
         """Variables are keywords of `apply_chat_template`, so its own parameters are taken, except `documents`."""
@@ -139,10 +140,9 @@ class Template:
 
     def _writes_developer_turns(self) -> bool:
         """OpenAI's newer name for the system's turn is unknown to most templates."""
+        turns = [{"role": "developer", "content": "ZqdevqZ"}, {"role": "user", "content": "a"}]
         try:
-            return "ZqdevqZ" in self.prompt(
-                [{"role": "developer", "content": "ZqdevqZ"}, {"role": "user", "content": "a"}]
-            )
+            return "ZqdevqZ" in self.prompt(turns)
         except BadRow:
             return False
 
@@ -167,3 +167,51 @@ class Template:
 def _with_text_arguments(call: Message) -> Message:
     function = call["function"]
     return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+
+# --tools-as-text puts this before a template. The result is saved as the model's, so any program that prompts the
+# model writes tools in the same way. The tags are those of the Hermes format, which servers can parse.
+_MARK = "{#- Tools, calls and results become the text of ordinary turns. The model's own template follows. #}"
+_CONVERSION = r"""
+{%- set as_text = namespace(tools=tools, turns=[], text='', follows_result=false) %}
+{%- for given in messages %}
+    {%- set as_text.text = given.content or '' %}
+    {%- for call in given.tool_calls or [] %}
+        {%- set called = call.function or call %}
+        {%- set arguments = called.arguments if called.arguments is string else called.arguments | tojson %}
+        {%- set as_text.text = as_text.text ~ ('\n' if as_text.text else '') ~ '<tool_call>\n{"name": '
+            ~ called.name | tojson ~ ', "arguments": ' ~ arguments ~ '}\n</tool_call>' %}
+    {%- endfor %}
+    {%- if given.role == 'tool' %}
+        {%- set as_text.text = '<tool_response>\n' ~ as_text.text ~ '\n</tool_response>' %}
+    {%- endif %}
+    {%- if loop.first and as_text.tools %}
+        {%- set listed = 'You can call these tools:\n<tools>\n'
+            ~ as_text.tools | map('tojson') | join('\n') ~ '\n</tools>\n'
+            ~ 'To call one, write {"name": ..., "arguments": {...}} between <tool_call> and </tool_call>.' %}
+        {%- if given.role in ['system', 'developer'] %}
+            {%- set as_text.text = as_text.text ~ '\n\n' ~ listed %}
+        {%- else %}
+            {%- set as_text.text = listed ~ '\n\n' ~ as_text.text %}
+        {%- endif %}
+    {%- endif %}
+    {%- set speaker = 'user' if given.role == 'tool' else given.role %}
+    {%- if as_text.follows_result and speaker == 'user' %}
+        {%- set as_text.text = as_text.turns[-1].content ~ '\n' ~ as_text.text %}
+        {%- set as_text.turns = as_text.turns[:-1] %}
+    {%- endif %}
+    {%- set converted = {'role': speaker, 'content': as_text.text} %}
+    {%- if given.reasoning_content %}
+        {%- set converted = dict(converted, reasoning_content=given.reasoning_content) %}
+    {%- endif %}
+    {%- set as_text.turns = as_text.turns + [converted] %}
+    {%- set as_text.follows_result = given.role == 'tool' %}
+{%- endfor %}
+{%- set messages = as_text.turns %}
+{%- set tools = none %}"""
+
+
+def with_tools_as_text(source: str) -> str:
+    if _MARK in source:  # as in a model that was tuned so
+        return source
+    return f"{_MARK}{_CONVERSION}\n{source}"  # transformers drops the line end after a tag

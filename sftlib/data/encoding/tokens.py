@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from sftlib.data.encoding.plain import QUESTION_LABEL
+from sftlib.data.encoding.prompt_format import QUESTION_LABEL
 
 # A target is tokenized behind this many of its prompt's last tokens, which is all that decides how it starts.
 _CONTEXT_TOKENS = 3

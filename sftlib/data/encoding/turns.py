@@ -1,37 +1,59 @@
-"""An example's last turn as a prompt, a target and a stop token: first as text and then as ids."""
+"""The turns of an example that carry loss, each as a prompt and a target: first as text and then as ids."""
 
+import dataclasses
+import itertools
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from sftlib.data.encoding import limits
 from sftlib.data.encoding.limits import TemplateTooSlow
-from sftlib.data.encoding.plain import plain_prompt, plain_target, squad_prompt
-from sftlib.data.encoding.rendered import Rendered, without_stops
+from sftlib.data.encoding.markers import Remarker, Rendered, without_stops
+from sftlib.data.encoding.prompt_format import NO_PREAMBLE, Preamble, as_messages, plain_prompt, plain_target
 from sftlib.data.encoding.replies import Replies, Turn
-from sftlib.data.encoding.sequences import TurnIds
-from sftlib.data.encoding.template import Message, Template, no_template
+from sftlib.data.encoding.template import Template, no_template, with_tools_as_text
 from sftlib.data.encoding.tokens import Tokens
-from sftlib.data.encoding.tools_as_text import has_tools, with_tools_as_text
-from sftlib.data.example import BadRow, Example
+from sftlib.data.example import BadRow, Example, TokenSequence, trained_replies
 from sftlib.errors import InputError
 
 _KEPT_VARIANTS = 32  # of the template, for rows that have variables of their own
+_MANY_TURNS = 8  # above this, a chat's length is checked first, and its history is written and tokenized once
 
 
-def as_messages(example: Example) -> Sequence[Message]:
-    """An example as a chat template takes it. A pair or a SQuAD question is one exchange."""
-    if example.kind == "chat":
-        return example.messages
-    if example.kind == "squad":
-        prompt = squad_prompt(example.passage, example.prompt)
-        reply = example.response.strip()
-    else:
-        prompt = example.prompt
-        reply = example.response
-    messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-    if example.system:
-        messages.insert(0, {"role": "system", "content": example.system})
-    return messages
+class TurnIds(NamedTuple):
+    prompt: list[int]
+    target: list[int]  # with its stop token, unless it was cut
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.target)
+
+
+def join_turns(turns: Iterable[TurnIds], train_prompt: bool = False) -> tuple[TokenSequence, ...]:
+    """A sequence for each turn, except that a turn joins the next where that one's prompt starts with all of it.
+
+        prompt, target             ids             mask
+        [1 2] [3 9]
+        [1 2 3 9 4] [5 9]          1 2 3 9 4 5 9   0 0 1 1 0 1 1
+        [1 2 8 4 5 9 6] [7 9]      1 2 8 4 ...     a sequence of its own: the template rewrote the first reply
+
+    With `train_prompt`, the last sequence carries loss throughout.
+    """
+    sequences: list[TokenSequence] = []
+    previous: list[int] = []
+    for prompt, target in turns:
+        ids = prompt + target
+        mask = np.zeros(len(ids), np.bool_)
+        mask[max(len(prompt), 1) :] = True  # a plain text may have no prompt, and nothing predicts its first token
+        if sequences and prompt[: len(previous)] == previous:
+            mask[: len(previous)] = sequences.pop().loss_mask
+        sequences.append(TokenSequence(np.fromiter(ids, np.int32, len(ids)), mask))
+        previous = ids
+    if train_prompt:
+        sequences[-1].loss_mask[1:] = True
+    return tuple(sequences)
 
 
 class Turns:
@@ -41,9 +63,7 @@ class Turns:
         self.tokens = tokens
         self.replies = replies
         tokenizer = tokens.tokenizer
-        stops: list[str] = []
-        if replies:
-            stops += replies.stops
+        stops = list(replies.stops if replies else ())
         if tokenizer.eos_token:
             stops.append(tokenizer.eos_token)
         if not stops:
@@ -63,6 +83,7 @@ class Turns:
             self._unknown_id = tokenizer.unk_token_id
         # Such a tokenizer keeps special tokens in the data as text, but only when it is handed the messages.
         self.sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
+        self.remarker = Remarker(tokenizer, self.stops, self.rendered, self.sanitizes)
 
     def is_rendered(self, example: Example) -> bool:
         return self.rendered is not None and self.rendered.is_example(example)
@@ -80,8 +101,7 @@ class Turns:
             turn = Turn(self._plain_prompt(example), plain_target(example), self._end_of_text)
             if turn.target.rstrip().endswith(turn.stop):  # the data spells it, and `tokenize` adds it again
                 turn = turn._replace(target=turn.target.rstrip().removesuffix(turn.stop))
-        _check_unicode(turn.prompt)
-        _check_unicode(turn.target)
+        _check_unicode(turn.prompt + turn.target)
         return turn
 
     def _templated(self, example: Example, goes_on: bool) -> Turn:
@@ -89,7 +109,7 @@ class Turns:
         try:
             return replies.turn(as_messages(example), example.tools, goes_on)
         except BadRow as error:
-            if not has_tools(example) or not self._takes_tools_as_text(example):
+            if not self._takes_tools_as_text(example):
                 raise
             cause = str(error).rpartition(";")[0]
             raise BadRow(
@@ -98,6 +118,8 @@ class Turns:
             ) from error
 
     def _takes_tools_as_text(self, example: Example) -> bool:
+        if not example.tools and not any(turn["role"] == "tool" or turn.get("tool_calls") for turn in example.messages):
+            return False
         try:
             self._replies_for(example, tools_as_text=True).turn(as_messages(example), example.tools)
         except BadRow:
@@ -174,12 +196,10 @@ class Turns:
             text = template.prompt(history, example.tools)
             _check_unicode(text)
             return self.tokens.encode([text])[0]
-        if example.kind != "text":
+        if example.kind == "text":  # a row of plain text, or text that a user gives to be continued
+            text = example.response or example.prompt
+        else:
             text = self._plain_prompt(example)
-        elif example.response:  # a row of plain text
-            text = example.response
-        else:  # text that a user gives to be continued
-            text = example.prompt
         _check_unicode(text)
         ids = self.tokens.encode([text])[0]
         return self.tokens.start_before(ids) + ids
@@ -217,3 +237,130 @@ def _check_unicode(text: str) -> None:
             text.encode()
         except UnicodeEncodeError as error:
             raise BadRow(f"the text holds {text[error.start]!a}, which is half of a character; remove it") from error
+
+
+class TrainedTurns(NamedTuple):
+    """An example's trained turns, in three forms. Each list has an item for each turn."""
+
+    examples: list[Example]  # the example up to that turn
+    texts: list[Turn]
+    ids: list[TurnIds]
+
+
+def trained_turns(example: Example, train_on: str) -> list[Example]:
+    """An example for each turn that carries loss, ending on that turn. Only a chat has more than one."""
+    if example.kind != "chat":
+        return [example]
+    return [up_to(example, index) for index in _trained_indices(example, train_on)]
+
+
+def up_to(chat: Example, index: int) -> Example:
+    return dataclasses.replace(chat, messages=chat.messages[: index + 1])
+
+
+def _trained_indices(chat: Example, train_on: str) -> list[int]:
+    """Those of the `trained_replies` that --train-on keeps. A chat with none is a `BadRow`."""
+    trained = trained_replies(chat)
+    if not trained:
+        raise BadRow("messages has no assistant turn to train on: none follows another turn without having weight 0")
+    replies = sum(message["role"] == "assistant" for message in chat.messages[1:])
+    if train_on == "all" and len(trained) < replies:
+        raise BadRow("a turn has weight 0, but --train-on all puts loss on every turn; drop one of the two")
+    return trained[-1:] if train_on == "last" else trained
+
+
+def after_preamble(turns: Turns, example: Example, preamble: Preamble) -> Example:
+    """A prompt that the chat template has written already has no place for one."""
+    if preamble is NO_PREAMBLE or turns.is_rendered(example):
+        return example
+    return preamble.added_to(example)
+
+
+def tokenize_trained(
+    turns: Turns, examples: list[Example], preamble: Preamble, train_on: str, skip_above: int | None
+) -> list[TrainedTurns | BadRow]:
+    """Every example's trained turns. They are written one by one, and then tokenized in one batch.
+
+    `skip_above` is the length past which an example will be left out, unless such examples are cut.
+    """
+    results: list[TrainedTurns | BadRow] = []
+    all_parts: list[Example] = []
+    all_texts: list[Turn] = []
+    for example in examples:
+        try:
+            parts = _turns_to_write(turns, example, preamble, train_on, skip_above)
+            is_long = len(parts) > _MANY_TURNS
+            texts = write_turns(turns, parts) if is_long else list(map(turns.write, parts))
+        except BadRow as error:
+            results.append(error)
+            continue
+        except TemplateTooSlow as error:
+            error.example = example
+            raise
+        if is_long:
+            results.append(TrainedTurns(parts, texts, turns.tokenize(parts, texts, of_one_chat=True)))
+            continue
+        results.append(TrainedTurns(parts, texts, ids=[]))
+        all_parts += parts
+        all_texts += texts
+
+    all_ids = iter(turns.tokenize(all_parts, all_texts))
+    for trained in results:
+        if not isinstance(trained, BadRow) and not trained.ids:
+            trained.ids.extend(itertools.islice(all_ids, len(trained.texts)))
+    return results
+
+
+def _turns_to_write(
+    turns: Turns, example: Example, preamble: Preamble, train_on: str, skip_above: int | None
+) -> list[Example]:
+    if example.kind == "tokens":
+        return []
+    limits.check_size(example)
+    example = after_preamble(turns, example, preamble)
+    if example.kind != "chat":
+        return [example]
+    trained = _trained_indices(example, train_on)
+    if len(trained) > _MANY_TURNS:
+        # If the last turn is overlong, so is the example, and the others need not be rendered.
+        last = up_to(example, trained[-1])
+        if skip_above is not None and turns.ids(last).length > skip_above:
+            return [last]
+        limits.check_turns(example, len(trained))
+    return [up_to(example, index) for index in trained]
+
+
+def write_turns(turns: Turns, parts: list[Example]) -> list[Turn]:
+    """Return what `turns.write` gives for each of `parts`, which are one chat up to each of its trained replies.
+
+    The time grows with their number, and not with its square. Most templates only append: a turn's prompt is the one
+    before it, and then what they write for the messages in between. So that is rendered behind the chat's opening
+    alone, and the result is checked against whole renderings.
+
+        prompt 1     OPENING
+        rendered     OPENING  reply 7, question 8
+        prompt 8     prompt 7 reply 7, question 8
+    """
+    last = turns.write(parts[-1])
+    appended = _appended(turns, parts)
+    middle = len(parts) // 2
+    if appended and appended[-1] == last and appended[middle] == turns.write(parts[middle], goes_on=True):
+        return appended
+    limits.check_rewritten_turns(len(parts))
+    return [*(turns.write(part, goes_on=True) for part in parts[:-1]), last]
+
+
+def _appended(turns: Turns, parts: list[Example]) -> list[Turn] | None:
+    opening = parts[0].messages[:-1]
+    written = [turns.write(parts[0])]
+    for before, part in itertools.pairwise(parts):
+        since = part.messages[len(before.messages) - 1 :]
+        try:
+            short = turns.write(dataclasses.replace(part, messages=opening + since))
+        except BadRow:
+            turns.write(part)  # if the fault is the row's, this names it by the right message
+            return None
+        if not short.prompt.startswith(written[0].prompt):
+            return None
+        written.append(short._replace(prompt=written[-1].prompt + short.prompt.removeprefix(written[0].prompt)))
+    return written

@@ -1,17 +1,13 @@
-"""Data that a chat template has written already, and that must not go through it again.
-
-prompt      <|im_start|>user\\nName a prime.<|im_end|>\\n<|im_start|>assistant\\n
-            `-user header-'               `------------bridge-------------'
-response    Seven.<|im_end|>
-"""
+"""The chat template's markers and special tokens, where the data itself has them."""
 
 import contextlib
 import re
 from collections.abc import Sequence
+from typing import Any
 
-from sftlib.data.encoding import stop_tokens
+from sftlib.data.encoding import sentinels
 from sftlib.data.encoding.replies import Turn
-from sftlib.data.encoding.stop_tokens import NEXT_USER, REPLY, USER
+from sftlib.data.encoding.sentinels import NEXT_USER, REPLY, USER, any_of
 from sftlib.data.encoding.template import Template, shared_start
 from sftlib.data.example import BadRow, Example
 
@@ -19,7 +15,12 @@ from sftlib.data.example import BadRow, Example
 USER_HEADER = re.compile(
     r"<\|im_start\|>user|<\|start_header_id\|>user|<start_of_turn>user|<\|start\|>user|<\|user\|>|<｜User｜>|\[INST\]"
 )
+_OPENS_WITH_A_MARKER = re.compile(r"\s*(<[|｜]|<(s|bos|start_of_turn)>|\[(INST|SYSTEM_PROMPT|gMASK)\])")
 _ROLES = ("user", "system")
+_TEXT_IS_A_CHAT = (
+    "the text is a rendered chat, so the user's turns carry loss too; to train on the replies alone, give the turns "
+    "as messages"
+)
 
 
 def without_stops(text: str, stops: Sequence[str], padding: Sequence[str] = ()) -> tuple[str, str | None]:
@@ -30,7 +31,9 @@ def without_stops(text: str, stops: Sequence[str], padding: Sequence[str] = ()) 
     without_stops("Seven.<|im_end|>\\n<eos>", ["<|im_end|>", "<eos>"]) == ("Seven.", "<|im_end|>")
     """
     found: tuple[str, str | None] = text, None
-    while last := next((stop for stop in (*stops, *padding) if text.rstrip().endswith(stop)), None):
+    endings = (*stops, *padding)
+    while text.rstrip().endswith(endings):
+        last = next(filter(text.rstrip().endswith, endings))
         text = text.rstrip().removesuffix(last)
         if last in stops:
             found = text, last
@@ -38,13 +41,20 @@ def without_stops(text: str, stops: Sequence[str], padding: Sequence[str] = ()) 
 
 
 class Rendered:
-    """Tells a template's own output by the text that it writes around a user's turn."""
+    r"""Tells data that the template has written already, and that must not go through it again.
+
+    prompt      <|im_start|>user\nName a prime.<|im_end|>\n<|im_start|>assistant\n
+                `-user header-'               `------------bridge-------------'
+    response    Seven.<|im_end|>
+    """
 
     def __init__(self, template: Template, stops: Sequence[str]) -> None:
+        self.template = template
         self._stops = stops
         self._padding = template.tokenizer.all_special_tokens
-        markers = stop_tokens.marker_pattern(template.tokenizer.get_added_vocab())
-        before, _, after = template.prompt([USER]).partition(USER["content"])
+        markers = sentinels.marker_pattern(template)
+        self._own_prompt = template.prompt([USER])
+        before, _, after = self._own_prompt.partition(USER["content"])
         finished = template.transcript([USER, REPLY]).partition(USER["content"])[2].partition(REPLY["content"])[0]
         self._whole_bridge = shared_start(after, finished)
         self.bridge = self._whole_bridge.strip()
@@ -71,9 +81,7 @@ class Rendered:
 
     def is_prompt(self, text: str) -> bool:
         """Whether a prompt has a user's turn, and opens as the template's prompts do."""
-        if not self._user_header or not self.bridge:
-            return False
-        if self._user_header not in text:
+        if not self._user_header or not self.bridge or self._user_header not in text:
             return False
         return text.lstrip().startswith(self._openings) or text.rstrip().endswith(self._endings)
 
@@ -85,6 +93,20 @@ class Rendered:
             return False
         asked = [turn["content"] for turn in example.messages if turn["role"] == "user"]
         return len(asked) == 1 and self.is_prompt(asked[0])
+
+    def check(self, example: Example) -> None:
+        """Refuse an example that another chat template has written, or that has a misspelt variable."""
+        texts = [turn["content"] for turn in example.messages if turn["role"] == "user"]
+        for text in texts or [example.response if example.kind == "text" else example.prompt]:
+            header = USER_HEADER.search(text) if _OPENS_WITH_A_MARKER.match(text) else None
+            if header and header[0] not in self._own_prompt:
+                fix = "" if texts else ", or pass --prompt-style plain to train on it as it is"
+                raise BadRow(
+                    f"the text is written in another model's chat template, with {header[0]}; take the markers out{fix}"
+                )
+        for name in example.chat_template_kwargs or ():
+            if not self.template.reads(name) and (meant := self.template.meant_by(name)):
+                raise BadRow(f"the chat template never reads {name}, of chat_template_kwargs; did you mean {meant}?")
 
     def turn(self, example: Example) -> Turn:
         """The text as it is, with the template's start token if it lacks that, and with one stop token."""
@@ -122,3 +144,58 @@ def _texts(example: Example) -> tuple[str, str]:
             "added to it; take the markers out"
         )
     return prompt, response
+
+
+class Remarker:
+    """Finds what the user should know of an example that is trained on all the same."""
+
+    def __init__(self, tokenizer: Any, stops: Sequence[str], rendered: Rendered | None, sanitizes: bool) -> None:
+        self._stops = stops
+        self._rendered = rendered
+        added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
+        stay_text = sanitizes or tokenizer.split_special_tokens
+        self._added = any_of(token.content for token in added)
+        self._special = any_of(token.content for token in added if token.special and not stay_text)
+
+    def remarks(self, example: Example) -> list[str]:
+        rendered = self._rendered
+        if example.kind == "tokens":
+            return []
+        if example.kind == "text":
+            is_chat = (rendered and rendered.is_prompt(example.response)) or USER_HEADER.search(example.response)
+            return [_TEXT_IS_A_CHAT] if is_chat else []
+        remarks = []
+        for name in example.chat_template_kwargs or ():
+            if not rendered:
+                remarks = ["chat_template_kwargs has no effect, as the prompt style is plain"]
+            elif not rendered.template.reads(name):
+                remarks.append(f"the chat template never reads {name[:40]}, of chat_template_kwargs")
+        if rendered and rendered.is_example(example):
+            remarks.append("the prompt has the chat template's markers already, so it is used as it is")
+        elif token := self._spelt(self._special, example):
+            remarks.append(
+                f"a turn spells the special token {token}, and the model is given that token, not its letters"
+            )
+        return remarks
+
+    def naming_token(self, example: Example, error: BadRow) -> BadRow:
+        """Add the token that a turn spells, since a template that meets one fails in ways that hide the cause."""
+        if self._rendered and self._rendered.is_example(example):
+            return error
+        token = self._spelt(self._special, example)
+        if not token and "part of the reply" in str(error):
+            token = self._spelt(self._added, example)
+        if not token or token in str(error):
+            return error
+        return BadRow(f"{error} (a turn spells the token {token})")
+
+    def _spelt(self, tokens: re.Pattern[str], example: Example) -> str | None:
+        """Return the first of these tokens in the example, where a reply's own stop token does not count."""
+        texts = [example.system or "", example.passage, example.prompt, without_stops(example.response, self._stops)[0]]
+        for turn in example.messages:
+            is_reply = turn["role"] == "assistant"
+            texts.append(without_stops(turn["content"], self._stops)[0] if is_reply else turn["content"])
+            if len(turn) > 2:
+                texts.append(f"{turn.get('reasoning_content')} {turn.get('tool_calls')}")
+        found = tokens.search("\0".join(texts))
+        return found[0] if found else None
