@@ -95,7 +95,7 @@ def make_inputs(folder: Path, tokenizer_name: str, sizes: list[int], containers:
 
 def prepare_with_sftlib(model: str, data: str) -> dict[str, Any]:
     from sftlib.data.corpus.prepare import prepare
-    from sftlib.data.corpus.training_format import training_format
+    from sftlib.generation.prompting import training_format
     from sftlib.model.source import open_model
     from sftlib.settings.data import DataSettings
     from sftlib.settings.model import ModelSettings
@@ -104,7 +104,7 @@ def prepare_with_sftlib(model: str, data: str) -> dict[str, Any]:
     encoder = open_model(ModelSettings(model)).encoder(settings)
     start = time.perf_counter()
     prepared = prepare(settings, encoder, seed=0)
-    training_format(settings, encoder, prepared)
+    training_format(settings, prepared)
     dataset = prepared.train
     return {"preparing_s": time.perf_counter() - start, "examples": len(dataset), "tokens": dataset.tokens}
 

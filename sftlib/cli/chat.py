@@ -7,10 +7,10 @@ from pathlib import Path
 
 from sftlib.console import say, warn
 from sftlib.data.encoding.call_syntax import Unreadable
+from sftlib.data.encoding.prompt_format import as_messages
 from sftlib.data.encoding.template import Message
 from sftlib.data.example import Example
 from sftlib.errors import InputError
-from sftlib.generation.prompting import continued
 from sftlib.inference import LoadedModel
 
 COMMANDS = ("/tools", "/result")
@@ -57,7 +57,8 @@ class Chat:
             fix = f"did you mean {meant[0]}?" if self._remembers else "each line is answered on its own"
             raise InputError(f"{line[:40]} is no command here; {fix}")
         elif line and self._remembers:
-            self._reply_to(continued(self._history, self._example_of(line)))
+            asked, _ = as_messages(self._example_of(line))
+            self._reply_to(Example(kind="chat", messages=(*self._history, asked)))
         elif line:
             self._reply_to(self._example_of(line))
 
@@ -87,7 +88,7 @@ class Chat:
             self._ask_for_result()
 
     def _as_message(self, reply: str) -> Message:
-        """With its calls apart, as a template needs them to write their results."""
+        """Return the reply with its calls apart, as a template needs them to write their results."""
         encoder = self._model.encoder
         message: Message = {"role": "assistant", "content": reply}
         if not encoder.preamble.tools:
@@ -111,10 +112,8 @@ class Chat:
 
 
 def _next_line() -> str | None:
-    """What was typed, or None at the end of the input."""
+    """Return what was typed, or None at the end of the input."""
     if sys.stdin.isatty():
         print("> ", end="", file=sys.stderr, flush=True)
     line = sys.stdin.readline()
-    if not line:
-        return None
-    return line.strip()
+    return line.strip() if line else None

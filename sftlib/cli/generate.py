@@ -4,10 +4,8 @@ import argparse
 import itertools
 import json
 import os
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sftlib.cli.flags import add_flags, settings_from
 from sftlib.cli.libraries import loading_libraries
@@ -17,6 +15,7 @@ from sftlib.console import counted, say, warn
 from sftlib.data.example import Example, Kind
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
+from sftlib.settings.fields import as_flag
 from sftlib.settings.generation import CUT_MARK, GenerationSettings
 from sftlib.settings.inference import InferenceSettings
 from sftlib.settings.steps import StepSettings
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     sampling = settings_from(args, GenerationSettings)
     _refuse_clashes(args)
     with results_only() as write:
-        from sftlib.data.corpus.first_look import check_files
+        from sftlib.data.corpus.examples import check_files
         from sftlib.data.readers.files import read_passage
 
         check_files(data)
@@ -61,39 +60,20 @@ def run(args: argparse.Namespace) -> None:
         if args.tools is not None:
             model.use_tools(args.tools)
         if data.data:
-            _answer_data(model, _data_to_answer(model, data), sampling, args.json, write)
-        elif args.prompt is None:
-            _chat(model, sampling, args, write)
+            _answer_data(model, sampling, args.json, write)
         else:
-            _note_missing_passage(model, args)
-            _answer(model, _example(model, args.prompt, args), sampling, args.json, write)
+            _answer_typed(model, sampling, args, write)
         model.close()
 
 
-def _data_to_answer(model: "LoadedModel", given: DataSettings) -> DataSettings:
-    """The settings as in training, but without the saved response column where the prompt is known without it."""
-    if model.data.prompt_column or model.data.prompt_template:
-        return replace(model.data, response_column=given.response_column)
-    return model.data
-
-
 def _refuse_clashes(args: argparse.Namespace) -> None:
-    # --data and --system are in `args` only if they were given.
-    is_given = {
-        "--context": args.context is not None,
-        "--context-file": args.context_file is not None,
-        "--field": args.field is not None,
-        "--prompt": args.prompt is not None,
-        "--raw": args.raw,
-        "--system": "system" in args,
-        "--tools": args.tools is not None,
-    }
-    idle = [flag for flag in ("--context", "--context-file", "--field", "--prompt", "--raw") if is_given[flag]]
-    if "data" in args and idle:
-        raise InputError(f"{idle[0]} has no effect with --data, whose rows are the prompts; drop one of them")
-    idle = [flag for flag in ("--context", "--context-file", "--field", "--system", "--tools") if is_given[flag]]
-    if args.raw and idle:
-        raise InputError(f"{idle[0]} has no effect with --raw, which uses no prompt format; drop one of them")
+    given = [name for name, value in vars(args).items() if value not in (None, False)]
+    for flag, reason, names in (
+        ("data", "whose rows are the prompts", ("context", "context_file", "field", "prompt", "raw")),
+        ("raw", "which uses no prompt format", ("context", "context_file", "field", "system", "tools")),
+    ):
+        if flag in given and (idle := [name for name in names if name in given]):
+            raise InputError(f"{as_flag(idle[0])} has no effect with --{flag}, {reason}; drop one of them")
     for field in args.field or ():
         if "=" not in field:
             raise InputError(f"--field {field} has no value; write it as NAME=TEXT")
@@ -102,56 +82,45 @@ def _refuse_clashes(args: argparse.Namespace) -> None:
         raise InputError(f"--context is the passage's own text, but {args.context} is a file", {"To read it": way})
 
 
-def _example(model: "LoadedModel", text: str, args: argparse.Namespace) -> Example:
-    """What was typed, as an example for the model's prompt format. With --raw it is a text to continue."""
+def _answer_typed(model: "LoadedModel", sampling: GenerationSettings, args: argparse.Namespace, write: Write) -> None:
+    """Answer --prompt, or else hold a chat."""
+    from sftlib.cli.chat import Chat
     from sftlib.generation.prompting import as_example
 
-    if args.raw:
-        return Example(kind="text", prompt=text)
-    fields = dict(field.split("=", 1) for field in args.field or ())
-    return as_example(text, model.data.prompt_template, args.context, fields)
+    def example_of(text: str) -> Example:
+        if args.raw:
+            return Example(kind="text", prompt=text)
+        fields = dict(field.split("=", 1) for field in args.field or ())
+        return as_example(text, model.data.prompt_template, args.context, fields)
 
+    def answer(example: Example) -> str:
+        text = model.reply(example, sampling, None if args.json else write)
+        write((json.dumps(_as_row(text)) if args.json else CUT_MARK * text.cut_short) + "\n")
+        return text
 
-def _note_missing_passage(model: "LoadedModel", args: argparse.Namespace) -> None:
-    if model.saved_format and model.saved_format.kind == "squad" and args.context is None and not args.raw:
+    stands_alone = args.raw or args.context is not None
+    if model.saved_format and model.saved_format.kind == "squad" and not stands_alone:
         warn("the model was trained on questions about a passage; give one with --context, or the prompt goes as typed")
-
-
-def _answer(model: "LoadedModel", example: Example, sampling: GenerationSettings, as_json: bool, write: Write) -> str:
-    """Print the reply, as it is generated unless it is wanted as JSON, and return it."""
-    if as_json:
-        text = model.reply(example, sampling)
-        write(json.dumps(_as_row(text)) + "\n")
-    else:
-        text = model.reply(example, sampling, write)
-        write(CUT_MARK * text.cut_short + "\n")
-    return text
-
-
-def _chat(model: "LoadedModel", sampling: GenerationSettings, args: argparse.Namespace, write: Write) -> None:
-    from sftlib.cli.chat import Chat
-
-    _note_missing_passage(model, args)
-    _example(model, "?", args)  # so that flags which do not fit the template are refused before anyone types
+    if args.prompt is not None:
+        answer(example_of(args.prompt))
+        return
+    example_of("?")  # so that flags which do not fit the template are refused before anyone types
     _ = model.wrapper  # loads the weights now, and not after the first message
-    # A plain prompt has no place for earlier turns.
-    remembers = model.encoder.prompt_format.style == "chat" and not args.raw and args.context is None
-    example_of = partial(_example, model, args=args)
-    Chat(model, remembers, example_of, lambda example: _answer(model, example, sampling, args.json, write)).hold()
+    remembers = model.encoder.prompt_format.style == "chat" and not stands_alone  # a plain prompt has no earlier turns
+    Chat(model, remembers, example_of, answer).hold()
 
 
-def _answer_data(
-    model: "LoadedModel", data: DataSettings, sampling: GenerationSettings, as_json: bool, write: Write
-) -> None:
+def _answer_data(model: "LoadedModel", sampling: GenerationSettings, as_json: bool, write: Write) -> None:
     """Answer every row's prompt, a chunk at a time, so that results appear before a large file is done."""
-    from sftlib.data.corpus.prepare import examples_of
-    from sftlib.data.corpus.unlabelled import prompts_only
+    from sftlib.data.corpus.columns import prompts_only
+    from sftlib.data.corpus.examples import examples_of
     from sftlib.data.readers.train_val_sources import evaluation_sources
     from sftlib.generation.prompting import up_to_last_reply
 
-    sources = evaluation_sources(data, model.settings.offline)
-    rows = examples_of(sources, prompts_only(data, sources), StepSettings.seed)
-    announced: set[str] = set()
+    sources = evaluation_sources(model.data, model.settings.offline)
+    data = prompts_only(model.data, sources, model.saved_format.first_label if model.saved_format else "A")
+    rows = map(up_to_last_reply, examples_of(sources, data, StepSettings.seed))
+    announced: set[Kind] = set()
     done = 0
     too_long: list[tuple[int, Kind]] = []  # each one's tokens
     while chunk := list(itertools.islice(rows, EXAMPLES_PER_RANK * model.parallel.data_ranks)):
@@ -160,11 +129,11 @@ def _answer_data(
             announced.add(kind)
             if kind == "pairs":
                 model.require_template_choice()
-        texts = model.replies([up_to_last_reply(example) for example in chunk], sampling, done)
-        for example, text in zip(chunk, texts, strict=True):
-            write(_result_line(example, text, as_json) + "\n")
+        for example, text in zip(chunk, model.replies(chunk, sampling, done), strict=True):
+            shown = "(too long to run)" if text is None else text + CUT_MARK * text.cut_short
+            write((json.dumps({"id": example.id} | _as_row(text)) if as_json else f"[{example.id}] {shown}") + "\n")
             if text is None:
-                too_long.append((max(map(len, model.encoder.prompts(up_to_last_reply(example)))), example.kind))
+                too_long.append((max(map(len, model.encoder.prompts(example))), example.kind))
         done += len(chunk)
     if too_long:
         verb = "leaves" if len(too_long) == 1 else "leave"
@@ -173,15 +142,7 @@ def _answer_data(
         warn(f"{share} {verb} no room in --max-length {model.encoder.max_length}; {remedy}")
 
 
-def _result_line(example: Example, text: "ReplyText | None", as_json: bool) -> str:
-    if as_json:
-        return json.dumps({"id": example.id} | _as_row(text))
-    if text is None:
-        return f"[{example.id}] (too long to run)"
-    return f"[{example.id}] {text}{CUT_MARK * text.cut_short}"
-
-
-def _as_row(text: "ReplyText | None") -> dict[str, Any]:
+def _as_row(text: "ReplyText | None") -> dict[str, object]:
     if text is not None and text.cut_short:
         return {"text": text, "cut_short": True}
     return {"text": text}

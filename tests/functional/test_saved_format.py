@@ -10,8 +10,7 @@ import pytest
 
 from sftlib import CausalLMModule, SFTDataModule, load_model
 from sftlib.cli.main import main
-from sftlib.data.corpus.prepare import prepare, prepare_evaluation
-from sftlib.data.corpus.training_format import training_format
+from sftlib.data.corpus.prepare import prepare_evaluation
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.inference import LoadedModel
 from sftlib.settings.data import DataSettings
@@ -94,16 +93,18 @@ def test_the_model_card_gives_the_system_prompt(run):
 
 @pytest.mark.parametrize("role", ["system", "developer"])
 def test_only_what_every_source_shares_is_saved(role, tmp_path, command, prompts):
+    folder = tiny.save_model(tmp_path / "model", chat_template=TEMPLATE)
+    source = CausalLMModule(folder).source
+
     def saved(*sources):
-        settings, tokenizer = DataSettings(sources), tiny.tokenizer()
-        tokenizer.chat_template = TEMPLATE
-        encoder = Encoder(tokenizer, settings, 256)
-        return training_format(settings, encoder, prepare(settings, encoder, 0))
+        data = SFTDataModule(sources)
+        data.prepare_for(source)
+        return data.prompt_format
 
     a, b = ({"messages": [{"role": role, "content": text}, *CHAT], "tools": [TOOL]} for text in "AB")
     found = [saved([a, b]), saved([a], [b]), saved([a], [a | {"tools": []}])]
     assert [(one.system, one.tools) for one in found] == [(None, (TOOL,)), (None, (TOOL,)), ("A", ())]
-    saved([a, a]).save(folder := tiny.save_model(tmp_path / "model", chat_template=TEMPLATE))
+    saved([a, a]).save(folder)
     command("generate", folder, "--prompt", "hi")
     assert prompts == [f"[look]{role}: A</s>user: hi</s>assistant: "]
 
@@ -179,6 +180,19 @@ def test_rows_with_only_a_prompt_need_no_flags(run, command, prompts, row, asked
     assert prompts == [chat_prompt(asked, None)]
 
 
+@pytest.mark.parametrize(("answers", "labels"), [((0, 1), "01"), ((1, 2), "12"), ("ab", "ab"), ("AB", "AB")])
+def test_choices_are_labelled_as_in_training(run, command, prompts, tmp_path, answers, labels):
+    row = {"question": "Which?", "choices": ["brick", "cork"]}
+    folder = shutil.copytree(run.parent / "model", tmp_path / "tuned")
+    data = SFTDataModule([row | {"answer": answer} for answer in answers])
+    data.prepare_for(CausalLMModule(str(folder)).source)
+    data.prompt_format.save(folder)
+    command("generate", folder, rows=[row])
+    command("generate", folder, "--prompt-column", "question", rows=[row | {"answer": answers[0]}])
+    assert prompts == [chat_prompt("Which? ({}) brick ({}) cork".format(*labels), None)] * 2
+    assert texts(data.prepared.train)[0].startswith(prompts[0])
+
+
 def test_prompts_that_fit_are_scored_where_no_whole_example_does(run, command):
     result = json.loads(command("evaluate", run, "--json", rows=[{"en": "dog", "fr": "chien " * 40}]).out)
     assert "loss" not in result and (result["examples"], result["too_long"], result["exact_match"]) == (1, 0, 0)
@@ -243,6 +257,9 @@ def test_a_second_run_keeps_the_saved_prompt_and_names_its_flags(second_run, sav
         ({"style": "plain"}, PAIR, ("--prompt-style", "chat"), chat("dog"), ""),
         ({}, PAIR, ("--chat-template-kwargs", '{"mood": "Hm"}'), "Hm" + chat("dog"), ""),
         (FRENCH, PAIR, ("--prompt-template", "Q: {prompt}"), chat("Q: dog"), ""),
+        (FRENCH, PAIR, ("--prompt-template", ""), chat("dog"), ""),
+        ({"format": "text"}, PAIR, (), chat("dog"), ""),
+        ({"format": "text"}, {"text": "dog", "label": "pet"}, (), "dog</s>", "As the model was tuned: --format text"),
         (FRENCH, PAIR, ("--prompt-column", "prompt"), chat("FR: dog ="), "As the model was tuned"),
         (FRENCH, PAIR | EN_FR, (), chat("FR: dog ="), "As the model was tuned"),
     ],

@@ -53,7 +53,7 @@ def test_an_entry_stays_while_another_process_uses_it(cache):
 def test_a_run_keeps_all_of_its_own_entries_under_any_limit(cache, monkeypatch):
     monkeypatch.setenv("SFTLIB_CACHE_GB", "0")
     data = prepared([{"text": "One"}], val_data=[{"text": "Two"}])
-    assert len(list(cache.glob("*/tokens.arrow"))) == 2
+    assert len(list(cache.glob("*/tokens.bin"))) == 2
     assert len(data.train) == len(data.val) == 1
 
 

@@ -9,22 +9,24 @@ import resource
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
+import filelock
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from sftlib.data.corpus import cache as cache_module
-from sftlib.data.corpus import encoded, eviction, progress, workers
+from sftlib.data.corpus import encoded, workers
 from sftlib.data.corpus.cache import cache_folder
 from sftlib.data.corpus.prepare import prepare
-from sftlib.data.corpus.training_format import training_format
 from sftlib.data.encoding import Encoder
 from sftlib.data.example import Example
 from sftlib.data.readers.sources import Source
 from sftlib.errors import InputError, SftlibError
+from sftlib.generation.prompting import training_format
 from sftlib.settings.data import DataSettings
 from tests import tiny
 from tests.prepared import encoder, prepared, texts, written
@@ -119,7 +121,7 @@ def flip_a_bit(file):
 def test_damage_to_any_file_is_noticed_and_repaired(path, cache, capsys, damage):
     summary = prepared(path).summary()
     files = list(cache.glob("*/*"))
-    assert len(files) == 4
+    assert len(files) == 5
     for file in files:
         damage(file)
         data = prepared(path)
@@ -171,7 +173,7 @@ def test_a_file_is_inspected_once_and_then_opened_once_for_each_pass(tmp_path, m
     for expected in (2 + 2 * 2, 1):
         with counting_opens(path, monkeypatch) as opens:
             data = prepare(settings, encoder(settings), 0)
-            training_format(settings, encoder(settings), data)
+            training_format(settings, data)
             assert len(data.val.eval_prompts()) == 5
         assert len(opens) == expected
 
@@ -222,7 +224,7 @@ def test_a_killed_writer_and_its_workers_leave_no_lock_and_nothing_that_is_used(
     process = fork.Process(target=writer)
     process.start()
     process.join()
-    assert process.exitcode == -signal.SIGKILL and list(cache.glob("*.partial/tokens.arrow"))
+    assert process.exitcode == -signal.SIGKILL and list(cache.glob("*.partial/tokens.bin"))
     assert texts(prepared(path).train) == written(ROWS)
     assert not list(cache.glob("*.partial"))
 
@@ -260,44 +262,65 @@ def test_the_default_folder_is_the_users_cache(monkeypatch, tmp_path):
 
 
 def test_only_slow_work_shows_progress_and_on_standard_error(path, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 1e9)
+    monkeypatch.setattr(workers, "QUIET_SECONDS", 1e9)
     prepared(path)
     assert capsys.readouterr() == ("", "")
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(workers, "QUIET_SECONDS", 0)
     prepared(path, max_length=255)
     output = capsys.readouterr()
     assert output.out == "" and "rows.jsonl: 24 rows" in output.err
 
 
-def test_two_machines_whose_locks_do_not_meet_may_prepare_at_once(tmp_path, monkeypatch):
-    monkeypatch.setenv("SFTLIB_CACHE", str(tmp_path))
-    monkeypatch.setattr(cache_module, "_writer_lock", lambda _: contextlib.nullcontext())
+def test_a_run_goes_on_if_the_cache_is_deleted(path, cache):
+    train = prepared(path).train
+    shutil.rmtree(cache)
+    assert texts(train) == written(ROWS) and train.place(1) == f"{path}, line 2"
 
-    def write(folder):
-        (folder / "data").write_text("same")
 
+def test_the_notes_on_a_folder_name_its_files_where_they_are_now(tmp_path):
+    (tmp_path / "old").mkdir()
+    for name in "ab":
+        save_rows(tmp_path / f"old/{name}.jsonl", [*ROWS, {"id": name}])
+    prepared(tmp_path / "old", on_bad_row="skip")
+    moved = prepared(shutil.move(tmp_path / "old", tmp_path / "new"), on_bad_row="skip")
+    assert all(f"{tmp_path}/new/{name}.jsonl, line 25" in moved.warnings[0] for name in "ab")
+
+
+def write_data(folder):
+    (folder / "data").write_text("same")
+
+
+def test_two_machines_whose_locks_do_not_meet_may_prepare_at_once(cache, monkeypatch):
     def write_slowly(folder):
-        with monkeypatch.context() as other:
-            other.setattr(eviction, "_MACHINE", "0" * 8)
-            cache_module.cached({"a": 1}, write)
-        write(folder)
+        next(cache.glob("*.lock")).unlink()  # so that the other finds it free
+        monkeypatch.setattr("socket.gethostname", lambda: "other")
+        cache_module.cached({"a": 1}, write_data)
+        write_data(folder)
 
     entry = cache_module.cached({"a": 1}, write_slowly)
-    assert (entry.folder / "data").read_text() == "same" and not list(tmp_path.glob("*.partial"))
+    assert (entry.folder / "data").read_text() == "same" and not list(cache.glob("*.partial"))
 
 
-def test_a_rank_that_waited_checks_the_entry_without_the_lock(tmp_path, monkeypatch):
-    monkeypatch.setenv("SFTLIB_CACHE", str(tmp_path))
-    events, is_whole = [], cache_module._is_whole
+def test_a_rank_that_waited_checks_the_entry_without_the_lock(cache, monkeypatch):
+    was_locked, checksum = [], cache_module.file_checksum
+    waiter = threading.Thread(target=cache_module.cached, args=({"a": 1}, pytest.fail))
 
-    @contextlib.contextmanager
-    def lock_after_a_writer(folder):
-        cache_module._write_entry(folder, lambda partial: (partial / "data").write_text("theirs"))
-        events.append("locked")
-        yield
-        events.append("unlocked")
+    def recording(path):
+        if threading.current_thread() is waiter:
+            try:
+                with filelock.FileLock(next(cache.glob("*.lock")), timeout=0):
+                    was_locked.append(False)
+            except filelock.Timeout:
+                was_locked.append(True)
+        return checksum(path)
 
-    monkeypatch.setattr(cache_module, "_writer_lock", lock_after_a_writer)
-    monkeypatch.setattr(cache_module, "_is_whole", lambda folder: events.append("check") or is_whole(folder))
-    assert (cache_module.cached({"a": 1}, pytest.fail).folder / "data").read_text() == "theirs"
-    assert events == ["check", "locked", "unlocked", "check"]
+    def write_while_another_waits(folder):
+        waiter.start()
+        while not any(thread.name == "waiting" for thread in threading.enumerate()):
+            time.sleep(0.01)
+        write_data(folder)
+
+    monkeypatch.setattr(cache_module, "file_checksum", recording)
+    cache_module.cached({"a": 1}, write_while_another_waits)
+    waiter.join()
+    assert was_locked == [False]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sftlib.data.encoding import Encoder
-from sftlib.data.encoding.preamble import Preamble
+from sftlib.data.encoding.prompt_format import Preamble
 from sftlib.data.example import BadRow, Example
 from sftlib.settings.data import DataSettings
 from tests import chats

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sftlib.data.encoding.truncation import cut_middle, find_answer, window
+from sftlib.data.encoding.overlong import cut_middle, find_answer, window
 from sftlib.data.encoding.turns import Turns
 from sftlib.data.example import NO_ANSWER, BadRow, Example, TokenSequence
 from tests.chats import TOOLS, assistant, call, chat, encode, encoder, result, system, texts, user

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from sftlib.data.corpus.prepare import examples, prepare_evaluation
+from sftlib.data.corpus.examples import examples
+from sftlib.data.corpus.prepare import prepare_evaluation
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 from tests.prepared import encoder, lengthened, prepared, texts, tokenizer, written

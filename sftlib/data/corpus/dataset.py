@@ -1,83 +1,89 @@
 """Encoded sources laid end to end, and the examples chosen from them for training or for validation."""
 
 import bisect
+import dataclasses
 import functools
 import itertools
+import json
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from sftlib.data.corpus.encoded import EncodedSource
-from sftlib.data.corpus.eval_prompts import load_eval_prompts
-from sftlib.data.corpus.keys import PROMPT_KEYS
-from sftlib.data.corpus.selection import number_groups
-from sftlib.data.example import EvalPrompt, NumberedSequence, TokenSequence
+from sftlib.data.corpus.cache import cached
+from sftlib.data.corpus.encoded import EncodedSource, batched
+from sftlib.data.corpus.selection import number_groups, splittable_keys
+from sftlib.data.corpus.workers import Progress
+from sftlib.data.encoding.limits import MAX_TURNS
+from sftlib.data.encoding.turns import up_to
+from sftlib.data.example import EvalPrompt, Example, NumberedSequence, TokenSequence, trained_replies
+from sftlib.data.formats.example_reader import Item
 from sftlib.paths import are_private
 
+Indices = NDArray[np.int64]  # into a pool, ascending
 
-class ConcatenatedSources:
+_EARLIER = "an earlier turn"
+# Thai, Lao, Tibetan, Burmese, Khmer, the Japanese kana and the Chinese characters.
+_UNSPACED = (
+    "\u0e00-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f"
+    "\U00020000-\U000323af"
+)
+CHARACTER_OR_WORD = re.compile(f"[{_UNSPACED}]|[^{_UNSPACED}\\s]+")
+
+
+class Pool:
     """Every example of some sources, overlong ones included, under one index."""
 
     def __init__(self, sources: Sequence[EncodedSource]) -> None:
         self.sources = sources
-        self.starts = [0, *itertools.accumulate(len(source) for source in sources)]  # and then the total
+        self.encoder = sources[0].encoder
+        self.starts = [0, *itertools.accumulate(len(source.table) for source in sources)]  # and then the total
         self.everything = np.arange(self.starts[-1])  # the indices of all examples
         self.fits = self.column("longest") > 0  # false for an overlong example, which has no sequence
-        self._index = pa.concat_tables(source.index for source in sources)
+        self.kinds = tuple(dict.fromkeys(kind for source in sources for kind in source.kinds))
+        self.has_prompts = any(source.preamble for source in sources)  # which plain text and tokens have not
 
     def column(self, name: str) -> np.ndarray:
-        """A column of `tables.INDEX`, with a value for each example."""
-        return np.concatenate([source.index[name].to_numpy() for source in self.sources])
+        """Return one of the `table.FACTS` for every example."""
+        return np.concatenate([source.table.column(name) for source in self.sources])
 
-    def groups(self, chosen: NDArray[np.int64]) -> NDArray[np.int64]:
-        """A group number for each of the examples `chosen`. Those on one passage share theirs."""
+    def groups(self, chosen: Indices) -> NDArray[np.int64]:
+        """Return a group number for each of the examples `chosen`. Those on one passage share theirs."""
         return number_groups(self.column("group_key")[chosen], self.column("has_passage")[chosen])
 
-    def prompt_keys(self) -> NDArray[np.uint64]:
-        """Each example's `keys.prompt_keys`, as [examples, PROMPT_KEYS]."""
-        return self._index["prompt_keys"].combine_chunks().flatten().to_numpy().reshape(-1, PROMPT_KEYS)
+    def balance_values(self) -> NDArray[np.int64]:
+        """Number each example's value of the --balance-by field, by first appearance."""
+        return number_groups(self.column("balance_key"), np.ones_like(self.fits))
 
-    def balance_values(self) -> tuple[list[str], NDArray[np.int64]]:
-        """The distinct values of the `--balance-by` field, and each example's position among them."""
-        values = self._index["balance_value"].combine_chunks().dictionary_encode()
-        return values.dictionary.to_pylist(), values.indices.to_numpy().astype(np.int64)
-
-    def by_source(self, chosen: NDArray[np.int64]) -> list[tuple[EncodedSource, NDArray[np.int64]]]:
-        """Each source with its part of the ascending indices `chosen`."""
+    def by_source(self, chosen: Indices) -> list[tuple[EncodedSource, Indices]]:
         boundaries = np.searchsorted(chosen, self.starts[1:-1])
         return list(zip(self.sources, np.split(chosen, boundaries), strict=True))
 
-    def source_numbers(self, chosen: NDArray[np.int64]) -> NDArray[np.int64]:
+    def source_numbers(self, chosen: Indices) -> NDArray[np.int64]:
         return np.searchsorted(self.starts[1:], chosen, side="right")
 
-    def sequences(self, index: int) -> tuple[TokenSequence, ...]:
-        source = bisect.bisect_right(self.starts, index) - 1
-        return self.sources[source].tokens[index - self.starts[source]]
+    def locate(self, index: int | np.integer) -> tuple[EncodedSource, int]:
+        """Return an example's source, and its index within that."""
+        number = bisect.bisect_right(self.starts, int(index)) - 1
+        return self.sources[number], int(index) - self.starts[number]
 
-    def glance(self, index: int) -> tuple[TokenSequence, ...]:
-        source = bisect.bisect_right(self.starts, index) - 1
-        return self.sources[source].tokens.glance(index - self.starts[source])
-
-    def place(self, index: int) -> str:
-        source = bisect.bisect_right(self.starts, index) - 1
-        return self.sources[source].place(index - self.starts[source])
+    def place(self, index: int | np.integer) -> str:
+        source, within = self.locate(index)
+        return source.place(within)
 
 
 class TokenizedDataset:
-    """The kept examples, in file order. Their tokens stay on disk, memory-mapped and read-only."""
+    """The kept examples, in file order. Their tokens stay on disk."""
 
-    def __init__(
-        self, pool: ConcatenatedSources, chosen: NDArray[np.int64], weights: tuple[float, ...] | None = None
-    ) -> None:
+    def __init__(self, pool: Pool, chosen: Indices, weights: tuple[float, ...] | None = None) -> None:
         fits = pool.fits[chosen]
         kept = chosen if fits.all() else chosen[fits]
         self.pool = pool
-        self.chosen = chosen  # as indices into the pool, with the overlong ones
+        self.chosen = chosen  # with the overlong ones
         self._kept = kept
         self.groups = pool.groups(kept)  # numbered by first appearance
         self.lengths: NDArray[np.int32] = pool.column("longest")[kept]  # of each example's longest sequence
@@ -90,21 +96,18 @@ class TokenizedDataset:
         self.sources = pool.source_numbers(kept)  # of each example, as an index into those names
         self.weights = weights  # of the sources, in a weighted mix
         self.is_mixed = len(pool.sources) > 1  # whether each source gets metrics of its own
-        self.encoder = pool.sources[0].encoder
+        self.encoder = pool.encoder
         self.overlong = len(chosen) - len(kept)  # not among the examples, but among `eval_prompts`
 
     def __len__(self) -> int:
         return len(self._kept)
 
     def sequences(self, index: int) -> tuple[TokenSequence, ...]:
-        return self.pool.sequences(int(self._kept[index]))
-
-    def glance(self, index: int) -> tuple[TokenSequence, ...]:
-        """`sequences`, for a few examples from all over the data. See `TokenTable.glance`."""
-        return self.pool.glance(int(self._kept[index]))
+        source, within = self.pool.locate(self._kept[index])
+        return source.table.sequences(within)
 
     def numbered_sequences(self, indices: Iterable[int]) -> list[TokenSequence]:
-        """The sequences of these examples, each marked with its example's position among them."""
+        """Return the sequences of these examples, each marked with its example's position among them."""
         sequences: list[TokenSequence] = []
         for number, index in enumerate(indices):
             sequences += (NumberedSequence.of(*sequence, number) for sequence in self.sequences(index))
@@ -114,20 +117,20 @@ class TokenizedDataset:
         return self.source_names[self.sources[index]]
 
     def place(self, index: int) -> str:
-        """Where an example is in its source, such as "train.csv, line 7"."""
-        return self.pool.place(int(self._kept[index]))
+        """Return where an example is in its source, such as "train.csv, line 7"."""
+        return self.pool.place(self._kept[index])
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the ids, masks and groups alone: the same for the same examples in any file or container."""
-        checksums = self.pool.column("digest")[self._kept]
-        return xxhash.xxh3_128_hexdigest(checksums.astype("<u8").tobytes() + self.groups.astype("<i8").tobytes())
+        digests = self.pool.column("digest")[self._kept]
+        return xxhash.xxh3_128_hexdigest(digests.tobytes() + self.groups.astype("<i8").tobytes())
 
-    @functools.cached_property
+    @property
     def source_fingerprints(self) -> dict[str, str]:
         """By each source's name, a hash of the ids and masks of its examples here."""
-        checksums = self.pool.column("digest")[self._kept].astype("<u8")
-        parts = {name: checksums[self.sources == number] for number, name in enumerate(self.source_names)}
+        digests = self.pool.column("digest")[self._kept]
+        parts = {name: digests[self.sources == number] for number, name in enumerate(self.source_names)}
         return {name: xxhash.xxh3_64_hexdigest(part.tobytes()) for name, part in parts.items()}
 
     def is_private(self, folder: Path) -> bool:
@@ -139,11 +142,8 @@ class TokenizedDataset:
         return are_private([path for path in named if os.path.exists(path)], folder)  # noqa: PTH110 (it never raises)
 
     def rename_sources(self, names: dict[str, str]) -> None:
-        """In metrics. It must come before the prompts are asked for."""
+        """Call the sources by other names in metrics. It must come before the prompts are asked for."""
         self.source_names = [names.get(name, name) for name in self.source_names]
-        for encoded, name in zip(self.pool.sources, self.source_names, strict=True):
-            encoded.source.label = name
-        vars(self).pop("source_fingerprints", None)
 
     @functools.cached_property
     def target_counts(self) -> NDArray[np.int64]:
@@ -151,21 +151,87 @@ class TokenizedDataset:
         counts = np.zeros(max(self.encoder.tokenizer.get_vocab().values()) + 1, np.int64)
         is_kept = np.isin(self.pool.everything, self._kept)
         for source, start in zip(self.pool.sources, self.pool.starts, strict=False):
-            for ids in source.tokens.targets(is_kept[start:]):
-                counts += np.bincount(ids, minlength=len(counts))
+            for ids in source.table.targets(is_kept[start:]):
+                np.add.at(counts, ids, 1)
         return counts
 
+    def asks(self, other: Pool, candidates: Indices) -> NDArray[np.bool_]:
+        """Return, for each of the `other` pool's `candidates`, whether a trained example here asks the same.
+
+        Another question on the same passage does not, nor does another reply to a prompt that most examples have.
+        """
+        trained = self.chosen
+        if self.weights:  # a source of weight 0 is only validated on
+            trained = trained[np.array(self.weights)[self.pool.source_numbers(trained)] > 0]
+
+        def column(name: str) -> np.ndarray:  # which openings are stock depends on both sides
+            return np.concatenate([self.pool.column(name)[trained], other.column(name)[candidates]])
+
+        questions = column("question_key")
+        keys = np.where(questions != 0, questions, splittable_keys(column("prompt_keys"), column("group_key")))
+        return np.isin(keys[len(trained) :], keys[: len(trained)])
+
     def eval_prompts(self) -> list[EvalPrompt]:
-        """What generation is scored on, in file order. Examples skipped as overlong are included."""
+        """Return what generation is scored on, in file order. Examples skipped as overlong are included."""
         return list(self._eval_prompts)
 
     @functools.cached_property
     def _eval_prompts(self) -> list[EvalPrompt]:
-        rows = self.pool.column("row")
+        prompts: list[EvalPrompt] = []
         rows_before = 0  # in the earlier sources; a row with no id is named by its number across them all
-        prompts = []
-        for source, chosen in self.pool.by_source(self.chosen):
+        for number, (source, chosen) in enumerate(self.pool.by_source(self.chosen)):
             if len(chosen):
-                prompts += load_eval_prompts(source, rows[chosen], rows_before)
+                within = chosen - self.pool.starts[number]
+                prompts += _load_prompts(source, within, self.source_names[number], rows_before)
             rows_before += source.rows_read
         return prompts
+
+
+def is_trained_on(train: TokenizedDataset, other: TokenizedDataset) -> set[str]:
+    """Return the places of those of the `other` examples, overlong ones included, that ask what `train` does."""
+    return set(map(other.pool.place, other.chosen[train.asks(other.pool, other.chosen)]))
+
+
+def is_unspaced(passage: str) -> bool:
+    """Whether it has more characters of such a script than other words. English that quotes a Chinese name has not."""
+    characters = len(re.findall(f"[{_UNSPACED}]", passage))
+    return characters > 0 and 2 * characters > len(CHARACTER_OR_WORD.findall(passage))
+
+
+def _load_prompts(source: EncodedSource, chosen: Indices, name: str, rows_before: int) -> Iterator[EvalPrompt]:
+    """Yield these examples' prompts, which have an entry of their own so that no training row is encoded twice."""
+    indices = dict(zip(source.table.column("row")[chosen].tolist(), chosen.tolist(), strict=True))  # by row number
+    inputs = source.inputs | {"questions": xxhash.xxh3_128_hexdigest(chosen.tobytes())}
+    entry = cached(inputs, lambda folder: _write_prompts(folder / "questions.jsonl", source, set(indices)))
+    with (entry.folder / "questions.jsonl").open() as lines:
+        for row, row_id, turn, fields in map(json.loads, lines):
+            row_id = str(rows_before + row) if row_id is None else row_id
+            fields |= {key: tuple(fields[key]) for key in ("references", "tools", "calls")}
+            fields["prompt_ids"] = np.array(fields["prompt_ids"], np.int32)
+            fields["windows"] = tuple(np.array(ids, np.int32) for ids in fields["windows"])
+            fields["id"] = f"{row_id}#{turn}" if turn else row_id
+            yield EvalPrompt(**fields | {"is_last": not turn, "source": name, "place": source.place(indices[row])})
+
+
+def _write_prompts(path: Path, source: EncodedSource, rows: set[int]) -> None:
+    with path.open("w") as file, Progress(f"Encoding the questions of {source.source.name}") as progress:
+        for batch in batched(_scored_turns(item for item in source.reader.read() if item.number in rows)):
+            examples = [item.example for item in batch if isinstance(item.example, Example)]
+            for item, example, prompt in zip(batch, examples, source.encoder.eval_prompts(examples), strict=True):
+                if prompt:  # plain text and tokens have nothing to answer
+                    fields = dataclasses.asdict(prompt) | {"is_unspaced": is_unspaced(example.passage)}
+                    turn = len(example.messages) if item.place == _EARLIER else None
+                    print(json.dumps([item.number, example.id, turn, fields], default=np.ndarray.tolist), file=file)
+            progress.update(len(batch))
+    source.check_unchanged()
+
+
+def _scored_turns(items: Iterable[Item]) -> Iterator[Item]:
+    """Yield each example, for its last reply, after the same up to each earlier reply that calls a tool."""
+    for item in items:
+        example = item.example
+        if isinstance(example, Example):
+            for index in trained_replies(example)[:-1][:MAX_TURNS]:
+                if example.messages[index].get("tool_calls"):
+                    yield item._replace(example=up_to(example, index), place=_EARLIER)
+            yield item

@@ -1,4 +1,4 @@
-"""Run a function over a stream of batches on several cores, in order and in bounded memory."""
+"""Run a function over a stream of batches on several cores, in order and in bounded memory, and show progress."""
 
 import gc
 import itertools
@@ -15,12 +15,16 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from tqdm import tqdm
+
+from sftlib.console import printable
 from sftlib.distributed.cgroups import cpu_quota
 from sftlib.errors import SftlibError
 
 B = TypeVar("B")
 R = TypeVar("R")
 
+QUIET_SECONDS = 3.0  # before any progress is shown
 SERIAL_BATCHES = 4  # data this small is done before workers would pay for their start
 MAX_WORKERS = 8  # each adds memory, and one reader cannot feed many more
 # New objects, and more than a batch makes. At Python's 700, a batch outlives the young generations, and the collector
@@ -28,6 +32,17 @@ MAX_WORKERS = 8  # each adds memory, and one reader cannot feed many more
 COLLECT_AFTER = 50_000
 
 _function: Callable[[Any], Any]  # set in workers only
+
+
+class Progress(tqdm):
+    """A count of rows on standard error, for work that turns out to be slow. They are streamed, so it has no total."""
+
+    monitor_interval = 0  # no thread, as workers are forked while it is open
+
+    def __init__(self, task: str) -> None:
+        pause = 0.2 if sys.stderr.isatty() else QUIET_SECONDS
+        line = "{desc}: {n:,} rows in {elapsed}"
+        super().__init__(desc=printable(task), bar_format=line, delay=QUIET_SECONDS, mininterval=pause, miniters=1)
 
 
 def worker_count() -> int:
@@ -42,29 +57,25 @@ def worker_count() -> int:
 
 
 def map_batches(function: Callable[[B], R], batches: Iterable[B]) -> Generator[R, None, None]:
-    """`map(function, batches)`. Only the batches and the results are pickled."""
-    thresholds = gc.get_threshold()
+    """Yield what `map(function, batches)` does. Only the batches and the results are pickled."""
+    batches, workers, thresholds = iter(batches), worker_count(), gc.get_threshold()
     gc.set_threshold(COLLECT_AFTER)
     try:
-        yield from _map(function, iter(batches))
+        yield from map(function, itertools.islice(batches, SERIAL_BATCHES if workers > 1 else None))
+        if workers > 1:
+            yield from _in_workers(function, batches, workers)
     finally:
         gc.set_threshold(*thresholds)
 
 
-def _map(function: Callable[[B], R], batches: Iterator[B]) -> Generator[R, None, None]:
-    workers = worker_count()
-    if workers == 1:
-        yield from map(function, batches)
-        return
-    yield from map(function, itertools.islice(batches, SERIAL_BATCHES))
+def _in_workers(function: Callable[[B], R], batches: Iterator[B], workers: int) -> Iterator[R]:
     # The pool forks at the first `submit`, so no process starts if no batch is left.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
     pending: deque[Future[R]] = deque()
     try:
         for batch in batches:
-            with warnings.catch_warnings():
-                # Python warns of any fork beside a thread. Workers only tokenize, and use no thread pool of ours.
-                warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
+            # Python warns of any fork beside a thread. Workers only tokenize, and use no thread pool of ours.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 pending.append(pool.submit(_call, batch))
             if len(pending) > 2 * workers:  # enough to keep them busy, and no more in memory
                 yield pending.popleft().result()
