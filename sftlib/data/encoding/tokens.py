@@ -28,7 +28,7 @@ class Tokens:
         self._last_pieces: dict[str, list[int]] = {}  # the questions on a long passage are mostly neighbours
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self.start = self._start_ids()
-        self._splits_at_label = self._label_is_a_word()
+        self._label = self.encode([QUESTION_LABEL])[0] if self._label_is_a_word() else []
 
     def start_before(self, ids: list[int]) -> list[int]:
         """What to put before a plain text: nothing if the text itself spells the tokenizer's start token."""
@@ -72,37 +72,19 @@ class Tokens:
     def prompts(self, texts: list[str]) -> list[list[int]]:
         """The same as `encode`, but a passage that several prompts share is tokenized once.
 
-        The first prompt on a passage is tokenized whole, and every one from its " Question:" on. If the first ends
-        with its own question's ids, what comes before them is the passage's ids for all: no token crosses a word.
+        A passage is tokenized with its " Question:", and each prompt from that label on. If the label has the same
+        ids behind the passage as alone, what comes before them is the passage's for all: no token crosses a word.
         """
-        if not self._splits_at_label:
+        if not self._label:
             return self.encode(texts)
-        # A head is a prompt up to its last label, and empty if it has none. Its tail is the rest.
-        heads = [text.rpartition(QUESTION_LABEL)[0] for text in texts]
-        counts = Counter(heads)
-        sharing_rows = [row for row, head in enumerate(heads) if head and counts[head] > 1]
-        tails = [texts[row].removeprefix(heads[row]) for row in sharing_rows]
-        tail_ids = dict(zip(sharing_rows, self.encode(tails), strict=True))
-
-        first_rows: dict[str, int] = {}
-        for row in sharing_rows:
-            first_rows.setdefault(heads[row], row)
-        first_ids = self.encode([texts[row] for row in first_rows.values()])
+        heads = [text.rpartition(QUESTION_LABEL)[0] for text in texts]  # empty for a prompt with no label
+        shared = [head for head, count in Counter(heads).items() if head and count > 1]
         head_ids = {}
-        for row, ids in zip(first_rows.values(), first_ids, strict=True):
-            tail = tail_ids[row]
-            if ids[-len(tail) :] == tail:
-                head_ids[heads[row]] = ids[: -len(tail)]
-
-        others = [text for text, head in zip(texts, heads, strict=True) if head not in head_ids]
-        other_ids = iter(self.encode(others))
-        result = []
-        for row, head in enumerate(heads):
-            if head in head_ids:
-                result.append(head_ids[head] + tail_ids[row])
-            else:
-                result.append(next(other_ids))
-        return result
+        for head, ids in zip(shared, self.encode([head + QUESTION_LABEL for head in shared]), strict=True):
+            if ids[-len(self._label) :] == self._label:
+                head_ids[head] = ids[: -len(self._label)]
+        rests = [text[len(head) :] if head in head_ids else text for text, head in zip(texts, heads, strict=True)]
+        return [head_ids.get(head, []) + ids for head, ids in zip(heads, self.encode(rests), strict=True)]
 
     def chat_prompts(self, texts: list[str], marker: str) -> list[list[int]]:
         """The same as `encode` for the prompts of one chat, but the history that they repeat is tokenized once.

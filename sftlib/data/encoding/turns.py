@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+from array import array
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -49,7 +50,7 @@ def join_turns(turns: Iterable[TurnIds], train_prompt: bool = False) -> tuple[To
         mask[max(len(prompt), 1) :] = True  # a plain text may have no prompt, and nothing predicts its first token
         if sequences and prompt[: len(previous)] == previous:
             mask[: len(previous)] = sequences.pop().loss_mask
-        sequences.append(TokenSequence(np.fromiter(ids, np.int32, len(ids)), mask))
+        sequences.append(TokenSequence(np.frombuffer(array("I", ids), np.int32), mask))  # twice as fast as fromiter
         previous = ids
     if train_prompt:
         sequences[-1].loss_mask[1:] = True
