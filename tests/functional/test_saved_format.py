@@ -180,6 +180,14 @@ def test_rows_with_only_a_prompt_need_no_flags(run, command, prompts, row, asked
     assert prompts == [chat_prompt(asked, None)]
 
 
+def test_rows_that_cannot_be_answered_are_refused_with_their_own_fault(run, command):
+    model = run.parent / "model"
+    assert "no clear prompt" in command("generate", model, rows=[{"left": "a"}], status=2).err
+    assert (
+        "wizard" in command("generate", model, rows=[{"messages": [{"role": "wizard", "content": "a"}]}], status=2).err
+    )
+
+
 @pytest.mark.parametrize(("answers", "labels"), [((0, 1), "01"), ((1, 2), "12"), ("ab", "ab"), ("AB", "AB")])
 def test_choices_are_labelled_as_in_training(run, command, prompts, tmp_path, answers, labels):
     row = {"question": "Which?", "choices": ["brick", "cork"]}

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from sftlib.data.encoding.overlong import cut_middle, find_answer, window
-from sftlib.data.encoding.turns import Turns
 from sftlib.data.example import NO_ANSWER, BadRow, Example, TokenSequence
-from tests.chats import TOOLS, assistant, call, chat, encode, encoder, result, system, texts, user
+from tests.chats import CHATML, TOOLS, assistant, call, chat, encode, encoder, result, system, texts, user
 
 WORDS = [f"w{number:03}" for number in range(200)]
 PASSAGE = " ".join(WORDS)
@@ -109,12 +108,14 @@ def test_ready_made_ids_lose_their_end():
 
 
 def test_no_version_of_an_example_is_tokenized_twice(monkeypatch):
-    seen, tokenize = [], Turns.tokenize
+    subject, seen = encoder(CHATML, max_length=200, overlong="truncate"), []
+    render = subject.tokenizer.apply_chat_template
 
-    def recording(self, examples, turns):
-        seen.extend(turn.prompt for turn in turns)
-        return tokenize(self, examples, turns)
+    def recording(messages, **options):
+        if options["add_generation_prompt"] and "Context:" in messages[-1]["content"]:
+            seen.append(messages[-1]["content"])
+        return render(messages, **options)
 
-    monkeypatch.setattr(Turns, "tokenize", recording)
-    encode(encoder(max_length=200, overlong="truncate"), squad("w100", 500))
+    monkeypatch.setattr(subject.tokenizer, "apply_chat_template", recording)
+    encode(subject, squad("w100", 500))
     assert sum(PASSAGE in prompt for prompt in seen) == 1 and seen.count(seen[-1]) == 1

@@ -44,10 +44,12 @@ class _Columns:
     def has(self, *names: str) -> bool:
         return all(any(has_field(row.fields, name) for row in self._rows) for name in names)
 
-    def has_examples(self, data: DataSettings) -> bool:
-        """Whether these settings make a whole example of any of the rows."""
-        with suppress(InputError):  # they are in no format
+    def fit(self, data: DataSettings) -> bool:
+        """Whether these settings find a format for the rows, other than prompts whose responses are all left empty."""
+        with suppress(InputError):
             adapter = choose_format(self._rows, data, self.source)
+            if "instruction" not in self.spelt and not prompt_columns(self.spelt):
+                return True
             for row in self._rows:
                 with suppress(BadRow):
                     with suppress(LeftOut):
@@ -73,7 +75,7 @@ def with_saved_columns(data: DataSettings, saved: PromptFormat, sources: Sequenc
 
     template, prompt, response = saved.prompt_template, saved.prompt_column, saved.response_column
     if not (template or prompt or response):  # a --format alone
-        return as_saved if all(columns.has_examples(as_saved) for columns in found) else data
+        return as_saved if all(columns.fit(as_saved) for columns in found) else data
     if agrees and all_have(*_fields(template), *filter(None, (prompt, response))):
         return as_saved
 
@@ -149,7 +151,7 @@ def prompts_only(data: DataSettings, sources: Sequence[Source], first_label: str
         named = partial(column_prompt, column=data.prompt_column)
     else:
         may_be_prompts = data.format in ("auto", "squad", "pairs", "alpaca")
-        if not may_be_prompts or all(_Columns(source, data).has_examples(data) for source in sources):
+        if not may_be_prompts or all(_Columns(source, data).fit(data) for source in sources):
             return data
     read = partial(_prompt_alone, named, first_label)
     return replace(data, format=read, prompt_column=None, prompt_template=None, response_column=None)

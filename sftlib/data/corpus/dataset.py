@@ -48,7 +48,7 @@ class Pool:
         self.has_prompts = any(source.preamble for source in sources)  # which plain text and tokens have not
 
     def column(self, name: str) -> np.ndarray:
-        """Return one of the `table.FACTS` for every example."""
+        """Return one of the `encoded.FACTS` for every example."""
         return np.concatenate([source.table.column(name) for source in self.sources])
 
     def groups(self, chosen: Indices) -> NDArray[np.int64]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from sftlib.console import counted, tell, warn
-from sftlib.data.corpus import summary
 from sftlib.data.corpus.dataset import Indices, Pool, TokenizedDataset
 from sftlib.data.corpus.encoded import EncodedSource
 from sftlib.data.corpus.examples import open_readers, unbalanced
@@ -23,6 +22,12 @@ from sftlib.data.readers.train_val_sources import evaluation_sources
 from sftlib.errors import InputError, Ways
 from sftlib.settings.data import DataSettings
 from sftlib.settings.sources import as_mapping
+
+SAMPLE_NOTE = (
+    "The bundled sample is a small model-written set in SQuAD's layout. "
+    "To train on real SQuAD, add --data rajpurkar/squad"
+)
+NAMED_VALUES = 8  # of the --balance-by field
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ def prepare(
     # Every source is opened before any is encoded, so that a misspelt name does not wait for a long job.
     readers, val_readers = open_readers(settings, offline, sources)
     pool = val_pool = Pool([EncodedSource(reader, encoder) for reader in readers])
-    lines, warnings = summary.source_lines("Data", pool), summary.source_warnings(pool)
+    lines, warnings = _source_lines("Data", pool), _source_warnings(pool)
 
     for_training, for_validation, origin = pool.everything, pool.everything[:0], ""
     if settings.val_fraction is not None:
@@ -57,33 +62,33 @@ def prepare(
         val_pool = Pool([EncodedSource(reader, encoder) for reader in val_readers])
         for_validation = val_pool.everything
         origin = "" if settings.val_data or settings.val_split else "from the data's own validation split"
-        lines += summary.source_lines("Validation data", val_pool)
-        warnings += summary.source_warnings(val_pool)
+        lines += _source_lines("Validation data", val_pool)
+        warnings += _source_warnings(val_pool)
 
     train = _training_data(pool, for_training, settings, seed)
-    lines.append(summary.choice_line("Training", train, int(pool.fits[for_training].sum()), "--max-train", ""))
+    lines.append(choice_line("Training", train, int(pool.fits[for_training].sum()), "--max-train", ""))
     if settings.balance_by:
-        lines.append(summary.balance_line(settings.balance_by, train))
+        lines.append(_balance_line(settings.balance_by, train))
 
     val = None
     if len(for_validation):
         unseen, overlap_lines = _unseen(val_pool, for_validation, train, settings)
         val = _validation_data(val_pool, unseen, settings, seed)
         if val.overlong and (settings.overlong == "error" or not len(val)):
-            raise summary.overlong_refusal(val_pool, val.chosen, "validation", settings.overlong)
+            raise _overlong_refusal(val_pool, val.chosen, "validation", settings.overlong)
         val.is_mixed |= train.is_mixed  # so that it is plain which source the loss is of
-        lines += [summary.choice_line("Validation", val, len(unseen), "--max-val", origin), *overlap_lines]
+        lines += [choice_line("Validation", val, len(unseen), "--max-val", origin), *overlap_lines]
     else:
         lines.append("Validation: none; give --val-data or --val-fraction to measure progress")
 
     if not settings.val_data:
-        lines += summary.unvalidated_lines(train, val)
+        lines += _unvalidated_lines(train, val)
     lines += dict.fromkeys(f"Prompt: {encoder.prompt_format.describe(kind)}" for kind in pool.kinds)
     for own in map(as_mapping, settings.data):
         if template := own.get("prompt_template"):
             lines.append(f"  {own.get('name') or own['source']} has a prompt template of its own, {template!r}")
     if not settings.data:
-        lines.append(summary.SAMPLE_NOTE)
+        lines.append(SAMPLE_NOTE)
     return PreparedData(train, val, pool.kinds, warnings, pool, lines)
 
 
@@ -98,10 +103,10 @@ def prepare_evaluation(
     pool = Pool([EncodedSource(reader, encoder) for reader in readers])
     dataset = _validation_data(pool, pool.everything, settings, seed)
     if dataset.overlong and (settings.overlong == "error" or not (len(dataset) or pool.has_prompts)):
-        raise summary.overlong_refusal(pool, dataset.chosen, "evaluation", settings.overlong)
-    for line in summary.source_lines("Data", pool):
+        raise _overlong_refusal(pool, dataset.chosen, "evaluation", settings.overlong)
+    for line in _source_lines("Data", pool):
         tell(line)
-    for warning in summary.source_warnings(pool):
+    for warning in _source_warnings(pool):
         warn(warning)
     return dataset
 
@@ -117,7 +122,7 @@ def _training_data(pool: Pool, candidates: Indices, settings: DataSettings, seed
     chosen = candidates[pool.fits[candidates]]
     may_skip = settings.overlong in ("skip", "truncate") or (settings.has_old_rules and settings.overlong != "error")
     if len(chosen) < len(candidates) and not (may_skip and len(chosen)):
-        raise summary.overlong_refusal(pool, candidates, "training", settings.overlong)
+        raise _overlong_refusal(pool, candidates, "training", settings.overlong)
 
     limit, weights = settings.max_train, settings.weights
     if settings.balance_by:
@@ -173,3 +178,99 @@ def _identity(encoded: EncodedSource) -> object:
     given = encoded.source.own["source"]
     place = os.path.realpath(given) if isinstance(given, str | os.PathLike) else id(given)
     return place, encoded.inputs["source"]
+
+
+def _source_lines(label: str, pool: Pool) -> list[str]:
+    """Return a line for each source, in which every row read is kept, skipped or bad, then the reader's notes."""
+    lines = []
+    truncated, lengths, kept_lengths = (pool.column(name) for name in ("truncated", "length", "longest"))
+    for source, part in pool.by_source(pool.everything):
+        kept = int(pool.fits[part].sum())
+        cut = int(truncated[part].sum())
+        counts = [f"{source.rows_read:,} read", f"{kept:,} kept"]
+        if cut and source.encoder.has_windows:
+            counts[-1] += f" ({cut:,} cut into windows)"
+        elif cut:
+            lost = int((lengths - kept_lengths)[part][truncated[part]].sum())
+            counts[-1] += f" ({cut:,} truncated, by {counted(lost, 'token')} in all)"
+        if kept < len(part):
+            counts.append(f"{len(part) - kept:,} skipped as over {source.encoder.max_length} tokens")
+        if source.left_out:
+            counts.append(f"{source.left_out:,} left out")
+        if source.bad.count:
+            counts.append(f"{source.bad.count:,} skipped as bad")
+        lines.append(f"{label}: {source.source.name}, as {source.format}: {', '.join(counts)}")
+        lines += [f"  {note}" for note in source.notes]
+    return lines
+
+
+def _source_warnings(pool: Pool) -> list[str]:
+    return [warning for encoded in pool.sources for warning in encoded.bad.warnings(encoded.source.name)]
+
+
+def choice_line(label: str, dataset: TokenizedDataset, available: int, flag: str, origin: str) -> str:
+    """Return "Training: 80 examples in 16 groups, 9,000 tokens (4.0% targets), drawn by --max-train from 500".
+
+    `flag` is the one that chose among the `available` examples. `origin` ends the line, and may be empty.
+    """
+    line = f"{label}: {counted(len(dataset), 'example')}"
+    groups = int(dataset.groups.max()) + 1
+    if groups < len(dataset):
+        line += f" in {counted(groups, 'group')}"
+    parts = [line, f"{dataset.tokens:,} tokens ({dataset.target_tokens / dataset.tokens:.1%} targets)"]
+    if dataset.overlong:
+        parts.append(f"and {dataset.overlong:,} overlong")
+    if len(dataset) + dataset.overlong < available:
+        parts.append(f"drawn by {flag} from {available:,}")
+    if origin:
+        parts.append(origin)
+    return ", ".join(parts)
+
+
+def _balance_line(field: str, train: TokenizedDataset) -> str:
+    """Say how many of the examples have each value of the --balance-by field."""
+    values = train.pool.balance_values()
+    _, firsts = np.unique(values, return_index=True)
+    counts = np.bincount(values[train.chosen], minlength=len(firsts))
+    shares = []
+    for first, count in zip(firsts[:NAMED_VALUES], counts, strict=False):
+        source, within = train.pool.locate(first)
+        shares.append(f"{count:,} {source.table.texts(within)[2][:30]!r}")
+    if len(firsts) > NAMED_VALUES:
+        shares.append(f"and {counted(len(firsts) - NAMED_VALUES, 'more value')}")
+    return f"  balanced by {field}: {', '.join(shares)}"
+
+
+def _unvalidated_lines(train: TokenizedDataset, val: TokenizedDataset | None) -> list[str]:
+    """Say where some sources are validated and others not, or one is neither validated nor trained on."""
+    validated = {val.source_names[number] for number in np.unique(val.sources)} if val else set()
+    weights = dict(zip(train.source_names, train.weights or (), strict=False))
+    names = [name for name in train.source_names if name not in validated and (validated or weights.get(name) == 0)]
+    if not names:
+        return []
+    return [f"  none from {' or '.join(names)}; give each source a val_split, or a --val-fraction that is large enough"]
+
+
+def _overlong_refusal(pool: Pool, chosen: Indices, role: str, policy: str | None) -> InputError:
+    encoder = pool.encoder
+    overlong, lengths = chosen[~pool.fits[chosen]], pool.column("length")
+    longest = int(lengths[overlong].max())
+    positions = encoder.position_limit or longest
+    cause = (
+        f"{len(overlong):,} of {counted(len(chosen), f'{role} example')} {'is' if len(overlong) == 1 else 'are'} over "
+        f"the limit of {encoder.max_length:,} tokens, with {lengths[overlong].sum() / lengths[chosen].sum():.0%} of "
+        f"the tokens. The first is {pool.place(overlong[0])}, and the longest has {longest:,}"
+    )
+    ways: Ways = {}
+    if longest <= positions:
+        ways["To keep them whole"] = {"max_length": longest}
+    else:
+        cause += f", where the model has {positions:,} positions"
+    kinds = {kind for source, own in pool.by_source(overlong) if len(own) for kind in source.kinds}
+    if kinds == {"squad"} and policy != "windows":
+        ways["To read a long passage in parts"] = {"overlong": "windows"}
+    if policy != "truncate":
+        ways["To cut them"] = {"overlong": "truncate"}
+    if len(overlong) < len(chosen):
+        ways["To leave them out"] = {"overlong": "skip"}
+    return InputError(cause, ways)

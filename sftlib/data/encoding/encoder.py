@@ -7,7 +7,7 @@ import itertools
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from sftlib.data.encoding.turns import (
 from sftlib.data.example import BadRow, EvalPrompt, Example, Kind, TokenSequence, last_user_text
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _REPLY_TOKENS = 64  # the room that advice leaves after a prompt
 
@@ -52,7 +55,7 @@ class Encoder:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: "PreTrainedTokenizerBase",
         settings: DataSettings,
         max_length: int,
         *,
@@ -61,7 +64,7 @@ class Encoder:
         closes_reasoning: bool = True,
         position_limit: int | None = None,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer: Any = tokenizer  # whose own types leave it open whether a result is one text or a list
         self.max_length = max_length
         self.position_limit = position_limit  # the model's, past which no --max-length is advised
         self.has_windows = settings.overlong == "windows"

@@ -3,13 +3,16 @@
 import contextlib
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sftlib.data.encoding import sentinels
 from sftlib.data.encoding.replies import Turn
 from sftlib.data.encoding.sentinels import NEXT_USER, REPLY, USER, any_of
 from sftlib.data.encoding.template import Template, shared_start
 from sftlib.data.example import BadRow, Example
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # How the best-known families open a user's turn.
 USER_HEADER = re.compile(
@@ -149,7 +152,9 @@ def _texts(example: Example) -> tuple[str, str]:
 class Remarker:
     """Finds what the user should know of an example that is trained on all the same."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str], rendered: Rendered | None, sanitizes: bool) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", stops: Sequence[str], rendered: Rendered | None, sanitizes: bool
+    ) -> None:
         self._stops = stops
         self._rendered = rendered
         added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]

@@ -9,11 +9,14 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sftlib.data.encoding.limits import MAX_RENDERED, TemplateTooSlow, watchdog
 from sftlib.data.example import BadRow
 from sftlib.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Message = dict[str, Any]
 
@@ -34,7 +37,7 @@ def pin_date(source: str, date: datetime.date) -> str:
     return pinned
 
 
-def no_template(tokenizer: Any) -> str:
+def no_template(tokenizer: "PreTrainedTokenizerBase") -> str:
     """The words of an error for a model that has no chat template, with the fix."""
     return (
         f"{tokenizer.name_or_path or 'the model'} has no chat template. Give --model an instruction-tuned model, or "
@@ -50,7 +53,11 @@ class Template:
     """The tokenizer's chat template, or `source` in its place. A conversation that it refuses is a `BadRow`."""
 
     def __init__(
-        self, tokenizer: Any, variables: dict[str, Any], date: datetime.date, source: str | None = None
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        variables: dict[str, Any],
+        date: datetime.date,
+        source: str | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.variables = variables
@@ -98,7 +105,7 @@ class Template:
         """A finished conversation."""
         return self._apply(messages, tools, add_generation_prompt=False, tokenize=False)
 
-    def _apply(self, messages: Sequence[Message], tools: Sequence[Message], **options: bool) -> Any:
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Message], **options: Any) -> Any:
         source = self.sources[1] if tools else self.sources[0]
         watchdog.ticks = 0
         try:

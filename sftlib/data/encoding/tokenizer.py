@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub
 from tokenizers import AddedToken
@@ -23,12 +23,15 @@ from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import as_flag
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _TEMPLATE_FLAGS = ("chat_template", "chat_template_kwargs", "tools_as_text")
 
 
 def load_tokenizer(
     model: str, *, revision: str | None = None, trust_remote_code: bool = False, offline: bool = False
-) -> Any:
+) -> "PreTrainedTokenizerBase":
     """The tokenizer of a hub id or a folder."""
     from transformers import AutoTokenizer  # takes seconds, which a reader of `PromptFormat` need not wait for
 
@@ -61,7 +64,7 @@ def _fix(model: str, error: Exception, offline: bool) -> str:
     return "Give a model folder or a hub id; for a gated or private model, run `hf auth login` first."
 
 
-def fingerprint(tokenizer: Any, *settings: object) -> str:
+def fingerprint(tokenizer: "PreTrainedTokenizerBase", *settings: object) -> str:
     """A hash of the tokenizer's rules and added tokens, and of `settings`. Where it was loaded from plays no part."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
@@ -76,7 +79,11 @@ def fingerprint(tokenizer: Any, *settings: object) -> str:
 
 
 def install_template(
-    tokenizer: Any, settings: DataSettings, date: datetime.date, offline: bool, closes_reasoning: bool
+    tokenizer: "PreTrainedTokenizerBase",
+    settings: DataSettings,
+    date: datetime.date,
+    offline: bool,
+    closes_reasoning: bool,
 ) -> Replies | None:
     """The chat template that the settings ask for, ready to use, or None for the plain style."""
     variables = settings.chat_template_kwargs or {}
@@ -155,7 +162,7 @@ def _check_variables(template: Template, settings: DataSettings) -> None:
     raise InputError(f"the chat template never reads {' or '.join(unread)}, of --chat-template-kwargs.", ways)
 
 
-def _saved_variables(tokenizer: Any) -> dict[str, Any] | None:
+def _saved_variables(tokenizer: "PreTrainedTokenizerBase") -> dict[str, Any] | None:
     """Return the variables that a tuned model was saved with. It is prompted with them, whatever they are."""
     folder = Path(tokenizer.name_or_path)
     if not folder.is_dir():
@@ -178,7 +185,7 @@ def _markers(template: Template) -> list[str]:
     return [tag for tag in re.findall(sentinels.TAG, text) if "|" in tag or "｜" in tag]  # DeepSeek's is wide
 
 
-def _add_missing(tokenizer: Any, tokens: list[AddedToken]) -> None:
+def _add_missing(tokenizer: "PreTrainedTokenizerBase", tokens: list[AddedToken]) -> None:
     known = tokenizer.get_added_vocab()
     new = [token for token in tokens if token.content not in known]
     if new:

@@ -4,9 +4,12 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sftlib.data.encoding.prompt_format import QUESTION_LABEL
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # A target is tokenized behind this many of its prompt's last tokens, which is all that decides how it starts.
 _CONTEXT_TOKENS = 3
@@ -21,7 +24,7 @@ _PIECE_PER_TOKEN = 8  # so that a piece holds all that --max-length could keep
 class Tokens:
     """A tokenizer's batch calls. Make it after the last token has been added to the tokenizer."""
 
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", max_length: int) -> None:
         self.tokenizer = tokenizer
         self._max_length = max_length
         self._piece = max(_PIECE, _PIECE_PER_TOKEN * max_length)
@@ -67,7 +70,7 @@ class Tokens:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def prompts(self, texts: list[str]) -> list[list[int]]:
         """The same as `encode`, but a passage that several prompts share is tokenized once.

@@ -5,7 +5,7 @@ import itertools
 import json
 from array import array
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -72,7 +72,7 @@ class Turns:
                 "the tokenizer has no end-of-sequence token, so the model could not learn to stop; "
                 "set eos_token in its tokenizer_config.json, or give a --chat-template"
             )
-        self.stop_ids: dict[str, int] = {stop: tokenizer.convert_tokens_to_ids(stop) for stop in stops}
+        self.stop_ids = {stop: cast(int, tokenizer.convert_tokens_to_ids(stop)) for stop in stops}
         self.stops = tuple(self.stop_ids)
         self._padding = tokenizer.all_special_tokens
         self.rendered = Rendered(replies.template, self.stops) if replies else None
