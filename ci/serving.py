@@ -21,8 +21,8 @@ import numpy as np
 from sftlib import load_model
 from sftlib.checkpoint.locate import exportable
 from sftlib.checkpoint.portable import PROBES
-from sftlib.data.corpus.prepare import examples
-from sftlib.data.encoding.turns import as_messages
+from sftlib.data.corpus.examples import examples
+from sftlib.data.encoding.prompt_format import as_messages
 from sftlib.errors import SftlibError
 from sftlib.serving.gguf import check_gguf
 from sftlib.serving.llama_cpp import LlamaCpp, Server

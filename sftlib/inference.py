@@ -17,11 +17,11 @@ from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import find_model
 from sftlib.checkpoint.manifest import Damaged, Manifest
 from sftlib.console import say, tell, warn
+from sftlib.data.corpus.columns import refuse_unclear_template
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.prepare import prepare_evaluation
-from sftlib.data.corpus.saved_columns import refuse_unclear_template
 from sftlib.data.encoding import Encoder, PromptFormat
-from sftlib.data.encoding.preamble import NO_PREAMBLE
+from sftlib.data.encoding.prompt_format import NO_PREAMBLE
 from sftlib.data.example import Example
 from sftlib.data.readers.files import read_passage
 from sftlib.data.readers.train_val_sources import evaluation_sources

@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--show must be at least 0, not {args.show}")
     with contextlib.redirect_stdout(sys.stderr):  # whatever a library or a model's own code prints
         # Imported late, so that --help, a wrong flag and a wrong file do not wait for transformers.
-        from sftlib.data.corpus.first_look import check_first_rows
+        from sftlib.data.corpus.examples import check_first_rows
 
         check_first_rows(data, model, adapter)
         tell(f"sftlib {__version__}: loading the tokenizer and reading the data.")
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
             from sftlib.cli.step_view import step_lines
             from sftlib.data.batching.steps import StepSource
             from sftlib.data.encoding import PromptFormat
-            from sftlib.generation.training_prompts import prepare_training
+            from sftlib.generation.prompting import prepare_training
 
             saved = recorded.info.prompt_format if recorded else None
             resumed = PromptFormat.from_json(saved) if saved else None

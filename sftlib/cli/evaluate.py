@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sftlib.data.corpus.first_look import check_files
+    from sftlib.data.corpus.examples import check_files
 
     data, seed = settings_from(args, DataSettings), settings_from(args, StepSettings).seed
     if args.show < 0:
@@ -69,8 +69,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: Write) -> None:
-    from sftlib.data.corpus.first_look import files_of
-    from sftlib.data.corpus.prepare import examples
+    from sftlib.data.corpus.examples import examples, files_of
     from sftlib.evaluation import table
     from sftlib.evaluation.own_scores import load_metrics, own_scores
     from sftlib.evaluation.prediction_files import read_predictions
@@ -137,7 +136,7 @@ def _score_model(args: argparse.Namespace, data: DataSettings, write: Write) -> 
 
 
 def _refuse_overwriting(args: argparse.Namespace, data: DataSettings, base: str | None = None) -> None:
-    from sftlib.data.corpus.first_look import files_of
+    from sftlib.data.corpus.examples import files_of
 
     uses = dict.fromkeys(files_of(data), "a file of the data")
     for name in ("predictions", "chat_template", "tools"):

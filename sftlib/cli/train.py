@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace, config: "fdl.Config[Any] | None" = None) 
     import yaml
 
     from sftlib import config as run_config
-    from sftlib.data.corpus.first_look import check_first_rows
+    from sftlib.data.corpus.examples import check_first_rows
     from sftlib.resuming import inherit
 
     if arguments.estimate and arguments.benchmark:

@@ -7,8 +7,7 @@ from typing import Any, Self
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.record import DataRecord, RunRecord
 from sftlib.console import tell
-from sftlib.data.corpus.checks import is_trained_on
-from sftlib.data.corpus.dataset import TokenizedDataset
+from sftlib.data.corpus.dataset import TokenizedDataset, is_trained_on
 from sftlib.data.corpus.prepare import prepare, prepare_evaluation
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.formats import flag_columns

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from sftlib.console import warn
-from sftlib.data.corpus.eval_prompts import is_unspaced
-from sftlib.data.encoding.trained_turns import trained_turns
+from sftlib.data.corpus.dataset import is_unspaced
+from sftlib.data.encoding.turns import trained_turns
 from sftlib.data.example import BadRow, Example, last_user_text
 from sftlib.errors import InputError
 from sftlib.evaluation.scores import Prediction

@@ -18,7 +18,7 @@ import numpy as np
 from sacrebleu.metrics import CHRF
 
 from sftlib.console import counted
-from sftlib.data.corpus.eval_prompts import CHARACTER_OR_WORD
+from sftlib.data.corpus.dataset import CHARACTER_OR_WORD
 from sftlib.data.encoding.call_syntax import Call, same_calls
 from sftlib.data.example import NO_ANSWER, Kind
 

@@ -25,7 +25,7 @@ from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.checkpoint.shards import size_of
 from sftlib.checkpoint.state import checkpoint_size, restore_weights
 from sftlib.console import counted, say, warn
-from sftlib.data.corpus.summary import SAMPLE_NOTE
+from sftlib.data.corpus.prepare import SAMPLE_NOTE
 from sftlib.errors import InputError, SftlibError
 from sftlib.evaluation import table
 from sftlib.evaluation.evaluator import Evaluation, Evaluator

@@ -15,7 +15,7 @@ from sftlib.checkpoint.model_files import GENERATION_CONFIG
 from sftlib.checkpoint.record import RunRecord
 from sftlib.console import counted, printable
 from sftlib.data.encoding import Encoder, PromptFormat, load_tokenizer
-from sftlib.data.encoding.preamble import NO_PREAMBLE
+from sftlib.data.encoding.prompt_format import NO_PREAMBLE
 from sftlib.evaluation.scores import TITLES, heading, shown_names, with_note
 from sftlib.reporting.usage import Usage
 from sftlib.settings.data import DEFAULT_MAX_LENGTH, DataSettings

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from sftlib.data.encoding import Encoder, PromptFormat
-from sftlib.data.encoding.plain import plain_prompt, squad_prompt
+from sftlib.data.encoding.prompt_format import plain_prompt, squad_prompt
 from sftlib.data.example import Example
 
 UNSCORED_NEW_TOKENS = 256  # for a model whose run generated no answers

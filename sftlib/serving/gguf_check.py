@@ -8,7 +8,7 @@ from typing import Any
 from sftlib.checkpoint.portable import PROBES
 from sftlib.console import counted, say, warn
 from sftlib.data.encoding import Encoder
-from sftlib.data.encoding.turns import as_messages
+from sftlib.data.encoding.prompt_format import as_messages
 from sftlib.data.example import BadRow, Example
 from sftlib.errors import InputError, SftlibError
 from sftlib.generation.prompting import up_to_last_reply

@@ -8,7 +8,7 @@ from sftlib.checkpoint.record import DataRecord, RunRecord
 from sftlib.data.batching.steps import StepSource
 from sftlib.data.corpus.prepare import PreparedData
 from sftlib.data.encoding import Encoder, PromptFormat
-from sftlib.generation.training_prompts import prepare_training
+from sftlib.generation.prompting import prepare_training
 from sftlib.model.source import ModelSource
 from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import part_of

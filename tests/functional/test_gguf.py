@@ -8,7 +8,7 @@ import jinja2
 import pytest
 
 from sftlib.data.encoding import Encoder
-from sftlib.data.encoding.preamble import Preamble
+from sftlib.data.encoding.prompt_format import Preamble
 from sftlib.errors import SftlibError
 from sftlib.reporting.model_card import for_gguf
 from sftlib.serving import gguf_check

@@ -20,7 +20,7 @@ import yaml
 import sftlib as package
 from sftlib.checkpoint import record
 from sftlib.checkpoint.record import DataRecord, RunRecord
-from sftlib.data.corpus import summary
+from sftlib.data.corpus import prepare
 from tests import reference, runs, tiny, wandb_files
 from tests.processes import run_ranks, sftlib
 
@@ -117,7 +117,7 @@ def test_an_identity_that_cannot_be_compared_in_full_is_refused():
 
 def reword():
     record.WORDING.update({name: f"reworded {name}" for name in record.WORDING})
-    summary.choice_line = lambda *_: "Reworded"
+    prepare.choice_line = lambda *_: "Reworded"
 
 
 def test_rewording_the_messages_changes_no_verdict():

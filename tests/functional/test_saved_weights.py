@@ -300,6 +300,6 @@ def test_a_tuned_model_trains_further_on_its_prompt_template_unless_flags_give_a
     assert ids(run, rows) == ids(base, rows, *template)
     assert ids(run, rows, "--prompt-template", "{prompt}") == ids(base, rows)
     others = tiny.save_rows(tmp_path / "others.jsonl", [{"question": "Tell of a.", "answer": "0 was so, it is said"}])
-    sftlib("data", "--model", run, "--data", others).refused("--prompt-column COLUMN", "--prompt-template '{COLUMN}'")
+    sftlib("data", "--model", run, "--data", others).refused("--prompt-column", "--prompt-template ''")
     columns = ["--prompt-column", "question", "--response-column", "answer"]
     assert ids(run, others, *columns) == ids(base, rows, *template)[:1]

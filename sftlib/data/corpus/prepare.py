@@ -1,42 +1,33 @@
 """From the data settings to the examples that a run trains and validates on.
 
 Each source is encoded whole, and cached. Holding out validation data, skipping overlong examples and drawing subsets
-then only choose indices into the encoded sources, so another seed or subset encodes nothing again.
-
-The sources, laid end to end, are called the pool. `chosen` and `candidates` are ascending indices into one.
+then only choose indices into the `Pool` of encoded sources, so another seed or subset encodes nothing again.
 """
 
-import dataclasses
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sftlib.console import counted, tell, warn
-from sftlib.data.corpus import summary
-from sftlib.data.corpus.checks import is_asked_in, overlong_refusal, require_fitting
-from sftlib.data.corpus.dataset import ConcatenatedSources, TokenizedDataset
+from sftlib.data.corpus.dataset import Indices, Pool, TokenizedDataset
 from sftlib.data.corpus.encoded import EncodedSource
-from sftlib.data.corpus.keys import group_key
-from sftlib.data.corpus.selection import (
-    hold_out,
-    number_groups,
-    splittable_keys,
-    take_balanced,
-    take_groups,
-    telling_keys,
-)
+from sftlib.data.corpus.examples import open_readers, unbalanced
+from sftlib.data.corpus.selection import hold_out, splittable_keys, take_balanced, take_groups
 from sftlib.data.encoding import Encoder
-from sftlib.data.example import Example, Kind, LeftOut
-from sftlib.data.formats.example_reader import BadRows, ExampleReader, readers_for
+from sftlib.data.example import Kind
+from sftlib.data.formats.example_reader import readers_for
 from sftlib.data.readers.sources import Source
-from sftlib.data.readers.train_val_sources import evaluation_sources, training_sources, validation_sources
+from sftlib.data.readers.train_val_sources import evaluation_sources
 from sftlib.errors import InputError, Ways
 from sftlib.settings.data import DataSettings
 from sftlib.settings.sources import as_mapping
+
+SAMPLE_NOTE = (
+    "The bundled sample is a small model-written set in SQuAD's layout. "
+    "To train on real SQuAD, add --data rajpurkar/squad"
+)
+NAMED_VALUES = 8  # of the --balance-by field
 
 
 @dataclass(frozen=True)
@@ -45,130 +36,213 @@ class PreparedData:
     val: TokenizedDataset | None
     kinds: tuple[Kind, ...]  # of the training examples
     warnings: list[str]
-    pool: ConcatenatedSources  # all that was read for training, before any was skipped, held out or left out
+    pool: Pool  # all that was read for training, before any was skipped, held out or left out
     lines: list[str]  # the summary: what was read and what was chosen
 
     def summary(self) -> list[str]:
         return list(self.lines)
 
 
-@dataclass(frozen=True)
-class _Candidates:
-    """The examples from which those for training, or those for validation, are chosen."""
-
-    pool: ConcatenatedSources
-    indices: NDArray[np.int64]  # into the pool, ascending
-    origin: str = ""  # for the summary
-
-
-def prepare(settings: DataSettings, encoder: Encoder, seed: int, *, offline: bool = False) -> PreparedData:
-    """Read, encode and choose. Every rank calls this by itself: one encodes, and the others wait on a file lock."""
-    refuse_clashes(settings)
-    return prepare_sources(training_sources(settings, offline), settings, encoder, seed, offline=offline)
-
-
-def prepare_sources(
-    sources: list[Source], settings: DataSettings, encoder: Encoder, seed: int, *, offline: bool = False
+def prepare(
+    settings: DataSettings, encoder: Encoder, seed: int, *, offline: bool = False, sources: list[Source] | None = None
 ) -> PreparedData:
-    """`prepare`, for a caller that has called `refuse_clashes` and opened the training sources already."""
+    """Read, encode and choose. Every rank calls this by itself: one encodes, and the others wait on a file lock."""
     # Every source is opened before any is encoded, so that a misspelt name does not wait for a long job.
-    val_sources = validation_sources(settings, sources, offline)
+    readers, val_readers = open_readers(settings, offline, sources)
+    pool = val_pool = Pool([EncodedSource(reader, encoder) for reader in readers])
+    lines, warnings = _source_lines("Data", pool), _source_warnings(pool)
 
-    readers = readers_for(sources + val_sources, settings)
-    pool = ConcatenatedSources([EncodedSource(reader, encoder) for reader in readers[: len(sources)]])
-    lines = summary.source_lines("Data", pool)
-    warnings = summary.source_warnings(pool)
-
-    for_training = pool.everything
-    for_validation = None
+    for_training, for_validation, origin = pool.everything, pool.everything[:0], ""
     if settings.val_fraction is not None:
-        keys = splittable_keys(telling_keys(pool.prompt_keys()), pool.column("group_key"))
+        keys = splittable_keys(pool.column("prompt_keys"), pool.column("group_key"))
         is_held_out = hold_out(keys, settings.val_fraction, seed)
-        for_training = np.flatnonzero(~is_held_out)
+        for_training, for_validation = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
         origin = f"held out by --val-fraction {settings.val_fraction}"
-        for_validation = _Candidates(pool, np.flatnonzero(is_held_out), origin)
-    elif val_sources:
-        val_pool = _encode_for_validation(readers[len(sources) :], encoder)
-        was_asked_for = settings.val_data or settings.val_split
-        origin = "" if was_asked_for else "from the data's own validation split"
-        for_validation = _Candidates(val_pool, val_pool.everything, origin)
-        lines += summary.source_lines("Validation data", val_pool)
-        warnings += summary.source_warnings(val_pool)
+    elif val_readers:
+        val_pool = Pool([EncodedSource(reader, encoder) for reader in val_readers])
+        for_validation = val_pool.everything
+        origin = "" if settings.val_data or settings.val_split else "from the data's own validation split"
+        lines += _source_lines("Validation data", val_pool)
+        warnings += _source_warnings(val_pool)
 
-    require_fitting(pool, for_training, "training")
-    fitting = for_training[pool.fits[for_training]]
-    chosen = _choose_training(pool, fitting, settings, seed)
-    train = TokenizedDataset(pool, chosen, settings.weights)
-    _require_weighted_sources(train)
-    lines.append(summary.choice_line("Training", train, len(fitting), "--max-train", ""))
+    train = _training_data(pool, for_training, settings, seed)
+    lines.append(choice_line("Training", train, int(pool.fits[for_training].sum()), "--max-train", ""))
     if settings.balance_by:
-        lines.append(summary.balance_line(settings.balance_by, pool, chosen))
+        lines.append(_balance_line(settings.balance_by, train))
 
     val = None
-    if for_validation and len(for_validation.indices):
-        val_pool = for_validation.pool
-        unseen, overlap_lines = _unseen(for_validation, train, settings)
-        val_chosen = _choose_validation(val_pool, unseen, settings, seed)
-        require_fitting(val_pool, val_chosen, "validation")
-        val = TokenizedDataset(val_pool, val_chosen)
+    if len(for_validation):
+        unseen, overlap_lines = _unseen(val_pool, for_validation, train, settings)
+        val = _validation_data(val_pool, unseen, settings, seed)
+        if val.overlong and (settings.overlong == "error" or not len(val)):
+            raise _overlong_refusal(val_pool, val.chosen, "validation", settings.overlong)
         val.is_mixed |= train.is_mixed  # so that it is plain which source the loss is of
-        lines.append(summary.choice_line("Validation", val, len(unseen), "--max-val", for_validation.origin))
-        lines += overlap_lines
+        lines += [choice_line("Validation", val, len(unseen), "--max-val", origin), *overlap_lines]
     else:
         lines.append("Validation: none; give --val-data or --val-fraction to measure progress")
 
     if not settings.val_data:
-        lines += _sources_without_validation(train, val)
-    kinds = _kinds_in(pool)
-    lines += dict.fromkeys(f"Prompt: {encoder.prompt_format.describe(kind)}" for kind in kinds)
+        lines += _unvalidated_lines(train, val)
+    lines += dict.fromkeys(f"Prompt: {encoder.prompt_format.describe(kind)}" for kind in pool.kinds)
     for own in map(as_mapping, settings.data):
         if template := own.get("prompt_template"):
             lines.append(f"  {own.get('name') or own['source']} has a prompt template of its own, {template!r}")
     if not settings.data:
-        lines.append(summary.SAMPLE_NOTE)
-    return PreparedData(train, val, kinds, warnings, pool, lines)
+        lines.append(SAMPLE_NOTE)
+    return PreparedData(train, val, pool.kinds, warnings, pool, lines)
+
+
+def prepare_evaluation(
+    settings: DataSettings, encoder: Encoder, seed: int, *, offline: bool = False
+) -> TokenizedDataset:
+    """Return `settings.data` as validation data. What was read, and any warning, goes to standard error.
+
+    Where no example fits whole the data set is empty, but has its evaluation prompts, which may still fit.
+    """
+    readers = unbalanced(readers_for(evaluation_sources(settings, offline), settings))
+    pool = Pool([EncodedSource(reader, encoder) for reader in readers])
+    dataset = _validation_data(pool, pool.everything, settings, seed)
+    if dataset.overlong and (settings.overlong == "error" or not (len(dataset) or pool.has_prompts)):
+        raise _overlong_refusal(pool, dataset.chosen, "evaluation", settings.overlong)
+    for line in _source_lines("Data", pool):
+        tell(line)
+    for warning in _source_warnings(pool):
+        warn(warning)
+    return dataset
+
+
+def _training_data(pool: Pool, candidates: Indices, settings: DataSettings, seed: int) -> TokenizedDataset:
+    """Draw --max-train examples in whole groups. No overlong example is lost unless the user has given it up."""
+    if settings.overlong == "windows" and "squad" not in pool.kinds:
+        raise InputError(
+            f"--overlong windows is for questions on a passage, in SQuAD's layout and with no --prompt-template, but "
+            f"the data is read as {pool.sources[0].format}",
+            {"To cut long examples": {"overlong": "truncate"}, "To leave them out": {"overlong": "skip"}},
+        )
+    chosen = candidates[pool.fits[candidates]]
+    may_skip = settings.overlong in ("skip", "truncate") or (settings.has_old_rules and settings.overlong != "error")
+    if len(chosen) < len(candidates) and not (may_skip and len(chosen)):
+        raise _overlong_refusal(pool, candidates, "training", settings.overlong)
+
+    limit, weights = settings.max_train, settings.weights
+    if settings.balance_by:
+        chosen = chosen[take_balanced(pool.groups(chosen), pool.balance_values()[chosen], limit, seed)]
+    elif limit and weights:
+        chosen = chosen[take_balanced(pool.groups(chosen), pool.source_numbers(chosen), limit, seed, weights)]
+    elif limit:
+        chosen = chosen[take_groups(pool.groups(chosen), limit, seed)]
+    train = TokenizedDataset(pool, chosen, weights)
+    for number, weight in enumerate(weights or ()):
+        if weight and number not in train.sources:
+            raise InputError(
+                f"{train.source_names[number]} has a weight, but no example left to train on; raise --max-train or "
+                "--max-length, or give it the weight 0"
+            )
+    return train
+
+
+def _validation_data(pool: Pool, candidates: Indices, settings: DataSettings, seed: int) -> TokenizedDataset:
+    """Draw --max-val examples. Overlong ones take part, so that every model is scored on the same prompts."""
+    return TokenizedDataset(pool, candidates[take_groups(pool.groups(candidates), settings.max_val, seed)])
 
 
 def _unseen(
-    candidates: _Candidates, train: TokenizedDataset, settings: DataSettings
-) -> tuple[NDArray[np.int64], list[str]]:
-    """The candidates that are not trained on, with lines for the summary. A source named for both stays whole."""
-    pool, indices = candidates.pool, candidates.indices
+    pool: Pool, candidates: Indices, train: TokenizedDataset, settings: DataSettings
+) -> tuple[Indices, list[str]]:
+    """Return the candidates that are not trained on, and lines for the summary. A source named for both stays whole."""
     if pool is train.pool:  # they were held out
-        return indices, []
-    is_seen = is_asked_in(train, pool, indices)
+        return candidates, []
+    is_seen = train.asks(pool, candidates)
     trained = [_identity(encoded) for encoded in train.pool.sources]
     in_both = [number for number, encoded in enumerate(pool.sources) if _identity(encoded) in trained]
-    is_meant = np.isin(pool.source_numbers(indices), in_both) | settings.has_old_rules
-    lines = []
-    if count := int((is_seen & is_meant).sum()):
-        lines.append(f"  trained on too, so that their scores measure only recall: {counted(count, 'example')}")
+    is_meant = np.isin(pool.source_numbers(candidates), in_both) | settings.has_old_rules
     is_left_out = is_seen & ~is_meant
     if is_left_out.all():
         ways: Ways = {"To hold out a tenth of the data": {"val_data": None, "val_split": None, "val_fraction": 0.1}}
         if settings.data and all(isinstance(name, str) for name in settings.data):
-            ways["To score the rows that are trained on"] = {
-                "val_data": list(settings.data),
-                "val_split": settings.split,
-            }
-        raise InputError(
-            "every validation example is trained on too, so its scores would say nothing of new rows", ways
-        )
+            same = {"val_data": list(settings.data), "val_split": settings.split}
+            ways["To score the rows that are trained on"] = same
+        cause = "every validation example is trained on too, so its scores would say nothing of new rows"
+        raise InputError(cause, ways)
+    lines = []
+    if count := int((is_seen & is_meant).sum()):
+        lines.append(f"  trained on too, so that their scores measure only recall: {counted(count, 'example')}")
     if count := int(is_left_out.sum()):
-        first = pool.place(int(indices[is_left_out][0]))
+        first = pool.place(candidates[is_left_out][0])
         lines.append(f"  left out, as they are trained on too: {counted(count, 'example')}, the first at {first}")
-    return indices[~is_left_out], lines
+    return candidates[~is_left_out], lines
 
 
-def _identity(encoded: EncodedSource) -> tuple[Any, ...]:
-    """Equal for the same rows of the same files, or of the same Python object."""
+def _identity(encoded: EncodedSource) -> object:
+    """Return what is equal for the same rows of the same files, or of the same Python object."""
     given = encoded.source.own["source"]
     place = os.path.realpath(given) if isinstance(given, str | os.PathLike) else id(given)
     return place, encoded.inputs["source"]
 
 
-def _sources_without_validation(train: TokenizedDataset, val: TokenizedDataset | None) -> list[str]:
-    """A line where some sources are validated and others not, or one is neither validated nor trained on."""
+def _source_lines(label: str, pool: Pool) -> list[str]:
+    """Return a line for each source, in which every row read is kept, skipped or bad, then the reader's notes."""
+    lines = []
+    truncated, lengths, kept_lengths = (pool.column(name) for name in ("truncated", "length", "longest"))
+    for source, part in pool.by_source(pool.everything):
+        kept = int(pool.fits[part].sum())
+        cut = int(truncated[part].sum())
+        counts = [f"{source.rows_read:,} read", f"{kept:,} kept"]
+        if cut and source.encoder.has_windows:
+            counts[-1] += f" ({cut:,} cut into windows)"
+        elif cut:
+            lost = int((lengths - kept_lengths)[part][truncated[part]].sum())
+            counts[-1] += f" ({cut:,} truncated, by {counted(lost, 'token')} in all)"
+        if kept < len(part):
+            counts.append(f"{len(part) - kept:,} skipped as over {source.encoder.max_length} tokens")
+        if source.left_out:
+            counts.append(f"{source.left_out:,} left out")
+        if source.bad.count:
+            counts.append(f"{source.bad.count:,} skipped as bad")
+        lines.append(f"{label}: {source.source.name}, as {source.format}: {', '.join(counts)}")
+        lines += [f"  {note}" for note in source.notes]
+    return lines
+
+
+def _source_warnings(pool: Pool) -> list[str]:
+    return [warning for encoded in pool.sources for warning in encoded.bad.warnings(encoded.source.name)]
+
+
+def choice_line(label: str, dataset: TokenizedDataset, available: int, flag: str, origin: str) -> str:
+    """Return "Training: 80 examples in 16 groups, 9,000 tokens (4.0% targets), drawn by --max-train from 500".
+
+    `flag` is the one that chose among the `available` examples. `origin` ends the line, and may be empty.
+    """
+    line = f"{label}: {counted(len(dataset), 'example')}"
+    groups = int(dataset.groups.max()) + 1
+    if groups < len(dataset):
+        line += f" in {counted(groups, 'group')}"
+    parts = [line, f"{dataset.tokens:,} tokens ({dataset.target_tokens / dataset.tokens:.1%} targets)"]
+    if dataset.overlong:
+        parts.append(f"and {dataset.overlong:,} overlong")
+    if len(dataset) + dataset.overlong < available:
+        parts.append(f"drawn by {flag} from {available:,}")
+    if origin:
+        parts.append(origin)
+    return ", ".join(parts)
+
+
+def _balance_line(field: str, train: TokenizedDataset) -> str:
+    """Say how many of the examples have each value of the --balance-by field."""
+    values = train.pool.balance_values()
+    _, firsts = np.unique(values, return_index=True)
+    counts = np.bincount(values[train.chosen], minlength=len(firsts))
+    shares = []
+    for first, count in zip(firsts[:NAMED_VALUES], counts, strict=False):
+        source, within = train.pool.locate(first)
+        shares.append(f"{count:,} {source.table.texts(within)[2][:30]!r}")
+    if len(firsts) > NAMED_VALUES:
+        shares.append(f"and {counted(len(firsts) - NAMED_VALUES, 'more value')}")
+    return f"  balanced by {field}: {', '.join(shares)}"
+
+
+def _unvalidated_lines(train: TokenizedDataset, val: TokenizedDataset | None) -> list[str]:
+    """Say where some sources are validated and others not, or one is neither validated nor trained on."""
     validated = {val.source_names[number] for number in np.unique(val.sources)} if val else set()
     weights = dict(zip(train.source_names, train.weights or (), strict=False))
     names = [name for name in train.source_names if name not in validated and (validated or weights.get(name) == 0)]
@@ -177,121 +251,26 @@ def _sources_without_validation(train: TokenizedDataset, val: TokenizedDataset |
     return [f"  none from {' or '.join(names)}; give each source a val_split, or a --val-fraction that is large enough"]
 
 
-def _kinds_in(pool: ConcatenatedSources) -> tuple[Kind, ...]:
-    """Each kind of example once, in the order of the sources."""
-    kinds = []
-    for source in pool.sources:
-        kinds += source.reading.kinds
-    return tuple(dict.fromkeys(kinds))
-
-
-def prepare_evaluation(
-    settings: DataSettings, encoder: Encoder, seed: int, *, offline: bool = False
-) -> TokenizedDataset:
-    """`settings.data` as validation data. What was read, and any warning, goes to standard error.
-
-    Where no example fits whole the data set is empty, but has its evaluation prompts, which may still fit.
-    """
-    pool = _encode_for_validation(readers_for(evaluation_sources(settings, offline), settings), encoder)
-    chosen = _choose_validation(pool, pool.everything, settings, seed)
-    has_prompts = any(source.has_prompts for source in pool.sources)
-    fits = pool.fits[chosen]
-    if not fits.all() and (settings.overlong == "error" or not (fits.any() or has_prompts)):
-        raise overlong_refusal(pool, chosen, "evaluation")
-    for line in summary.source_lines("Data", pool):
-        tell(line)
-    for warning in summary.source_warnings(pool):
-        warn(warning)
-    return TokenizedDataset(pool, chosen)
-
-
-def examples(settings: DataSettings, seed: int, *, offline: bool = False) -> Iterator[Example]:
-    """The examples that `prepare_evaluation` chooses, with the same ids, read without a tokenizer."""
-    return examples_of(evaluation_sources(settings, offline), settings, seed)
-
-
-def examples_of(sources: list[Source], settings: DataSettings, seed: int) -> Iterator[Example]:
-    """`examples`, for a caller that has opened the sources already."""
-    found = _read(sources, dataclasses.replace(settings, balance_by=None))
-    if not settings.max_val:
-        return found
-    every = list(found)
-    keys = np.array([group_key(example) for example in every], np.uint64)
-    groups = number_groups(keys, np.array([bool(example.passage) for example in every]))
-    return (every[index] for index in take_groups(groups, settings.max_val, seed))
-
-
-def _read(sources: list[Source], settings: DataSettings) -> Iterator[Example]:
-    """The usable examples. One with no id gets its row's number, counted across the sources, bad rows included."""
-    rows = 0
-    for reader in readers_for(sources, settings):
-        source = reader.source
-        bad = BadRows()
-        usable = 0
-        for _, place, example, _ in reader.read():
-            rows += 1
-            if isinstance(example, Example):
-                usable += 1
-                yield dataclasses.replace(example, id=str(rows)) if example.id is None else example
-            elif not isinstance(example, LeftOut):
-                bad.add(f"{place}: {example}")
-                bad.enforce(settings)
-        if not usable:
-            raise InputError(bad.why_none_is_left(source.name))
-        for note in source.notes:
-            tell(note)
-        for warning in bad.warnings(source.name):
-            warn(warning)
-
-
-def refuse_clashes(settings: DataSettings) -> None:
-    if settings.val_fraction is not None and (settings.val_data or settings.val_split):
-        other = "--val-data" if settings.val_data else "--val-split"
-        raise InputError(f"--val-fraction and {other} each choose the validation data; give only one of them")
-    has_own_split = any("val_split" in as_mapping(item) for item in settings.data)
-    if has_own_split and (settings.val_data or settings.val_fraction is not None):
-        other = "--val-data" if settings.val_data else "--val-fraction"
-        raise InputError(f"a source's val_split and {other} each choose the validation data; give only one of them")
-    if settings.balance_by and not settings.max_train:
-        raise InputError(f"--balance-by {settings.balance_by} shares out --max-train, which is not given; add it")
-
-
-def _encode_for_validation(readers: list[ExampleReader], encoder: Encoder) -> ConcatenatedSources:
-    """Encode without --balance-by, whose field validation rows need not have."""
-    encoded = []
-    for reader in readers:
-        unbalanced = dataclasses.replace(reader.settings, balance_by=None)
-        encoded.append(EncodedSource(ExampleReader(reader.source, unbalanced), encoder))
-    return ConcatenatedSources(encoded)
-
-
-def _choose_training(
-    pool: ConcatenatedSources, candidates: NDArray[np.int64], settings: DataSettings, seed: int
-) -> NDArray[np.int64]:
-    """Draw --max-train examples in whole groups, so that the questions on a passage can still share it."""
-    if not settings.max_train:
-        return candidates
-    groups = pool.groups(candidates)
-    if settings.balance_by:
-        _, values = pool.balance_values()
-        return candidates[take_balanced(groups, values[candidates], settings.max_train, seed)]
-    if settings.weights:
-        sources = pool.source_numbers(candidates)
-        return candidates[take_balanced(groups, sources, settings.max_train, seed, settings.weights)]
-    return candidates[take_groups(groups, settings.max_train, seed)]
-
-
-def _require_weighted_sources(train: TokenizedDataset) -> None:
-    for number, weight in enumerate(train.weights or ()):
-        if weight and number not in train.sources:
-            raise InputError(
-                f"{train.source_names[number]} has a weight, but no example left to train on; raise --max-train or "
-                "--max-length, or give it the weight 0"
-            )
-
-
-def _choose_validation(
-    pool: ConcatenatedSources, candidates: NDArray[np.int64], settings: DataSettings, seed: int
-) -> NDArray[np.int64]:
-    """Draw --max-val examples. Overlong ones take part, so that every model is scored on the same prompts."""
-    return candidates[take_groups(pool.groups(candidates), settings.max_val, seed)]
+def _overlong_refusal(pool: Pool, chosen: Indices, role: str, policy: str | None) -> InputError:
+    encoder = pool.encoder
+    overlong, lengths = chosen[~pool.fits[chosen]], pool.column("length")
+    longest = int(lengths[overlong].max())
+    positions = encoder.position_limit or longest
+    cause = (
+        f"{len(overlong):,} of {counted(len(chosen), f'{role} example')} {'is' if len(overlong) == 1 else 'are'} over "
+        f"the limit of {encoder.max_length:,} tokens, with {lengths[overlong].sum() / lengths[chosen].sum():.0%} of "
+        f"the tokens. The first is {pool.place(overlong[0])}, and the longest has {longest:,}"
+    )
+    ways: Ways = {}
+    if longest <= positions:
+        ways["To keep them whole"] = {"max_length": longest}
+    else:
+        cause += f", where the model has {positions:,} positions"
+    kinds = {kind for source, own in pool.by_source(overlong) if len(own) for kind in source.kinds}
+    if kinds == {"squad"} and policy != "windows":
+        ways["To read a long passage in parts"] = {"overlong": "windows"}
+    if policy != "truncate":
+        ways["To cut them"] = {"overlong": "truncate"}
+    if len(overlong) < len(chosen):
+        ways["To leave them out"] = {"overlong": "skip"}
+    return InputError(cause, ways)

@@ -16,8 +16,8 @@ from sftlib.console import counted
 from sftlib.data.example import BadRow, Example, LeftOut, trained_replies
 from sftlib.data.formats import Adapter, choose_format, flag_columns, has_field, lookup
 from sftlib.data.formats.prompt_template import Template
-from sftlib.data.readers.row import Hints, Remarks
-from sftlib.data.readers.sources import Row, Source
+from sftlib.data.readers.row import Hints, Remarks, Row
+from sftlib.data.readers.sources import Source
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 from sftlib.settings.sources import COLUMN_KEYS
