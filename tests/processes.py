@@ -52,17 +52,20 @@ class Launch:
 
     def __init__(self, function, arguments, ranks):
         self._scratch = tempfile.TemporaryDirectory()
-        self._folder, port = Path(self._scratch.name), free_port()
+        self._folder = Path(self._scratch.name)
+        # Where the ranks meet. It listens before any of them starts, as one that is turned away waits half a second.
+        self._meeting = socket.create_server(("127.0.0.1", 0))
         self.processes = [
             _context.Process(
-                target=_rank, args=(function, arguments, rank, ranks, port, self._folder, dict(os.environ))
+                target=_rank, args=(function, arguments, rank, ranks, self._meeting, self._folder, dict(os.environ))
             )
             for rank in range(ranks)
         ]
 
     def __enter__(self):
-        for process in self.processes:
-            process.start()
+        with self._meeting:
+            for process in self.processes:
+                process.start()
         return self
 
     def __exit__(self, *_):
@@ -105,14 +108,19 @@ def command(arguments, before):
     sys.exit(main(arguments))
 
 
-def _rank(function, arguments, rank, ranks, port, folder, environment):
+def _rank(function, arguments, rank, ranks, meeting, folder, environment):
     os.environ.clear()
     os.environ.update(environment)
     if ranks > 1:
+        port = meeting.getsockname()[1]
         launcher = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
         launcher |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
         launcher |= {"TORCHELASTIC_ERROR_FILE": folder / str(rank) / "error.json"}
         os.environ.update({name: str(value) for name, value in launcher.items()})
+    if rank == 0 and ranks > 1:
+        _serve_first_store_on(meeting)
+    else:
+        meeting.close()
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(folder / f"{rank}.{name}", os.O_WRONLY | os.O_CREAT), descriptor)
     faulthandler.enable()  # or a rank that crashes in native code leaves only its status
@@ -135,6 +143,18 @@ def _rank(function, arguments, rank, ranks, port, folder, environment):
         with contextlib.suppress(ValueError):
             stream.flush()
     os._exit(status)
+
+
+def _serve_first_store_on(meeting):
+    """torch has no way to hand `init_process_group` a socket that is listening already."""
+    rendezvous = sys.modules["torch.distributed.rendezvous"]
+    make_store = rendezvous.TCPStore
+
+    def first_store(**options):
+        rendezvous.TCPStore = make_store
+        return make_store(**options, master_listen_fd=meeting.detach())
+
+    rendezvous.TCPStore = first_store
 
 
 def printed_commands(outcome):

@@ -1,6 +1,7 @@
 """The entry point: choose a subcommand, and turn a known failure into one message and an exit status."""
 
-import hashlib
+import contextlib
+import fcntl
 import importlib
 import os
 import sys
@@ -63,28 +64,25 @@ def exit_status_of(command: Callable[[], int | None], words: list[str]) -> int:
     try:
         return command() or 0
     except SftlibError as error:
-        if _is_first_to_report(error):
-            message = error.with_ways(partial(with_settings, words)) if isinstance(error, InputError) else error
-            show(f"error: {message}", sys.stderr)
-        else:
-            time.sleep(2)  # a launcher kills every rank when one exits, so let the one that speaks finish
+        message = error.with_ways(partial(with_settings, words)) if isinstance(error, InputError) else error
+        _report_once(f"error: {message}", is_of_one_rank=isinstance(error, RankError))
         return error.exit_status
     except KeyboardInterrupt:
         return 130  # 128 + SIGINT, as a shell reports it
 
 
-def _is_first_to_report(error: SftlibError) -> bool:
-    """One rank prints a failure. Under torchrun that is the first to meet it, as rank 0 may be slower or unaffected."""
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")  # <attempt's folder>/<local rank>/error.json
-    if error_file:
-        # A node's ranks share the attempt's folder, and only one of them can create the file named for this message.
-        message_hash = hashlib.sha256(str(error).encode(errors="replace")).hexdigest()
-        marker = Path(error_file).parent.parent / message_hash
-        try:
-            marker.touch(exist_ok=False)
-            return True
-        except FileExistsError:
-            return False
-        except OSError:
-            pass  # the folder cannot be written, so decide as without torchrun
-    return is_first_rank() or isinstance(error, RankError)
+def _report_once(message: str, is_of_one_rank: bool) -> None:
+    """One rank prints a failure. The others wait for that, since a launcher kills every rank when one exits."""
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun's <attempt>/<local rank>/error.json
+        # The first rank of the node to meet it speaks, as rank 0 may be slower or unaffected.
+        with contextlib.suppress(OSError), (Path(error_file).parents[1] / "sftlib-errors").open("a+") as reported:
+            fcntl.flock(reported, fcntl.LOCK_EX)
+            reported.seek(0)
+            if ascii(message) not in reported.read():
+                show(message, sys.stderr)
+                reported.write(ascii(message))
+            return
+    if is_first_rank() or is_of_one_rank:
+        show(message, sys.stderr)
+    else:
+        time.sleep(2)
