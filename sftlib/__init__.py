@@ -1,10 +1,12 @@
 """Fast, self-checking supervised fine-tuning of Hugging Face causal language models."""
 
 import importlib
+import logging
+import os
+import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
-from sftlib.console import hide_import_noise
-from sftlib.threads import spin_briefly
 from sftlib.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -24,8 +26,16 @@ if TYPE_CHECKING:
     from sftlib.lightning.strategies import make_strategy as make_strategy
     from sftlib.one_call import train as train
 
-hide_import_noise()
-spin_briefly()
+# transformers imports torchao and tqdm's widgets, which report on what sftlib does not use.
+warnings.filterwarnings("ignore", "IProgress not found")
+logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())
+logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in record.getMessage())
+
+# Turns of a busy loop before an idle thread of torch's sleeps, which OpenMP reads only as it is loaded. With libgomp's
+# 300,000, a thread whose partner has lost its core to another process keeps its own core from it. With none, every
+# operator pays to wake its threads.
+if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "4000")
 
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {

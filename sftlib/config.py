@@ -2,11 +2,10 @@
 
 config = default_config()
 config.optimizer.lr = 2e-4       # as a recipe edits it
-set_field(config, "lr", 2e-4)    # the same, as the command line does
+set_field(config, "lr", "2e-4")  # the same, as the command line does
 run = build(config)              # the checked settings
 """
 
-import copy
 import inspect
 import pkgutil
 import re
@@ -15,158 +14,108 @@ from typing import Any
 import fiddle as fdl
 from fiddle.experimental import serialization
 
-from sftlib.errors import InputError, did_you_mean
+from sftlib.errors import InputError
 from sftlib.paths import HIDDEN, without_credentials
-from sftlib.settings.fields import alternatives, as_keywords, as_plain, hints
-from sftlib.settings.run import GROUPS, Run
+from sftlib.settings.fields import alternatives, as_keywords, as_plain, from_text
+from sftlib.settings.run import EXTRAS, GROUP_OF, GROUPS, TYPE_OF, Run, setting_at
 
-EXTRAS = {"loggers": "Logger", "callbacks": "Callback"}  # the fields of a run that hold Lightning's objects
 # Names such as `api_key`, `hf_token` and `password`.
 _SECRET = re.compile(r"(^|_)(key|token|secret|password|credentials?|auth)s?$", re.IGNORECASE)
 
 
 def default_config() -> fdl.Config[Run]:
-    """The run that `sftlib train` makes with no flags. A recipe changes a few of its fields."""
+    """Give the run that `sftlib train` makes with no flags. A recipe changes a few of its fields."""
     groups = {name: fdl.Config(settings) for name, settings in GROUPS.items()}
     return fdl.Config(Run, **groups, loggers=[], callbacks=[])
 
 
 def set_field(config: fdl.Config[Run], path: str, value: Any) -> None:
     """Edit `config` in place. `path` is `group.field`, a field's name alone, or one of `EXTRAS`."""
-    if path in EXTRAS:
-        items = value if isinstance(value, list) else [value]
-        setattr(config, path, [_configured(path, item) for item in items])
+    name = setting_at(path)
+    if name in EXTRAS:
+        items = value if isinstance(value, list | tuple) else [value]
+        setattr(config, name, [_extra(name, item) for item in items])
     else:
-        group, name = find_field(path)
-        setattr(getattr(config, group), name, value)
-
-
-def find_field(path: str) -> tuple[str, str]:
-    """The group and the field that `path` names: "max-steps" and "steps.max_steps" give ("steps", "max_steps")."""
-    by_path = {}
-    by_name = {}
-    for group, settings in GROUPS.items():
-        for name in hints(settings):
-            by_path[f"{group}.{name}"] = (group, name)
-            by_name[name] = (group, name)
-    wanted = path.replace("-", "_")
-    known = by_path if "." in wanted else by_name
-    if wanted in known:
-        return known[wanted]
-    field = wanted.rpartition(".")[2]
-    if field in by_name:  # a real field, under the wrong group
-        raise InputError(f"the config has no field {path}; did you mean {'.'.join(by_name[field])}?")
-    hint = did_you_mean(wanted, known, "--dry-run lists them all")
-    raise InputError(f"the config has no field {path}; {hint}")
+        setattr(getattr(config, GROUP_OF[name]), name, from_text(value, TYPE_OF[name]))
 
 
 def build(config: fdl.Config[Run], *, with_extras: bool = True) -> Run:
-    """Check every setting and make the run. Group by group, since fiddle would wrap a message in its own."""
+    """Check every setting and make the run. It goes group by group, since fiddle would wrap a message in its own."""
     parts = {name: settings(**fdl.ordered_arguments(getattr(config, name))) for name, settings in GROUPS.items()}
-    if with_extras:
-        parts |= {name: _build_extras(config, name) for name in EXTRAS}
+    for name in EXTRAS if with_extras else ():
+        try:
+            items = getattr(config, name)  # a recipe may give each as a config or as a finished object
+            parts[name] = [fdl.build(item) if isinstance(item, fdl.Buildable) else item for item in items]
+        except (TypeError, ValueError, ImportError) as error:
+            cause = str(error).partition("\n")[0]  # fiddle adds lines about where in the config it was
+            raise InputError(f"{name}: {cause}") from error
     return Run(**parts)
 
 
-def recorded(config: fdl.Config[Run]) -> fdl.Config[Run]:
-    """A copy with every default spelt out, only plain values, and no secrets."""
-    run = build(config, with_extras=False)
-    record = copy.copy(config)
-    for name, settings in GROUPS.items():
-        values = as_keywords(getattr(run, name))
-        setattr(record, name, fdl.Config(settings, **as_plain(values)))
-    if run.output.ckpt_mirror:
-        record.output.ckpt_mirror = without_credentials(run.output.ckpt_mirror)
-    for name in EXTRAS:
-        setattr(record, name, [_describe(item) for item in getattr(config, name)])
-    return record
-
-
-def as_json(config: fdl.Config[Run]) -> str:
-    """The record in fiddle's own format, which a checkpoint keeps as context/io.json."""
-    return serialization.dump_json(recorded(config), indent=1)
-
-
 def as_dict(config: fdl.Config[Run]) -> dict[str, Any]:
-    """The record as `{group: {field: value}}`, with a list for each of `EXTRAS`. `--dry-run` prints it."""
-    plain = {}
-    for name, part in fdl.ordered_arguments(recorded(config)).items():
-        if name in EXTRAS:
-            plain[str(name)] = part
-        else:
-            plain[str(name)] = fdl.ordered_arguments(part)
-    return plain
+    """Record the config as `{group: {field: value}}`, with every default, only plain values, and no secrets."""
+    run = build(config, with_extras=False)
+    record = {name: as_plain(as_keywords(getattr(run, name))) for name in GROUPS}
+    if run.output.ckpt_mirror:
+        record["output"]["ckpt_mirror"] = without_credentials(run.output.ckpt_mirror)
+    return record | {name: [_describe(item) for item in getattr(config, name)] for name in EXTRAS}
 
 
 def as_flat_dict(config: fdl.Config[Run]) -> dict[str, Any]:
-    """The same by field name alone, as a run's record and W&B have it."""
-    flat: dict[str, Any] = {}
-    for name, part in as_dict(config).items():
-        flat |= {name: part} if name in EXTRAS else part
-    return flat
+    """Record it by field name alone, as run.json and W&B have it."""
+    record = as_dict(config)
+    return {name: record[group][name] for name, group in GROUP_OF.items()} | {name: record[name] for name in EXTRAS}
 
 
-def _configured(path: str, item: Any) -> fdl.Config[Any]:
-    """A logger or a callback, not yet built, from `{class: package.Name, argument: value}`."""
-    if not isinstance(item, dict) or "class" not in item:
-        raise InputError(f"each of {path} needs a class and its arguments, as in {{class: package.Name, argument: 1}}")
+def as_json(config: fdl.Config[Run]) -> str:
+    """Record it in fiddle's own format, which a checkpoint keeps as context/io.json."""
+    record = as_dict(config)
+    record |= {name: fdl.Config(settings, **record[name]) for name, settings in GROUPS.items()}
+    return serialization.dump_json(fdl.Config(Run, **record))
+
+
+def _extra(field: str, item: Any) -> Any:
+    """Take a logger or a callback as it is, or make the config of one from `{class: package.Name, argument: value}`."""
+    kind = EXTRAS[field]
+    if _is_lightnings(type(item), kind):
+        return item
+    if not isinstance(item, dict) or "." not in str(item.get("class")):
+        raise InputError(
+            f"each of {field} must be a Lightning {kind}, or a class with its package and its arguments, as in "
+            f"{{class: package.Name, argument: 1}}; {item!r:.60} is neither"
+        )
     arguments = dict(item)
     name = arguments.pop("class")
-    if "." not in str(name) and ":" not in str(name):
-        raise InputError(f"{path}: give {name} with its package, as in lightning.pytorch.callbacks.EarlyStopping")
     try:
         made = pkgutil.resolve_name(name)
-        # By name, as importing Lightning takes seconds.
-        bases = [base.__name__ for base in getattr(made, "__mro__", ()) if base.__module__.startswith("lightning.")]
-        if EXTRAS[path] not in bases:
-            raise TypeError(f"it is no subclass of Lightning's {EXTRAS[path]}, and a config calls nothing else")
-        return fdl.Config(made, **_with_numbers(made, arguments))
+        if not _is_lightnings(made, kind):
+            raise TypeError(f"it is no subclass of Lightning's {kind}, and a config calls nothing else")
+        for parameter in inspect.signature(made).parameters.values():  # YAML takes `1e-3` for text
+            kinds = alternatives(parameter.annotation)
+            if parameter.name in arguments and float in kinds and str not in kinds:
+                arguments[parameter.name] = from_text(arguments[parameter.name], float)
+        return fdl.Config(made, **arguments)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"{path}: cannot use {name}: {error}") from error
+        raise InputError(f"{field}: cannot use {name}: {error}") from error
 
 
-def _with_numbers(made: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """YAML takes `1e-3` for text. Here it is a number wherever the class asks for a float and not for text."""
-    converted = dict(arguments)
-    for name, parameter in inspect.signature(made).parameters.items():
-        kinds = alternatives(parameter.annotation)
-        if isinstance(arguments.get(name), str) and float in kinds and str not in kinds:
-            converted[name] = float(arguments[name])
-    return converted
-
-
-def _build_extras(config: fdl.Config[Run], name: str) -> list[Any]:
-    """The loggers or the callbacks. A recipe may give each as a config or as a finished object."""
-    built = []
-    try:
-        for item in getattr(config, name):
-            if isinstance(item, fdl.Buildable):
-                item = fdl.build(item)
-            built.append(item)
-    except (TypeError, ValueError, ImportError) as error:
-        cause = str(error).partition("\n")[0]  # fiddle adds lines about where in the config it was
-        raise InputError(f"{name}: {cause}") from error
-    return built
+def _is_lightnings(made: object, kind: str) -> bool:
+    """The base class is known by its name, as importing Lightning takes seconds."""
+    bases = getattr(made, "__mro__", ())
+    return any(base.__name__ == kind and base.__module__.startswith("lightning.") for base in bases)
 
 
 def _describe(item: Any) -> Any:
-    """A logger or a callback for the record: a config as `_configured` takes it, and a finished object by its type."""
+    """Record a logger or a callback: a config as `_extra` takes it, and a finished object by its type."""
     if not isinstance(item, fdl.Buildable):
         return as_plain(item)
     made = fdl.get_callable(item)
     return {"class": f"{made.__module__}.{made.__qualname__}"} | _without_secrets(fdl.ordered_arguments(item))
 
 
-def _without_secrets(arguments: dict[Any, Any]) -> dict[str, Any]:
-    redacted: dict[str, Any] = {}
-    for key, value in arguments.items():
-        name = str(key)
-        if _SECRET.search(name):
-            redacted[name] = HIDDEN
-        elif isinstance(value, str):  # such as a tracking server's URL
-            redacted[name] = without_credentials(value)
-        elif isinstance(value, dict):
-            redacted[name] = _without_secrets(value)
-        else:
-            redacted[name] = as_plain(value)
-    return redacted
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): HIDDEN if _SECRET.search(str(key)) else _without_secrets(item) for key, item in value.items()}
+    if isinstance(value, str):  # such as a tracking server's URL
+        return without_credentials(value)
+    return as_plain(value)

@@ -1,18 +1,33 @@
-"""The failures that sftlib reports as one message, without a traceback."""
+"""The failures that sftlib reports as one message, without a traceback: its own, and those of the machine."""
 
 import difflib
 import json
+import re
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 Ways = dict[str, dict[str, Any]]  # by the words for each, the settings that choose it
+
+# What gloo and NCCL say when another rank has gone.
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Timed out waiting|Broken pipe|pair closure|remote process exited"
+)
+# What gloo says when it has taken an address that the other nodes cannot reach, or finds none.
+_NO_ROUTE = re.compile(r"connectFullMesh|Unable to find (address|interface) for|gloo.*(SO_ERROR|Connect timeout)")
+_TO_TRAIN_IN_LESS = "--activation-checkpointing, --strategy fsdp2 on more devices, --optimizer adafactor, --lora-r 16"
 
 
 class SftlibError(Exception):
     """A failure whose message gives the cause and the fix."""
 
     exit_status = 1
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if "--" in str(self):  # only a traceback shows a note, and the commands print none
+            self.add_note("As keywords in Python, flags have underscores: --some-flag 3 is some_flag=3")
 
 
 class RankError(SftlibError):
@@ -32,8 +47,8 @@ class InputError(SftlibError, ValueError):
     exit_status = 2  # as argparse gives for a wrong argument
 
     def __init__(self, cause: str = "", ways: Ways | None = None) -> None:
-        super().__init__(cause, ways or {})
         self.cause, self.ways = cause, ways or {}
+        super().__init__(cause, self.ways)
 
     def __str__(self) -> str:
         return self.with_ways(lambda settings: shlex.join(as_arguments(settings)))
@@ -57,7 +72,7 @@ def as_arguments(settings: dict[str, Any]) -> list[str]:
 
 
 def did_you_mean(name: str, known: Iterable[str], otherwise: str | None = None) -> str:
-    """The end of a message about an unknown name: the nearest known one, or `otherwise`, by default all of them."""
+    """End a message about an unknown name with the nearest known one, or `otherwise`, or else all of them."""
     known = list(known)
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
     if close:
@@ -65,3 +80,49 @@ def did_you_mean(name: str, known: Iterable[str], otherwise: str | None = None) 
     if otherwise is not None:
         return otherwise
     return f"choose from {', '.join(known)}"
+
+
+def is_machine_failure(error: BaseException) -> bool:
+    """Tell whether memory ran out or a rank was lost, which says nothing about the model or the running code."""
+    return is_out_of_memory(error) or bool(_LOST_PEER.search(str(error)))
+
+
+def first_line(error: BaseException) -> str:
+    """Give the error's cause in one line, as `Type: text`."""
+    # torch's compiler wraps the cause in an error of its own.
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    first, *rest = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    if rest and first.endswith((":", "compile error")):  # only a heading; Triton gives the cause after the source code
+        first += " " + next((line for line in rest if "error" in line.lower()), rest[-1])
+    return f"{type(error).__name__}: {first[:300]}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Recognise Python's MemoryError, torch's OutOfMemoryError for a GPU, and its CPU allocator's RuntimeError."""
+    return type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def explaining_machine_failures(is_training: bool = True) -> Iterator[None]:
+    """Raise a lack of memory or a lost rank as a RankError, with advice that suits training or inference."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            remedies = _TO_TRAIN_IN_LESS if is_training else "--tensor-parallel on more devices"
+            raise RankError(
+                "out of memory. A lower --micro-batch-tokens needs less, for the same steps; "
+                f"then try {remedies} or a lower --max-length"
+            ) from error
+        if _NO_ROUTE.search(str(error)):
+            raise RankError(
+                f"the ranks cannot connect over gloo ({first_line(error)}). Set GLOO_SOCKET_IFNAME on every node to "
+                "the network interface that joins them, such as eth0; `ip -brief address` lists them"
+            ) from error
+        if _LOST_PEER.search(str(error)):
+            message = "another rank has died or stopped answering, and its own log says why"
+            if is_training:
+                message += "; run again with --auto-resume, which goes on from the last checkpoint if there is one"
+            raise RankError(message) from error
+        raise

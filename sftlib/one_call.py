@@ -13,23 +13,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import fiddle as fdl
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.loggers import Logger
 
 from sftlib import config as run_config
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.metrics import read_metrics
 from sftlib.console import in_notebook, tell
-from sftlib.errors import InputError, did_you_mean
+from sftlib.errors import InputError
 from sftlib.inference import LoadedModel, load_model
-from sftlib.lightning.overrides import OTHER_NAMES
 from sftlib.resuming import inherit
 from sftlib.run import Training
-from sftlib.settings.fields import hints
-from sftlib.settings.keywords import in_python
-from sftlib.settings.run import GROUPS, Run
 
 _FOR_LOADING = ("trust_remote_code", "offline", "attn_implementation", "accelerator", "precision", "threads")
 _REPORT_HEIGHT = 900  # pixels
@@ -63,9 +56,8 @@ class TrainedRun:
         return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: {_REPORT_HEIGHT}px; border: 0"></iframe>'
 
 
-@in_python()
 def train(model: Any = None, data: Any = (), *, tokenizer: Any = None, loss: Any = None, **settings: Any) -> TrainedRun:
-    """The keywords are the flags of `sftlib train`, `callbacks` and `loggers`. `model` may be loaded already.
+    """Fine-tune a model, which may be loaded already. The keywords are the flags, `callbacks` and `loggers`.
 
     An interrupt saves a checkpoint and then raises KeyboardInterrupt. With `auto_resume`, the same call goes on.
     """
@@ -76,46 +68,25 @@ def train(model: Any = None, data: Any = (), *, tokenizer: Any = None, loss: Any
         objects["model"] = model
     elif model is not None:
         settings["model"] = model
-    config = _config(settings)
+    if in_notebook():  # Lightning starts further ranks by running the script again, and a notebook is none
+        if settings.get("devices") not in (None, 1):
+            raise InputError("a notebook trains on one device; for several, put the call into a script for torchrun")
+        if torch.cuda.device_count() > 1:
+            tell("A notebook trains on one GPU; for all of them, put the call into a script for torchrun.")
+        settings["devices"] = 1
     try:
         with _leaving_the_process_as_it_is():
-            return _train(config, objects, settings)
+            return _train(settings, objects)
     finally:
         gc.collect()  # the Trainer and the module refer to each other, and hold the optimizer's state
         torch.cuda.empty_cache()
 
 
-def _config(settings: dict[str, Any]) -> fdl.Config[Run]:
+def _train(settings: dict[str, Any], objects: dict[str, Any]) -> TrainedRun:
     config = run_config.default_config()
-    known = [*(name for group in GROUPS.values() for name in hints(group)), *run_config.EXTRAS]
     for name, value in settings.items():
-        if name not in known:
-            hint = did_you_mean(OTHER_NAMES.get(name, name), known, "it takes the flags of the command")
-            raise InputError(f"train has no setting {name}; {hint}")
-        if name in run_config.EXTRAS:
-            setattr(config, name, _lightning_objects(name, value))
-        else:
-            run_config.set_field(config, name, value)
-    if in_notebook():  # Lightning starts further ranks by running the script again, and a notebook is none
-        if (settings.get("devices") or 1) > 1:
-            raise InputError("a notebook trains on one device; for several, put the call into a script for torchrun")
-        if torch.cuda.device_count() > 1:
-            tell("A notebook trains on one GPU; for all of them, put the call into a script for torchrun.")
-        config.execution.devices = 1
-    return config
-
-
-def _lightning_objects(name: str, given: Any) -> list[Any]:
-    items = list(given) if isinstance(given, list | tuple) else [given]
-    kind = Callback if name == "callbacks" else Logger
-    for item in items:
-        if not isinstance(item, kind):
-            raise InputError(f"each of {name} must be a Lightning {kind.__name__}, and {item!r:.60} is none")
-    return items
-
-
-def _train(config: fdl.Config[Run], objects: dict[str, Any], settings: dict[str, Any]) -> TrainedRun:
-    flags = [*settings, *["model"] * ("model" in objects), *["devices"] * in_notebook()]
+        run_config.set_field(config, name, value)
+    flags = [*settings, "model"] if "model" in objects else [*settings]
     training = Training(config, objects, flags, inherit(config, flags))
     loading = {name: settings[name] for name in _FOR_LOADING if name in settings}
     training.train()

@@ -21,9 +21,7 @@ from sftlib.checkpoint.record import RunRecord
 from sftlib.console import tell
 from sftlib.errors import InputError
 from sftlib.paths import HIDDEN
-from sftlib.settings.fields import hints
-from sftlib.settings.output import OutputSettings
-from sftlib.settings.run import GROUPS, Run
+from sftlib.settings.run import GROUP_OF, GROUPS, OutputSettings, Run
 from sftlib.settings.sources import is_mapping, names_objects
 
 # These describe one start and not the run. Leave to run code comes from the user, never from a file.
@@ -65,10 +63,9 @@ def inherit(config: fdl.Config[Run], given: Collection[str], *, waits: bool = Tr
     if own.get("ckpt_mirror") and "ckpt_mirror" not in given and not _is_where_it_was(record, output):
         tell(f"The mirror {own.pop('ckpt_mirror')} is not used, as it was another folder's; --ckpt-mirror gives one.")
 
-    known = {name for group in GROUPS.values() for name in hints(group)}
     for name, value in own.items():
         is_open = name not in given and (name not in present or name in record.flags)
-        if name in known and is_open:
+        if name in GROUP_OF and is_open:
             _require_usable(name, value)
             run_config.set_field(config, name, _from_here(value, record.directory) if name in _PATHS else value)
     return record
@@ -98,7 +95,7 @@ def _record_to_resume(output: OutputSettings, waits: bool) -> RunRecord | None:
 
 
 def _has_other_processes(record: RunRecord, given: dict[str, Any]) -> bool:
-    """Then the run's layout may not fit. A launcher decides their number, and otherwise --devices does."""
+    """Tell whether the run's layout may not fit. A launcher decides the number of processes, or else --devices."""
     if launched := os.environ.get("WORLD_SIZE" if "LOCAL_WORLD_SIZE" in os.environ else "SLURM_STEP_NUM_TASKS"):
         return int(launched) != record.chosen.get("ranks")
     if any(value != record.settings.get(name) for name, value in given.items()):
@@ -134,7 +131,7 @@ def _require_usable(name: str, value: Any) -> None:
 
 
 def _from_here(value: Any, directory: str | None) -> Any:
-    """A path that was relative to the run's working `directory`, as it is found from this one."""
+    """Give a path that was relative to the run's working `directory` as it is found from this one."""
     if isinstance(value, list):
         return [_from_here(item, directory) for item in value]
     if is_mapping(value):

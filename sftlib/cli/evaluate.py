@@ -1,39 +1,42 @@
 """`sftlib evaluate`: a model's loss and scores, or the scores of a file of predictions."""
 
 import argparse
+import itertools
 import json
-import math
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sftlib.checkpoint import layout
-from sftlib.cli.flags import add_flags, given, settings_from
-from sftlib.cli.libraries import loading_libraries
-from sftlib.cli.model_flags import MODEL_FLAGS, add_model_and_data_flags
-from sftlib.cli.output import Write, results_only
-from sftlib.console import counted, is_first_rank, say
+from sftlib.cli.flags import MODEL_FLAGS, add_flags, add_model_and_data_flags, given, settings_from
+from sftlib.cli.output import Write, loading_libraries, results_only
+from sftlib.console import counted, is_first_rank, say, waiting_for
 from sftlib.errors import InputError
 from sftlib.paths import are_private
-from sftlib.settings.data import DataSettings
-from sftlib.settings.evaluation import ScoringSettings
+from sftlib.settings.data import DataSettings, StepSettings
 from sftlib.settings.fields import as_flag
 from sftlib.settings.inference import InferenceSettings
-from sftlib.settings.steps import StepSettings
-from sftlib.waiting import waiting_for
+from sftlib.settings.run import ScoringSettings
 
 if TYPE_CHECKING:
     from sftlib.evaluation.evaluator import Evaluator
     from sftlib.evaluation.scores import Prediction
 
 _NEED_A_MODEL = {*MODEL_FLAGS, "max_new_tokens", "save_predictions", "save_losses", "system", "tools"} - {"offline"}
+# What a run, a checkpoint or a model keeps in its folder. Results that were saved beside these may be saved again.
+_MODEL_FILES = (
+    *(*layout.RUN_FILES, f"{layout.FINAL}/*", f"{layout.CHECKPOINTS}/**/*"),
+    *("hf_*/*", f"{layout.OPTIMIZER}/*", "context/*", layout.TRAINER, layout.MANIFEST),
+    *("*config.json", "*.safetensors*", "*.bin", "*token*", "*.jinja", "vocab.*", "merges.txt"),
+    *("prompt_format.json", "adapter_base.json", "README.md"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     default = "a run's own validation data, or the bundled sample for a model trained elsewhere"
     add_model_and_data_flags(parser, f"file, folder, glob or hub id; may be repeated (default: {default})")
-    scoring = parser.add_argument_group("scoring")
+    scoring = parser.add_argument_group("scoring", argument_default=argparse.SUPPRESS)
     add_flags(scoring, ScoringSettings, {"max_new_tokens", "metric"})
     add_flags(scoring, StepSettings, {"seed"})
     files = {
@@ -43,11 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--save-losses": "write each example's source, place, loss and targets as a JSON line, the worst first",
     }
     for flag, help in files.items():
-        scoring.add_argument(flag, type=Path, metavar="FILE", default=argparse.SUPPRESS, help=help)
-    tools_help = "a JSON list of tools, for rows without their own; '' is none"
-    scoring.add_argument("--tools", metavar="FILE", default=argparse.SUPPRESS, help=tools_help)
+        scoring.add_argument(flag, type=Path, metavar="FILE", help=help)
+    scoring.add_argument("--tools", metavar="FILE", help="a JSON list of tools, for rows without their own; '' is none")
     scoring.add_argument("--show", type=int, default=5, metavar="N", help="answers to show (default: %(default)s)")
-    scoring.add_argument("--json", action="store_true", help="print the scores as one JSON object")
+    scoring.add_argument("--json", action="store_true", default=False, help="print the scores as one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -60,7 +62,6 @@ def run(args: argparse.Namespace) -> None:
         if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise InputError(f"{as_flag(name)} {path} cannot be written; name a file in a folder that you may write to")
     check_files(data)
-    _refuse_overwriting(args, data)
     with results_only() as write:
         if "predictions" in args:
             _score_file(args, data, seed, write)
@@ -79,6 +80,7 @@ def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: 
     idle = sorted(name for name in _NEED_A_MODEL if getattr(args, name, False) is not False)
     if idle:
         raise InputError(f"{as_flag(idle[0])} has no effect with --predictions, which runs no model; drop one of them")
+    _refuse_overwriting(args, data)
     answers = read_predictions(args.predictions, examples(data, seed, offline=getattr(args, "offline", False)))
     scores, failures = own_scores(load_metrics(settings_from(args, ScoringSettings).metric), answers)
     answers = [replace(answer, own_scores=own) for answer, own in zip(answers, scores, strict=True)]
@@ -143,7 +145,9 @@ def _refuse_overwriting(args: argparse.Namespace, data: DataSettings, base: str 
     for name in ("predictions", "chat_template", "tools"):
         if name in args:
             uses[getattr(args, name)] = f"the file of {as_flag(name)}"
-    uses |= dict.fromkeys(_files_of_model(args, base), "a file of the model or of its run")
+    models = [base, *(getattr(args, name, None) for name in ("model", "base_model", "chat_template"))]
+    for model, pattern in itertools.product(filter(None, models), _MODEL_FILES):
+        uses |= dict.fromkeys(Path(model).expanduser().glob(pattern), "a file of the model or of its run")
     for metric in getattr(args, "metric", ()):
         module = metric.rpartition(":")[0]
         uses |= dict.fromkeys([Path(module), Path(f"{module.replace('.', '/')}.py")], "the file of --metric")
@@ -154,27 +158,8 @@ def _refuse_overwriting(args: argparse.Namespace, data: DataSettings, base: str 
         taken[os.path.realpath(path)] = f"the file of {as_flag(name)}"
 
 
-def _files_of_model(args: argparse.Namespace, base: str | None) -> list[Path]:
-    """All that a model's folder has, but for results that were saved there before."""
-
-    files = []
-    for name in [base, *(getattr(args, name, None) for name in ("model", "base_model", "chat_template"))]:
-        folder = Path(name or "").expanduser()
-        if not name or not folder.is_dir():
-            continue
-        if layout.is_run(folder):
-            patterns = [*layout.RUN_FILES, f"{layout.FINAL}/*", f"{layout.CHECKPOINTS}/**/*"]
-        elif layout.is_checkpoint(folder):
-            patterns = ["**/*"]
-        else:
-            patterns = ["*config.json", "*.safetensors*", "*.bin", "*token*", "*.jinja", "vocab.*", "merges.txt"]
-            patterns += [layout.MANIFEST, "prompt_format.json", "adapter_base.json", "README.md"]
-        files += [path for pattern in patterns for path in folder.glob(pattern)]
-    return files
-
-
 def _require_answers_to_save(args: argparse.Namespace, evaluator: "Evaluator", is_turned_off: bool) -> None:
-    """Before the weights load, so that nobody waits for a file that cannot be written."""
+    """Refuse before the weights load, so that nobody waits for a file that cannot be written."""
     from sftlib.evaluation.prediction_files import require_distinct
 
     outputs = [name for name in _outputs(args) if name != "save_losses"]
@@ -189,7 +174,8 @@ def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Pre
     from sftlib.evaluation import scores, table
 
     if args.json:
-        write(json.dumps(_finite(result)) + "\n")
+        finite = json.loads(json.dumps(result), parse_constant=lambda _: None)  # JSON has no NaN or infinity
+        write(json.dumps(finite) + "\n")
         return
     if args.show and any(answer.output is not None for answer in answers):
         write(table.render(answers, args.show) + "\n\n")
@@ -200,13 +186,6 @@ def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Pre
     if unseen:
         trained = f"The run trained on {result['examples'] - unseen['examples']:,} of them"
         write(f"{trained}. {counted(unseen['examples'], 'unseen example')}: {scores.in_words(unseen)}\n")
-
-
-def _finite(value: Any) -> Any:
-    """With null for each number that JSON has no word for."""
-    if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _save(path: Path, text: str, is_private: bool = False) -> None:

@@ -13,11 +13,15 @@ from typing import Any, Literal, NoReturn
 
 from sftlib.errors import InputError, as_arguments, did_you_mean
 from sftlib.paths import require_local
-from sftlib.settings.fields import S, Settings, alternatives, as_flag, flag_name, hints
+from sftlib.settings.data import DataSettings
+from sftlib.settings.fields import S, Settings, alternatives, as_flag, from_text, hints
+from sftlib.settings.inference import InferenceSettings
 from sftlib.settings.sources import COLUMN_KEYS
 
-_METAVARS = {int: "N", float: "X"}
-_BOOLEANS = {"true": True, "false": False}
+MODEL_FLAGS = hints(InferenceSettings).keys() - {"activation_checkpointing"}
+_CHOOSING_DATA = {
+    *("data", "data_weights", "split", "val_data", "val_split", "val_fraction", "max_train", "max_val", "balance_by")
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -48,7 +52,7 @@ class Parser(argparse.ArgumentParser):
         return parsed
 
     def _respell(self, arguments: list[str]) -> tuple[list[str], dict[str, bool]]:
-        """The arguments as argparse takes them, and the last value that each boolean flag was given.
+        """Give the arguments as argparse takes them, and the last value that each boolean flag was given.
 
         argparse lets a `store_true` flag have no value, and a flag with an optional one would swallow a positional
         argument after it. So the values are kept apart:
@@ -65,27 +69,23 @@ class Parser(argparse.ArgumentParser):
             action = self._option_string_actions.get(flag)
             if action is None:
                 words.append(argument)
-            elif is_boolean_flag(action):
+            elif action.const is True:  # a `store_true` flag
                 words.append(flag)
-                booleans[action.dest] = self._boolean(flag, value) if equals else True
+                booleans[action.dest] = from_text(value, bool) if equals else True
+                if not isinstance(booleans[action.dest], bool):
+                    self.error(f"{flag} must be true or false, not {value!r}; write {flag} or {flag}=False")
             else:
                 words.append(flag + equals + value)
         return words, booleans
 
-    def _boolean(self, flag: str, text: str) -> bool:
-        if text.lower() not in _BOOLEANS:
-            self.error(f"{flag} must be true or false, not {text!r}; write {flag} or {flag}=False")
-        return _BOOLEANS[text.lower()]
-
     def _refuse_unknown(self, argument: str) -> NoReturn:
         name = argument.partition("=")[0]
-        if name.lower() in _BOOLEANS:
+        if name.lower() in ("true", "false"):
             self.error(f"unknown argument {name}; join it to its flag with an equals sign, as in --FLAG={name}")
-        stray = "" if name.startswith("-") else "put a value after its flag, in quotes if it has a space"
-        hint = did_you_mean(name, self._option_string_actions, stray)
-        if hint:
-            self.error(f"unknown argument {name}; {hint}")
-        self.error(f"unknown argument {name}")
+        stray = (
+            "check its spelling" if name.startswith("-") else "put a value after its flag, in quotes if it has a space"
+        )
+        self.error(f"unknown argument {name}; {did_you_mean(name, self._option_string_actions, stray)}")
 
 
 def _refuse_repeats(words: list[str], parsed: argparse.Namespace) -> None:
@@ -108,7 +108,7 @@ def _refuse_repeats(words: list[str], parsed: argparse.Namespace) -> None:
 
 
 def with_settings(words: list[str], settings: dict[str, Any]) -> str:
-    """The command `words` with these settings in place of its own, as a line for a shell."""
+    """Write the command `words` with these settings in place of its own, as a line for a shell."""
     replaced = {as_flag(name) for name, value in settings.items() if value is not True}
     kept = []
     remaining = iter(words)
@@ -121,76 +121,51 @@ def with_settings(words: list[str], settings: dict[str, Any]) -> str:
     return shlex.join([*kept, *as_arguments(settings)])
 
 
-def is_boolean_flag(action: argparse.Action) -> bool:
-    """Whether it was added with `action="store_true"`."""
-    return action.nargs == 0 and action.const is True
-
-
-def add_flags(parser: Any, settings: type[Settings], only: Collection[str] | None = None) -> None:
-    """Add a flag for each field, or for those named in `only`.
-
-    A flag that is not given leaves no attribute, so it overrides nothing.
-    """
+def add_flags(parser: argparse._ActionsContainer, settings: type[Settings], only: Collection[str] = ()) -> None:
+    """Add a flag for each field, or for those in `only`. One that is not given leaves no attribute."""
     for field in dataclasses.fields(settings):
-        is_wanted = only is None or field.name in only
-        if is_wanted and field.metadata["flag"]:
-            names = [flag_name(field), *field.metadata["aliases"]]
-            parser.add_argument(*names, default=argparse.SUPPRESS, help=_help(field), **_reading(field))
-
-
-def _help(field: dataclasses.Field) -> str:
-    """The field's help with its default. Where that is None, the help itself says what happens."""
-    text = field.metadata["help"]
-    has_one_value = field.type is not bool and not _is_repeated(field)
-    if has_one_value and field.default is not None:
-        text += f" (default: {field.default})"
-    return text.replace("%", "%%")  # argparse formats help with the % operator
-
-
-def _reading(field: dataclasses.Field) -> dict[str, Any]:
-    """The keywords of `add_argument` that say how the flag takes its value."""
-    if bool in alternatives(field.type):
-        return {"action": "store_true"}  # `Parser.parse` reads `--flag=False`
-    options: dict[str, Any] = {"type": partial(from_text, hint=field.type), "metavar": _metavar(field)}
-    if _is_repeated(field):
-        options["action"] = "append"
-    return options
-
-
-def _is_repeated(field: dataclasses.Field) -> bool:
-    return typing.get_origin(field.type) is tuple
+        if not field.metadata["flag"] or (only and field.name not in only):
+            continue
+        names = ["--compile", "--use-torch-jit"] if field.name == "compile" else [as_flag(field.name)]
+        help = field.metadata["help"].replace("%", "%%")  # argparse formats it with the % operator
+        reading: dict[str, Any]
+        if bool in alternatives(field.type):
+            reading = {"action": "store_true"}
+        elif typing.get_origin(field.type) is tuple:
+            reading = {"action": "append", "metavar": _metavar(field)}
+        else:
+            reading = {"type": partial(from_text, hint=field.type), "metavar": _metavar(field)}
+            if field.default is not None:  # or else the help itself says what happens
+                help += f" (default: {field.default})"
+        parser.add_argument(*names, default=argparse.SUPPRESS, help=help, **reading)
 
 
 def _metavar(field: dataclasses.Field) -> str:
-    """What stands for the value in the help, such as `FOLDER`, `auto|cpu|gpu` or `N`."""
-    if field.metadata["metavar"]:
-        return field.metadata["metavar"]
+    """Give what stands for the value in the help, such as `FOLDER`, `auto|cpu|gpu` or `N`."""
     kind = alternatives(field.type)[0]
-    if typing.get_origin(kind) is Literal:
-        return "|".join(typing.get_args(kind))
-    return _METAVARS.get(kind, "TEXT")
+    choices = "|".join(typing.get_args(kind)) if typing.get_origin(kind) is Literal else None
+    return field.metadata["metavar"] or choices or {int: "N", float: "X"}.get(kind, "TEXT")
 
 
-def from_text(text: str, hint: Any) -> Any:
-    """`text` as the first of the field's types that it spells, else unchanged, for the settings to refuse by name."""
-    for kind in alternatives(hint):
-        try:
-            if kind in (int, float):
-                return kind(text)
-            if kind is bool:
-                return _BOOLEANS[text.lower()]
-            if typing.get_origin(kind) is dict:
-                return json.loads(text)
-        except (ValueError, KeyError, RecursionError):
-            continue
-    return text
+def add_model_and_data_flags(parser: argparse.ArgumentParser, data_help: str) -> None:
+    """Add the flags that `evaluate` and `generate` share. Each uses `--data` in its own way."""
+    add_flags(parser.add_argument_group("model"), InferenceSettings, MODEL_FLAGS)
+    description = "The prompt format is the one saved with the model, unless given here."
+    data = parser.add_argument_group("data", description, argument_default=argparse.SUPPRESS)
+    data.add_argument("--data", action="append", metavar="SOURCE", help=data_help)
+    split_help = "split to read, with an optional slice such as test[:10] (default: the validation split)"
+    data.add_argument("--split", "--val-split", dest="val_split", metavar="SPLIT", help=split_help)
+    data.add_argument("--max-val", type=int, metavar="N", help="at most this many examples; 0 is all")
+    system_help = "system prompt, in place of the saved one and the rows' own; '' is none"
+    data.add_argument("--system", metavar="TEXT", help=system_help)
+    add_flags(data, DataSettings, hints(DataSettings).keys() - _CHOOSING_DATA)
 
 
 def given(arguments: argparse.Namespace, settings: type[Settings]) -> dict[str, Any]:
-    """The values of those of the class's fields that the command line gave."""
+    """Pick the values of those of the class's fields that the command line gave."""
     return {name: value for name, value in vars(arguments).items() if name in hints(settings)}
 
 
 def settings_from(arguments: argparse.Namespace, settings: type[S]) -> S:
-    """The checked settings, with its default for each field that the command line did not give."""
+    """Make the checked settings, with the default for each field that the command line did not give."""
     return settings(**given(arguments, settings))

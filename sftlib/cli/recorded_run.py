@@ -27,11 +27,11 @@ class RecordedRun:
         return self.info.settings.get("init_adapter")
 
     def settings(self, group: type[S], flags: dict[str, Any]) -> S:
-        """The run's, but for the flags, which can name files that have moved. A newer setting keeps its default."""
+        """Make the run's settings, under flags that can name files which have moved. A newer one has its default."""
         return group(**{name: value for name, value in self.info.settings.items() if name in hints(group)} | flags)
 
     def require_same_data(self, source: "StepSource", step: int | None) -> None:
-        """Or other rows than the run's would be blamed."""
+        """Refuse data that has changed, as other rows than the run's would be blamed."""
         then, now = self.info.training, DataRecord.of(source.dataset)
         if then and not then.matches(now):
             raise self._changed(f"from {then} to {now}")
@@ -50,7 +50,7 @@ class RecordedRun:
 
 
 def recorded_run(args: argparse.Namespace) -> RecordedRun | None:
-    """The run that is named, also as the --model of a --step with no --data."""
+    """Find the run that is named, also as the --model of a --step with no --data."""
     folder = args.run
     if folder is None and args.step and "model" in args and "data" not in args:
         if not (Path(args.model).expanduser() / layout.RUN_INFO).is_file():

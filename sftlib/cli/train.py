@@ -10,14 +10,16 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sftlib.cli.config_edits import FROM_OTHER_TRAINERS, apply_edit, refuse_foreign
-from sftlib.cli.config_file import read_config
-from sftlib.cli.flags import Parser, add_flags, from_text, given
-from sftlib.cli.libraries import loading_libraries
+import yaml
+
+from sftlib.cli.config_file import read_assignment, read_config
+from sftlib.cli.flags import Parser, add_flags, given
 from sftlib.cli.main import COMMANDS, exit_status_of, go_offline
+from sftlib.cli.output import loading_libraries
 from sftlib.console import say, tell
 from sftlib.errors import InputError
-from sftlib.settings.run import GROUPS
+from sftlib.settings.fields import from_text
+from sftlib.settings.run import GROUPS, Run
 
 if TYPE_CHECKING:
     import fiddle as fdl
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 LARGEST_CARD = 100_000  # GiB
 
 
-def run_recipe(config: "fdl.Config[Any]", arguments: list[str] | None = None) -> int:
+def run_recipe(config: "fdl.Config[Run]", arguments: list[str] | None = None) -> int:
     """Train as `config` says, once the command line has edited it. The result is the exit status."""
     parser = Parser(description=COMMANDS["train"])
     add_arguments(parser)
@@ -39,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, settings in GROUPS.items():
         add_flags(parser.add_argument_group(name), settings)
     group = parser.add_argument_group("config")
-    group.add_argument("--config", metavar="FILE.yaml", help="settings with flag names as keys; flags win")
+    group.add_argument("--config", type=Path, metavar="FILE.yaml", help="settings with flag names as keys; flags win")
     group.add_argument("--set", action="append", default=[], metavar="PATH=VALUE", help="set any field of the config")
     group.add_argument(
         "--dry-run", action="store_true", help="check the config and the data's first row, print the config and stop"
@@ -51,14 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="GPU_GB",
         help="say whether the run fits on cards of this size, from the model's config; loads no weights",
     )
-    for name in FROM_OTHER_TRAINERS:
-        parser.add_argument(f"--{name}", nargs="?", const="", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
-def run(arguments: argparse.Namespace, config: "fdl.Config[Any] | None" = None) -> int:
+def run(arguments: argparse.Namespace, config: "fdl.Config[Run] | None" = None) -> int:
     """Edit `config`, by default the plain run's, as the arguments say. Then print, estimate, time or train it."""
-    import yaml
-
     from sftlib import config as run_config
     from sftlib.data.corpus.first_look import check_first_rows
     from sftlib.resuming import inherit
@@ -66,7 +64,10 @@ def run(arguments: argparse.Namespace, config: "fdl.Config[Any] | None" = None) 
     if arguments.estimate and arguments.benchmark:
         raise InputError("--estimate loads no weights and --benchmark runs real steps; give one at a time")
     config = config or run_config.default_config()
-    flags = [apply_edit(config, path, value) for path, value in _edits(arguments)]
+    settings = _given_settings(arguments)
+    for name, value in settings.items():
+        run_config.set_field(config, name, value)
+    flags = list(settings)
     earlier = inherit(config, flags, waits=not (arguments.dry_run or arguments.estimate or arguments.benchmark))
     checked = run_config.build(config, with_extras=False)  # a mistake is refused before the slow imports
     if checked.model.offline:
@@ -95,20 +96,9 @@ def _card_size(text: str) -> float:
     return size
 
 
-def _edits(arguments: argparse.Namespace) -> list[tuple[str, Any]]:
-    """Each field's path and its new value, in rising order of priority: the file, the flags, then `--set`."""
-    for name in vars(arguments):
-        refuse_foreign(name)
-    edits: list[tuple[str, Any]] = []
-    if arguments.config:
-        edits += read_config(Path(arguments.config))
-    for settings in GROUPS.values():
-        edits += given(arguments, settings).items()
-    for edit in arguments.set:
-        path, equals, value = edit.partition("=")
-        if not equals:
-            raise InputError(f"--set {edit} has no value; write --set {edit}=VALUE")
-        if value in ("None", "null"):
-            value = None
-        edits.append((path, value))
-    return edits
+def _given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Flags win over the file, and `--set` wins over both."""
+    settings = read_config(arguments.config) if arguments.config else {}
+    for group in GROUPS.values():
+        settings |= given(arguments, group)
+    return settings | dict(map(read_assignment, arguments.set))

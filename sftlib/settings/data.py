@@ -1,4 +1,4 @@
-"""Which data is read, and how it becomes token sequences."""
+"""Which data is read, how it becomes token sequences, and which examples meet in which step."""
 
 import io
 from collections.abc import Callable
@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from sftlib.errors import InputError
 from sftlib.settings.fields import Settings, option
 from sftlib.settings.sources import COLUMN_KEYS, READING_KEYS, as_mapping, check_mapping, weights_of
+
+Shuffle = Literal["groups", "examples", "none"]
 
 DEFAULT_MAX_LENGTH = 2048  # of a window, and for a model that states no positions
 
@@ -101,10 +103,20 @@ class DataSettings(Settings):
         return weights_of(self.data, self.data_weights)
 
     def with_own(self, mapping: dict[str, Any]) -> Self:
-        """The settings to read one source by. If its mapping names a format or a column, none of the flags' apply."""
+        """Give one source's settings. If its mapping names a format or a column, none of the flags' apply."""
         own = {key: mapping[key] for key in READING_KEYS if key in mapping}
         if not own:
             return self
         if own.keys() & COLUMN_KEYS:
             own = {key: getattr(DataSettings, key) for key in COLUMN_KEYS} | own
         return replace(self, data=(), val_data=(), data_weights=None, **own)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSettings(Settings):
+    global_batch_size: int = option(32, "examples in a step, over all ranks", at_least=1)
+    epochs: float = option(1.0, "passes over the data; may be a fraction", above=0, below=10**6)
+    max_steps: int | None = option(None, "length of the run in steps; overrides --epochs", at_least=1)
+    shuffle: Shuffle = option("groups", "groups keeps a passage's questions together; none is file order")
+    seed: int = option(42, "seed of the shuffle, the subsets and dropout", at_least=0, below=2**63)
+    group_size: int = option(8, "most examples of one group that the shuffle keeps together", at_least=1, flag=False)

@@ -23,15 +23,20 @@ def is_mapping(item: Any) -> bool:
     return all(difflib.get_close_matches(str(key), KEYS, cutoff=0.8) for key in item)
 
 
+def is_rows(items: list[Any] | tuple[Any, ...]) -> bool:
+    """A list of dicts is one source of rows, not a list of sources, unless they describe sources."""
+    return len(items) > 0 and isinstance(items[0], dict) and not is_mapping(items[0])
+
+
 def as_mapping(item: Any) -> dict[str, Any]:
-    """Any item of `data`, with keys spelt as fields are, and none that is null."""
+    """Give any item of `data` as a mapping, with keys spelt as fields are, and none that is null."""
     if not is_mapping(item):
         return {"source": item}
     return {str(key).replace("-", "_"): value for key, value in item.items() if value is not None}
 
 
 def names_objects(settings: dict[str, Any], items: Any) -> bool:
-    """Whether recorded settings cannot be read again. A record only names what it cannot hold, as in "<Dataset>"."""
+    """Tell whether recorded settings only name what a record cannot hold, as in "<Dataset>"."""
     mappings = [settings, *map(as_mapping, [items] if isinstance(items, str) else items)]
     return any(str(mapping.get(key)).startswith("<") for mapping in mappings for key in ("source", "format"))
 
@@ -49,7 +54,7 @@ def check_mapping(item: Any, field: str) -> None:
 
 
 def weights_of(data: tuple[Any, ...], flag: str | tuple[float, ...] | None) -> tuple[float, ...] | None:
-    """One for each source, from --data-weights or from the mappings. None if neither has any."""
+    """Give each source's weight, from --data-weights or from the mappings, or None if neither has any."""
     own = [as_mapping(item).get("weight") for item in data]
     given: list[Any] = [weight for weight in own if weight is not None]
     if isinstance(flag, str):

@@ -15,9 +15,7 @@ from sftlib.cli.main import main
 from sftlib.data.readers import train_val_sources
 from tests import reference, tiny
 from tests.chats import TOOLS, assistant, call, user
-from tests.processes import run_ranks, sftlib
-
-pytestmark = pytest.mark.usefixtures("real_charts")
+from tests.processes import DRAW_CHARTS, run_ranks, sftlib
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -136,7 +134,8 @@ def test_no_python_block_lacks_a_test():
     }
 
 
-def test_the_tutorial_leads_from_its_file_to_a_model_that_transformers_prompts_as_sftlib_does(folder):
+def test_the_tutorial_leads_from_its_file_to_a_model_that_transformers_prompts_as_sftlib_does(folder, monkeypatch):
+    monkeypatch.setenv(DRAW_CHARTS, "1")
     make_file, load_export = blocks_of(TUTORIAL)
     run_ranks(run_block, folder, make_file).succeeded()
     (shown_rows,) = re.findall(r"^```csv\n(.*?)^```", TUTORIAL.read_text(), re.MULTILINE | re.DOTALL)

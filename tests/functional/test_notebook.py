@@ -76,13 +76,14 @@ def train_in_one_call(folder, run, loaded):
     return result.scores, result.metrics, result.generate("Who?", context="Ada.", max_new_tokens=3)
 
 
-@pytest.mark.parametrize("loaded", [False, True])
-def test_one_call_does_what_the_command_does(loaded, tmp_path):
+def test_one_call_does_what_the_command_does(tmp_path):
     sftlib("train", *runs.tiny_run(tmp_path), "--ckpt-folder", tmp_path / "command").succeeded()
-    ((scores, metrics, reply),) = run_ranks(train_in_one_call, tmp_path, tmp_path / "call", loaded).succeeded().values
-    runs.assert_identical(tmp_path / "call/final", tmp_path / "command/final")
-    assert len({frozenset(path.name for path in (tmp_path / run).iterdir()) for run in ("call", "command")}) == 1
-    assert scores == runs.metrics(tmp_path / "command", "val_loss")[-1]
-    assert [row["loss"] for row in metrics if "loss" in row] == runs.losses(tmp_path / "command")
     flags = ["--prompt", "Who?", "--context", "Ada.", "--max-new-tokens", 3, "--precision", "fp32", "--json"]
-    assert reply == json.loads(sftlib("generate", "--model", tmp_path / "command", *flags).succeeded().out)["text"]
+    generated = json.loads(sftlib("generate", "--model", tmp_path / "command", *flags).succeeded().out)["text"]
+    for run, loaded in ((tmp_path / "named", False), (tmp_path / "loaded", True)):
+        ((scores, metrics, reply),) = run_ranks(train_in_one_call, tmp_path, run, loaded).succeeded().values
+        runs.assert_identical(run / "final", tmp_path / "command/final")
+        assert {path.name for path in run.iterdir()} == {path.name for path in (tmp_path / "command").iterdir()}
+        assert scores == runs.metrics(tmp_path / "command", "val_loss")[-1]
+        assert [row["loss"] for row in metrics if "loss" in row] == runs.losses(tmp_path / "command")
+        assert reply == generated

@@ -1,13 +1,11 @@
-"""What is reported before the slow imports, and `sftlib data` without torch. Each command is a fresh interpreter."""
+"""What is reported before the slow imports, which takes a fresh interpreter to see."""
 
-import json
-import os
 import subprocess
 import sys
 
 import pytest
 
-from tests import tiny
+from tests import runs, tiny
 from tests.processes import sftlib
 
 REPORTING_IMPORTS = """
@@ -57,25 +55,14 @@ def test_a_first_row_that_the_run_would_pass_over_is_no_error(tmp_path):
         sftlib("train", "--dry-run", "--data", rows, *flags).succeeded()
 
 
-def test_the_data_command_gives_the_same_ids_without_torch(model, tmp_path, monkeypatch):
-    flags = ["--model", model, "--data", tiny.save_rows(tmp_path / "rows.jsonl", tiny.squad_rows(4)), "--json"]
-    with monkeypatch.context() as patch:  # so that a second process which imports torch is noticed too
-        (tmp_path / "torch.py").write_text("raise SystemExit(9)")
-        patch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-        done, imported = fresh("data", *flags)
-    assert (done.returncode, imported) == (0, ["transformers"])
-    assert "torch" not in done.stderr.lower().replace(str(tmp_path).lower(), "")
-    assert done.stdout == sftlib("data", *flags).succeeded().out
-
-
-def test_the_data_command_takes_torch_where_it_must(model, tmp_path):
-    """A checkpoint's types are torch's."""
+def test_the_data_command_gives_a_checkpoint_the_ids_of_its_base(model, tmp_path):
     rows = tiny.save_rows(tmp_path / "rows.jsonl", tiny.squad_rows(4))
     sftlib("train", "--model", model, "--data", rows, "--max-steps", 1, "--ckpt-folder", tmp_path / "run").succeeded()
-    (checkpoint,) = {path.parent for path in (tmp_path / "run").rglob("hf_weights")}
-    done, _ = fresh("data", "--model", checkpoint, "--data", rows, "--json")
-    assert done.returncode == 0, done.stderr
-    assert len([json.loads(line) for line in done.stdout.splitlines()]) == 12
+    of_base, of_checkpoint = (
+        sftlib("data", "--model", folder, "--data", rows, "--json").succeeded().out
+        for folder in (model, runs.checkpoint(tmp_path / "run", 1))
+    )
+    assert of_checkpoint == of_base and len(of_base.splitlines()) == 12
 
 
 @pytest.mark.parametrize("name", ["train.jsnol", "data/train.jsl"])

@@ -16,12 +16,9 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, LlamaForSequenceClassification, T5Config
 
-from sftlib import waiting
+from sftlib import console, default_config, run_recipe
 from sftlib.cli.flags import Parser
 from sftlib.cli.main import COMMANDS, main
-from sftlib.cli.train import run_recipe
-from sftlib.config import default_config, set_field
-from sftlib.settings.fields import as_flag
 from sftlib.settings.run import GROUPS
 from tests import reference, runs, tiny
 from tests.processes import TORCHRUN, sftlib
@@ -129,12 +126,10 @@ def test_flags_win_over_the_file_and_set_wins_over_flags(tmp_path):
 
 
 BOOLEAN_SETTINGS = [
-    pytest.param(group, field.name, spelling, id=spelling)
+    (group, field.name)
     for group, settings in GROUPS.items()
     for field in dataclasses.fields(settings)
     if field.type in (bool, bool | None) and field.metadata["flag"]
-    for flag in (as_flag(field.name), *field.metadata["aliases"])
-    for spelling in sorted({flag, "--" + flag[2:].replace("-", "_")})
 ]
 
 
@@ -150,22 +145,31 @@ def ways_to_give(flag):
     ]
 
 
-@pytest.mark.parametrize(("group", "name", "flag"), BOOLEAN_SETTINGS)
-def test_a_boolean_flag_overrides_a_config_file_and_a_recipe(group, name, flag, tmp_path, capsys):
-    def from_file(preset, arguments):
-        (tmp_path / "run.yaml").write_text(yaml.safe_dump({name: preset}))
-        return main(["train", "--config", str(tmp_path / "run.yaml"), *arguments])
+@pytest.mark.parametrize(("group", "name"), BOOLEAN_SETTINGS)
+@pytest.mark.parametrize("preset", [True, False])
+def test_a_boolean_flag_overrides_a_config_file_and_a_recipe(group, name, preset, tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump({name: preset}))
+    for arguments, expected in [([], preset), ([f"--{name}={not preset}"], not preset)]:
+        arguments += ["--ckpt-folder", str(tmp_path / "run"), "--dry-run"]
+        assert main(["train", "--config", str(tmp_path / "run.yaml"), *arguments]) == 0
+        assert yaml.safe_load(capsys.readouterr().out)[group][name] is expected
 
-    def from_recipe(preset, arguments):
-        config = default_config()
-        set_field(config, name, preset)
-        return run_recipe(config, arguments)
+        recipe = default_config()
+        setattr(getattr(recipe, group), name, preset)
+        assert run_recipe(recipe, arguments) == 0
+        assert yaml.safe_load(capsys.readouterr().out)[group][name] is expected
 
-    for train in (from_file, from_recipe):
-        for preset in (True, False):
-            for arguments, expected in [([], preset), *ways_to_give(flag)]:
-                assert train(preset, [*arguments, "--ckpt-folder", str(tmp_path / "run"), "--dry-run"]) == 0
-                assert yaml.safe_load(capsys.readouterr().out)[group][name] is expected, (train, preset, arguments)
+
+def test_text_is_read_by_its_settings_type(tmp_path, capsys):
+    stop = "{class: lightning.pytorch.callbacks.EarlyStopping, monitor: 1e-3, min_delta: 1e-3}"
+    (tmp_path / "run.yaml").write_text(f"optimizer: {{betas: [8e-1, 9e-1]}}\nkeep_last: '3'\ncallbacks: [{stop}]")
+    edits = ["prompt_template=[INST] {src}", "lora_targets=[q_proj, v_proj]", "max-time=90m", "revision=7"]
+    assert main(["train", "--config", str(tmp_path / "run.yaml"), *(f"--set={e}" for e in edits), "--dry-run"]) == 0
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["optimizer"]["betas"], config["lora"]["lora_targets"]) == ([0.8, 0.9], ["q_proj", "v_proj"])
+    assert (config["output"]["keep_last"], config["output"]["max_time"]) == (3, 5400)
+    assert (config["data"]["prompt_template"], config["model"]["revision"]) == ("[INST] {src}", "7")
+    assert [config["callbacks"][0][name] for name in ("monitor", "min_delta")] == ["1e-3", 1e-3]
 
 
 def test_the_last_of_a_flag_and_its_alias_wins_and_set_wins_over_both(capsys):
@@ -185,7 +189,7 @@ def test_every_boolean_flag_of_a_command_takes_true_or_false_and_nothing_else(co
     required = {"export": ["run", "--output", "out"], "verify": ["run"], "report": ["run"]}.get(command, [])
     switches = {flag: action.dest for flag, action in parser._option_string_actions.items() if action.nargs == 0}
     for flag, name in switches.items():
-        for arguments, expected in ways_to_give(flag):
+        for arguments, expected in ways_to_give(flag) + ways_to_give("--" + flag[2:].replace("-", "_")):
             assert getattr(parser.parse([*arguments, *required]), name) is expected, arguments
         for wrong in ("maybe", "0", ""):
             assert main([command, f"{flag}={wrong}", *required]) == 2
@@ -230,7 +234,9 @@ def test_help_and_a_dry_run_import_no_torch():
         (["--epoch", "2"], "did you mean --epochs?"),
         (["--set", "optimizer.beta=1"], "did you mean optimizer.betas?"),
         (["--set", "steps.seed=1.5"], "--seed must be a whole number"),
-        (["--grad-accum", "4"], "--global-batch-size"),
+        (["--batch-size", "4"], "did you mean --global-batch-size?"),
+        (["--set", "steps.lr=1"], "did you mean optimizer.lr?"),
+        (["--lr", "nan"], "--lr must be a number"),
         (["--devices", "100000"], "more than this machine's"),
         (["--max-length", "4"], "--max-length"),
         (["--attn-implementation", "quick"], "quick"),
@@ -271,15 +277,19 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.mark.parametrize(("name", "phrase"), [("gated", "ask for access"), ("unknown", "check the spelling")])
-def test_a_gated_or_unknown_hub_model_is_explained(flags, tmp_path, name, phrase):
+def test_a_gated_or_unknown_hub_model_is_explained(tmp_path):
+    """In a fresh interpreter, since the hub's address is read on import."""
+    script = "from sftlib.cli.main import main\nfor name in ('a/gated', 'a/unknown'):\n"
+    script += "    assert main(['train', '--model', name]) == 2"
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         own = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0", "HF_HOME": f"{tmp_path}/hf"}
-        command = [sys.executable, "-m", "sftlib", "train", "--model", f"somebody/{name}"]
-        done = subprocess.run(command, env=os.environ | own, capture_output=True, text=True, timeout=300)
+        options = {"cwd": tmp_path, "env": os.environ | own, "timeout": 300}
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, **options)
         hub.shutdown()
-    assert done.returncode == 2 and phrase in done.stderr and done.stderr.count("\n") == 1, done.stderr
+    assert done.returncode == 0, done.stderr
+    gated, unknown = done.stderr.splitlines()
+    assert "ask for access" in gated and "check the spelling" in unknown
     assert not (tmp_path / "runs").exists()
 
 
@@ -295,19 +305,8 @@ def test_benchmark_reports_the_run_and_writes_nothing(flags, tmp_path, ranks):
 
 def test_the_best_checkpoint_is_kept_beside_the_latest_and_named(flags, tmp_path):
     run = tmp_path / "run"
-    flags += [
-        "--lr",
-        0.05,
-        "--max-steps",
-        24,
-        "--eval-every",
-        2,
-        "--keep-last",
-        1,
-        "--ckpt-folder",
-        run,
-        "--auto-resume",
-    ]
+    flags += ["--lr", 0.05, "--max-steps", 24, "--eval-every", 2, "--keep-last", 1]
+    flags += ["--ckpt-folder", run, "--auto-resume"]
     sftlib("train", *flags, "--lr-schedule", "constant", "--stop-at-step", 21).succeeded()
     out = sftlib("train", *flags, "--lr", 1, "--lr-schedule", "constant").succeeded().out  # which wrecks the model
     best = min(runs.metrics(run, "val_loss"), key=lambda row: row["val_loss"])["step"]
@@ -315,9 +314,33 @@ def test_the_best_checkpoint_is_kept_beside_the_latest_and_named(flags, tmp_path
 
 
 def impatient():
-    waiting.WAIT = 0.001
+    console.WAIT = 0.001
 
 
 def test_the_first_step_is_named_until_there_is_progress_to_show(flags):
     before, _, after = sftlib("train", *flags, before=impatient).succeeded().out.partition("Step 1/")
     assert "... running the first step" in before and "Step " in after and "first step" not in after
+
+
+def test_a_runs_files_and_the_keys_of_its_metrics_and_of_the_json_outputs(tmp_path):
+    flags = [*runs.tiny_run(tmp_path / "in"), "--max-new-tokens", 2, "--ckpt-folder", (run := tmp_path / "run")]
+    sftlib("train", *flags, "--stop-at-step", 1).succeeded()
+    sftlib("train", *flags, "--auto-resume").succeeded()
+    training = "step loss grad_norm lr examples tokens computed_tokens target_tokens seconds peak_memory"
+    rows = (training, "step val_loss questions cut_short exact_match f1", "step restore_validated tensors_checked")
+    assert keys_of((run / "metrics.jsonl").read_text()) == {frozenset(row.split()) for row in rows}
+
+    saved = "hf_weights/config.json optimizer trainer.pt context/io.json context/model.yaml manifest.json"
+    files = ["report.html", "final/README.md", *(f"checkpoints/step-000003/{name}" for name in saved.split())]
+    assert [name for name in files if not (run / name).exists()] == []
+
+    for command, keys in [
+        (["data", "--data", tmp_path / "in/val.jsonl"], "sequences"),
+        (["evaluate", "--max-new-tokens", 2], "model step examples loss questions too_long cut_short exact_match f1"),
+        (["generate", "--context", "ant", "--prompt", "bee?", "--max-new-tokens", 2], "text cut_short"),
+    ]:
+        assert keys_of(sftlib(*command, "--model", run, "--json").succeeded().out) == {frozenset(keys.split())}
+
+
+def keys_of(lines):
+    return {frozenset(json.loads(line)) for line in lines.splitlines()}

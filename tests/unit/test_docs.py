@@ -1,7 +1,6 @@
 import json
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 from typing import get_args
 
@@ -17,9 +16,10 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_flag_reference_is_what_the_parsers_have():
-    made = subprocess.run([sys.executable, ROOT / "ci/flag_reference.py"], capture_output=True, text=True, check=True)
-    assert made.stdout == (ROOT / "docs/flags.md").read_text(), "run python ci/flag_reference.py > docs/flags.md"
+def test_the_flag_reference_is_what_the_parsers_have(capsys):
+    runpy.run_path(str(ROOT / "ci/flag_reference.py"), run_name="__main__")
+    made = capsys.readouterr().out
+    assert made == (ROOT / "docs/flags.md").read_text(), "run python ci/flag_reference.py > docs/flags.md"
 
 
 def anchors(page):
