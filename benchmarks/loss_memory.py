@@ -20,7 +20,7 @@ from sftlib.model.loading import load_wrapper
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.source import open_model
 from sftlib.settings.model import ModelSettings
-from sftlib.settings.module import ModuleSettings
+from sftlib.settings.run import ModuleSettings
 
 VOCABULARY, TOKENS = 256_000, 2401
 

@@ -43,7 +43,7 @@ def score(options, folder, seed):
     from sftlib.evaluation.evaluator import Evaluator
     from sftlib.evaluation.scores import totals
     from sftlib.settings.data import DataSettings
-    from sftlib.settings.evaluation import ScoringSettings
+    from sftlib.settings.run import ScoringSettings
 
     model = load_model(str(folder / "model"), threads=options.threads)
     dataset = prepare_evaluation(DataSettings((options.xquad,), max_val=options.questions), model.encoder, seed)

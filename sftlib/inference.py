@@ -16,7 +16,7 @@ import torch.distributed as dist
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import find_model
 from sftlib.checkpoint.manifest import Damaged, Manifest
-from sftlib.console import say, tell, warn
+from sftlib.console import say, tell, waiting_for, warn
 from sftlib.data.corpus.columns import refuse_unclear_template
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.prepare import prepare_evaluation
@@ -44,16 +44,11 @@ from sftlib.model.layout_view import describe_layout
 from sftlib.model.plan import Choices, ExecutionPlan
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.data import DataSettings
-from sftlib.settings.evaluation import ScoringSettings
+from sftlib.settings.data import DataSettings, StepSettings
 from sftlib.settings.fields import as_flag, builds, hints, part_of
-from sftlib.settings.generation import GenerationSettings
-from sftlib.settings.inference import InferenceSettings, LoadSettings
-from sftlib.settings.keywords import in_python
-from sftlib.settings.lora import DEFAULT_GRID
-from sftlib.settings.model import ModelSettings
-from sftlib.settings.steps import StepSettings
-from sftlib.waiting import waiting_for
+from sftlib.settings.inference import GenerationSettings, InferenceSettings, LoadSettings
+from sftlib.settings.model import DEFAULT_GRID, ModelSettings
+from sftlib.settings.run import ScoringSettings
 
 
 class InMemory(NamedTuple):
@@ -156,12 +151,10 @@ class LoadedModel:
             say(describe_layout(wrapper, self.ranks))
         return wrapper
 
-    @in_python()
     def use_tools(self, tools: prompting.Tools) -> None:
         """Offer these tools in later prompts, in place of the saved ones. They may be in a JSON file."""
         self.encoder = prompting.with_tools(self.encoder, tools)
 
-    @in_python()
     def generate(
         self,
         prompt: str | Sequence[dict[str, Any]],
@@ -243,7 +236,6 @@ class LoadedModel:
         answers = reading.answers(generator, list(questions.values()), settings.max_new_tokens)
         return {number: answer for number, answer in zip(questions, answers, strict=True) if answer}
 
-    @in_python()
     def evaluate(
         self,
         data: Any,

@@ -23,10 +23,9 @@ from sftlib.checkpoint.locate import as_it_was
 from sftlib.checkpoint.record import RunRecord
 from sftlib.console import clock, counted, say, warn
 from sftlib.distributed.ranks import Ranks
-from sftlib.errors import InputError, SftlibError
+from sftlib.errors import InputError, SftlibError, explaining_machine_failures
 from sftlib.evaluation.evaluator import Evaluator
 from sftlib.evaluation.scores import title
-from sftlib.failures import explaining_machine_failures
 from sftlib.lightning import summary
 from sftlib.lightning.benchmark import Benchmark
 from sftlib.lightning.controller import RunController, ScheduledEpochLoop, choose_best_metric
@@ -37,10 +36,9 @@ from sftlib.lightning.progress import Progress
 from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback
 from sftlib.lightning.signals import StopOnSignal
 from sftlib.lightning.strategies import make_strategy
-from sftlib.settings.evaluation import ScoringSettings
 from sftlib.settings.fields import as_flag, as_keywords, as_plain, part_of
 from sftlib.settings.model import ModelSettings
-from sftlib.settings.run import Run
+from sftlib.settings.run import Run, ScoringSettings
 from sftlib.training.description import planned_record
 from sftlib.training.fit import require_same_on_all
 

@@ -20,7 +20,7 @@ from benchmarks.gpu import cases
 from benchmarks.speed import peers
 from sftlib.distributed.hardware import peak_memory
 from sftlib.engine.memory.estimate import Estimator
-from sftlib.failures import first_line, is_out_of_memory
+from sftlib.errors import first_line, is_out_of_memory
 from sftlib.model.hub_kernels import import_bitsandbytes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

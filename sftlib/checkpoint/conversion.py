@@ -15,7 +15,7 @@ from sftlib.model.base_files import own_dtypes
 from sftlib.model.quantization import fake_quantize
 from sftlib.model.rounding import to_dtype
 from sftlib.model.wrapper import DTYPES
-from sftlib.settings.lora import DEFAULT_GRID, Grid
+from sftlib.settings.model import DEFAULT_GRID, Grid
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from sftlib.checkpoint.remote import RemoteFolder
 from sftlib.console import warn
 from sftlib.errors import InputError, SftlibError
 from sftlib.paths import is_url
-from sftlib.settings.output import OutputSettings
+from sftlib.settings.run import OutputSettings
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from sftlib.model.base_files import CODE, CONFIG, LICENCES, PROCESSOR, BaseFiles
 from sftlib.model.blocks import other_modalities
 from sftlib.model.quantization import rounded_parameters
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.lora import Grid
+from sftlib.settings.model import Grid
 
 GENERATION_CONFIG = "generation_config.json"
 

@@ -19,7 +19,7 @@ from sftlib.checkpoint.upgrade import Read
 from sftlib.console import counted
 from sftlib.errors import InputError
 from sftlib.settings.fields import as_flag
-from sftlib.settings.optimizer import OptimizerSettings
+from sftlib.settings.run import OptimizerSettings
 
 if TYPE_CHECKING:
     from sftlib.data.corpus.dataset import TokenizedDataset

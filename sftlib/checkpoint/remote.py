@@ -17,8 +17,7 @@ from urllib.parse import unquote
 
 from sftlib.checkpoint import atomic, layout
 from sftlib.checkpoint.manifest import MODEL_CARD, Damaged, Manifest, read_verified
-from sftlib.errors import InputError
-from sftlib.failures import first_line
+from sftlib.errors import InputError, first_line
 from sftlib.paths import HIDDEN, belongs_to, is_url, stays_inside, without_credentials
 
 _BLOCK_BYTES = 2**24

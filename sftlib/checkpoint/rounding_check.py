@@ -17,7 +17,7 @@ from sftlib.checkpoint.verify import load_plain
 from sftlib.console import counted, say
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.encoding import load_tokenizer
-from sftlib.failures import first_line
+from sftlib.errors import first_line
 
 Sample = list[tuple[list[int], list[int]]]  # each sequence's ids, and the places of its targets
 

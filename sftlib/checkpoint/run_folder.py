@@ -30,7 +30,7 @@ from sftlib.checkpoint.record import UPDATE, RunRecord
 from sftlib.console import say
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
-from sftlib.settings.output import OutputSettings
+from sftlib.settings.run import OutputSettings
 
 
 class RunFolder:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sftlib.cli.config_edits import apply_edit
 from sftlib.cli.config_file import read_config
 from sftlib.cli.flags import add_flags, given, settings_from
 from sftlib.cli.main import go_offline
@@ -18,10 +17,9 @@ from sftlib.cli.recorded_run import RecordedRun, recorded_run
 from sftlib.cli.without_torch import torch_hidden
 from sftlib.console import tell, warn
 from sftlib.errors import InputError
-from sftlib.settings.data import DataSettings
+from sftlib.settings.data import DataSettings, StepSettings
 from sftlib.settings.fields import S
 from sftlib.settings.model import ModelSettings
-from sftlib.settings.steps import StepSettings
 from sftlib.version import __version__
 
 if TYPE_CHECKING:
@@ -100,19 +98,10 @@ def run(args: argparse.Namespace) -> None:
 
 def _add_config(args: argparse.Namespace) -> None:
     """Put the file's settings among the arguments, where no flag gives them."""
-    import fiddle as fdl
-
-    from sftlib.config import EXTRAS, default_config
-
     if args.run:
         raise InputError(f"--config and the run {args.run} each give all the settings; keep one")
-    config = default_config()
-    for path, value in read_config(args.config):
-        if path not in EXTRAS:  # which would import Lightning, and have no part in the data
-            apply_edit(config, path, value)
-    for group in (config.model, config.data, config.steps, config.lora):
-        for name, value in fdl.ordered_arguments(group).items():
-            vars(args).setdefault(str(name), value)
+    for name, value in read_config(args.config).items():
+        vars(args).setdefault(name, value)
     if getattr(args, "offline", False):
         go_offline()
 

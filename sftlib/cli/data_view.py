@@ -17,7 +17,7 @@ from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.prepare import PreparedData
 from sftlib.data.encoding import Encoder
 from sftlib.data.example import TokenSequence
-from sftlib.settings.steps import StepSettings
+from sftlib.settings.data import StepSettings
 
 TARGET_STYLE = "bold green"
 SHOWN_CHARACTERS = 300  # at each end of a long stretch of text

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING
 
 from sftlib.checkpoint import layout
 from sftlib.cli.flags import add_flags, settings_from
-from sftlib.cli.libraries import loading_libraries
-from sftlib.console import say, warn
+from sftlib.cli.output import loading_libraries
+from sftlib.console import say, waiting_for, warn
 from sftlib.errors import InputError
 from sftlib.model.adapter_files import is_adapter
 from sftlib.paths import can_copy, require_folder_name
 from sftlib.settings.fields import as_flag
 from sftlib.settings.model import ModelSettings
-from sftlib.waiting import waiting_for
 
 if TYPE_CHECKING:
     from sftlib.data.example import Example

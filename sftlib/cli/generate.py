@@ -7,18 +7,14 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sftlib.cli.flags import add_flags, settings_from
-from sftlib.cli.libraries import loading_libraries
-from sftlib.cli.model_flags import add_model_and_data_flags
-from sftlib.cli.output import Write, results_only
+from sftlib.cli.flags import add_flags, add_model_and_data_flags, settings_from
+from sftlib.cli.output import Write, loading_libraries, results_only
 from sftlib.console import counted, say, warn
 from sftlib.data.example import Example, Kind
 from sftlib.errors import InputError
-from sftlib.settings.data import DataSettings
+from sftlib.settings.data import DataSettings, StepSettings
 from sftlib.settings.fields import as_flag
-from sftlib.settings.generation import CUT_MARK, GenerationSettings
-from sftlib.settings.inference import InferenceSettings
-from sftlib.settings.steps import StepSettings
+from sftlib.settings.inference import CUT_MARK, GenerationSettings, InferenceSettings
 
 if TYPE_CHECKING:
     from sftlib.generation.generator import ReplyText

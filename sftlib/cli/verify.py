@@ -5,11 +5,10 @@ from pathlib import Path
 
 from sftlib.checkpoint import layout
 from sftlib.cli.flags import add_flags, settings_from
-from sftlib.cli.libraries import loading_libraries
-from sftlib.console import say, tell
+from sftlib.cli.output import loading_libraries
+from sftlib.console import say, tell, waiting_for
 from sftlib.errors import InputError
 from sftlib.settings.model import ModelSettings
-from sftlib.waiting import waiting_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

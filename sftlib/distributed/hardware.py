@@ -18,7 +18,7 @@ import torch
 from sftlib.distributed import cgroups
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
-from sftlib.settings.execution import Precision
+from sftlib.settings.model import Precision
 
 T = TypeVar("T")
 

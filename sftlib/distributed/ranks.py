@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from sftlib.errors import SftlibError
-from sftlib.settings.execution import StrategySettings
+from sftlib.settings.model import StrategySettings
 
 T = TypeVar("T")
 

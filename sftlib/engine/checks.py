@@ -29,13 +29,12 @@ from sftlib.distributed.parallel_layout import local
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.forking import Fork, row_positions, run_branches, total_loss
 from sftlib.engine.loss import cross_entropy, logits_at, microbatch_masks, model_inputs, on_device, summed_loss
-from sftlib.errors import InputError
-from sftlib.failures import first_line, is_machine_failure, is_out_of_memory
+from sftlib.errors import InputError, first_line, is_machine_failure, is_out_of_memory
 from sftlib.model.attention import masks
 from sftlib.model.loading import quietly
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.execution import Precision
+from sftlib.settings.model import Precision
 
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.1, "fp16": 0.03}  # relative error of a sequence's logits
 SAME_ARITHMETIC = 1e-4  # the same, between two passes of equal shapes, in any precision

@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from torch.fx.experimental import _config as shapes_config
 from torch.utils.checkpoint import checkpoint
 
-from sftlib.console import say
+from sftlib.console import say, waiting_for
 from sftlib.data.batching import tree
 from sftlib.data.batching.packing import Packer
 from sftlib.data.batching.steps import StepSource
@@ -23,15 +23,13 @@ from sftlib.distributed.ranks import Ranks
 from sftlib.engine.gradients import GradientAccumulator, StepMetrics
 from sftlib.engine.loss import cross_entropy
 from sftlib.engine.planning import sample_text
-from sftlib.errors import InputError
-from sftlib.failures import first_line, is_machine_failure
+from sftlib.errors import InputError, first_line, is_machine_failure
 from sftlib.model import torch_versions
 from sftlib.model.attention.tiled import MOST_KEYS
 from sftlib.model.blocks import text_blocks
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.module import ModuleSettings
-from sftlib.waiting import waiting_for
+from sftlib.settings.run import ModuleSettings
 
 # Operations in a rank's blocks above which compiling is the default. It takes a minute or two, and saves about a tenth.
 # These are ten minutes of a small CPU, and five minutes of a large GPU.

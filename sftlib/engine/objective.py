@@ -16,7 +16,7 @@ from sftlib.data.example import TokenSequence
 from sftlib.engine.loss import ROUTER_FLAG, Targets, cross_entropy, summed_loss
 from sftlib.errors import InputError
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.module import ModuleSettings
+from sftlib.settings.run import ModuleSettings
 
 
 def term_weights(settings: ModuleSettings) -> dict[str, float]:

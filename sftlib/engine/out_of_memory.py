@@ -10,8 +10,7 @@ from sftlib.data.batching.microbatcher import RankPlan
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.gradients import GradientAccumulator
-from sftlib.errors import RankError, SftlibError
-from sftlib.failures import is_out_of_memory
+from sftlib.errors import RankError, SftlibError, is_out_of_memory
 from sftlib.model.plan import ExecutionPlan
 
 

@@ -23,7 +23,7 @@ from sftlib.model.attention import fast_mask, kernels, masks
 from sftlib.model.attention.fast_mask import Kernel
 from sftlib.model.plan import EACH_ALONE, ExecutionPlan, HeadUse
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.execution import Packing
+from sftlib.settings.model import Packing
 
 PACKINGS: tuple[Packing, ...] = ("tree", "fork", "flat", "none")  # the fastest first
 # A tree that saves less than this share of its tokens is laid out flat, if that has a faster kernel.

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from sftlib.console import say, warn
+from sftlib.console import say, waiting_for, warn
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.distributed import hardware
 from sftlib.distributed.parallel_layout import ParallelLayout
@@ -19,9 +19,8 @@ from sftlib.engine.packing_check import PACKINGS, choose_packing
 from sftlib.errors import InputError
 from sftlib.model.plan import Choices, ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.execution import ComputeSettings, Packing
-from sftlib.settings.module import ModuleSettings
-from sftlib.waiting import waiting_for
+from sftlib.settings.model import ComputeSettings, Packing
+from sftlib.settings.run import ModuleSettings
 
 SMALLEST_CHECK = 128  # tokens; if so few run out of memory, it is not the micro-batch that is too large
 

@@ -29,7 +29,7 @@ from sftlib.evaluation.scores import TOOL_TITLES, Prediction, as_prediction, sco
 from sftlib.evaluation.tool_scores import expected_calls
 from sftlib.generation import reading
 from sftlib.generation.generator import Generator, ReplyText
-from sftlib.settings.evaluation import ScoringSettings
+from sftlib.settings.run import ScoringSettings
 
 EXAMPLES_PER_RANK = 256  # packed at a time for the loss
 

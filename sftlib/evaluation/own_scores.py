@@ -15,7 +15,7 @@ from typing import Any
 
 from sftlib.errors import InputError
 from sftlib.evaluation.scores import Prediction
-from sftlib.settings.evaluation import metric_name
+from sftlib.settings.run import metric_name
 
 Metric = Callable[[str, list[str]], Any]
 

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from sftlib.console import printable, shortened
 from sftlib.evaluation.scores import TITLES, Prediction, shown_names, title
-from sftlib.settings.generation import CUT_MARK
+from sftlib.settings.inference import CUT_MARK
 
 CELL_CHARACTERS = 100
 

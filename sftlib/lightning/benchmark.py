@@ -17,7 +17,7 @@ from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.distributed.hardware import peak_memory
 from sftlib.lightning.controller import announce
 from sftlib.lightning.module import CausalLMModule
-from sftlib.settings.evaluation import EvaluationSettings
+from sftlib.settings.run import EvaluationSettings
 from sftlib.training.fit import Fit
 
 WARM_STEPS, TIMED_STEPS = 3, 5  # the first steps also allocate memory and choose kernels

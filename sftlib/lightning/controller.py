@@ -24,7 +24,7 @@ from sftlib.checkpoint.rounding_check import sample_of
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.checkpoint.shards import size_of
 from sftlib.checkpoint.state import checkpoint_size, restore_weights
-from sftlib.console import counted, say, warn
+from sftlib.console import counted, say, waiting_for, warn
 from sftlib.data.corpus.prepare import SAMPLE_NOTE
 from sftlib.errors import InputError, SftlibError
 from sftlib.evaluation import table
@@ -38,7 +38,6 @@ from sftlib.lightning.strategies import SFTStrategy
 from sftlib.reporting.page import is_report, write_report
 from sftlib.settings.run import Run
 from sftlib.training.fit import Fit
-from sftlib.waiting import waiting_for
 
 ANSWERS_SHOWN = 3  # after each validation
 WORST_ROWS_KEPT = 3  # of each step, so that the report can name those behind a spike

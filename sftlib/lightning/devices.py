@@ -12,7 +12,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment, Lightning
 from sftlib.distributed.hardware import count_gpus, usable_cpus
 from sftlib.distributed.parallel_layout import require_divisible
 from sftlib.errors import InputError
-from sftlib.settings.execution import StrategySettings
+from sftlib.settings.model import StrategySettings
 
 # A login node has srun, and running without it is no mistake. The hint also quotes the command, with any secret in it.
 warnings.filterwarnings("ignore", "The `srun` command is available")

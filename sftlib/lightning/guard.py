@@ -18,8 +18,7 @@ from lightning.pytorch.loggers import Logger
 from sftlib.checkpoint.writer import as_plain_data
 from sftlib.console import show
 from sftlib.distributed.ranks import Ranks
-from sftlib.errors import SftlibError
-from sftlib.failures import first_line
+from sftlib.errors import SftlibError, first_line
 from sftlib.model.patches import replaced
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")] + ["state_dict"]

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, Literal
 
 from sftlib.checkpoint.locate import find_model
-from sftlib.console import counted, tell
+from sftlib.console import counted, tell, waiting_for
 from sftlib.data.batching.packing import Packer
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.distributed import hardware
@@ -22,11 +22,9 @@ from sftlib.model.attention.masks import DENSE_MASK_TOKENS
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import DTYPES
 from sftlib.settings.data import DEFAULT_MAX_LENGTH
-from sftlib.settings.execution import CPU_MICRO_BATCH_TOKENS, Precision, StrategySettings
 from sftlib.settings.fields import as_keywords
-from sftlib.settings.lora import LoraSettings
+from sftlib.settings.model import CPU_MICRO_BATCH_TOKENS, LoraSettings, Precision, StrategySettings
 from sftlib.settings.run import Run
-from sftlib.waiting import waiting_for
 
 # On a CPU the micro-batch size is fixed, so activations are measured only where they might matter: the weights and
 # their state take this share of the memory, or a micro-batch may have this many tokens.

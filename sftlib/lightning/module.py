@@ -34,8 +34,7 @@ from sftlib.optim.optimizer import make_optimizer
 from sftlib.optim.schedule import Scheduler
 from sftlib.paths import require_local
 from sftlib.settings.fields import takes
-from sftlib.settings.keywords import in_python
-from sftlib.settings.module import ModuleSettings
+from sftlib.settings.run import ModuleSettings
 from sftlib.training.fit import Fit, Placement, Resumed
 from sftlib.training.holder import ModelHolder
 
@@ -108,7 +107,6 @@ class CausalLMModule(LightningModule):
     def plan(self) -> ExecutionPlan:
         return self.current_fit.engine.plan
 
-    @in_python()
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write what a run's final/ holds, and check it by loading it. Every rank must call this."""
         require_local("save_pretrained", folder, "save to a folder, and upload that")

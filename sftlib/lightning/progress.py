@@ -11,9 +11,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 from rich import progress
 
-from sftlib.console import clock, in_notebook, is_first_rank, printable, say
+from sftlib.console import clock, in_notebook, is_first_rank, printable, say, waiting_for
 from sftlib.lightning.module import CausalLMModule
-from sftlib.waiting import waiting_for
 
 SECONDS_BETWEEN_LINES = 10  # at most, unless one step takes longer
 SECONDS_BETWEEN_DRAWINGS = 0.25  # in a notebook, whose server drops a flood of messages

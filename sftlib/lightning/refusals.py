@@ -24,7 +24,7 @@ from sftlib.errors import InputError, did_you_mean
 from sftlib.evaluation.evaluator import Evaluator
 from sftlib.evaluation.scores import TITLES
 from sftlib.settings.fields import Settings, as_keywords
-from sftlib.settings.optimizer import OptimizerSettings
+from sftlib.settings.run import OptimizerSettings
 from sftlib.training.data import RunData
 from sftlib.training.fit import Fit
 

@@ -33,9 +33,8 @@ from sftlib.lightning.progress import notebook_bars
 from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback
 from sftlib.optim.optimizer import OPTIMIZERS
 from sftlib.optim.schedule import Scheduler
-from sftlib.settings import keywords
-from sftlib.settings.execution import StrategySettings
 from sftlib.settings.fields import as_keywords, as_plain, builds
+from sftlib.settings.model import StrategySettings
 from sftlib.training.fit import Placement, Resumed
 from sftlib.training.validation import History
 
@@ -173,7 +172,6 @@ class SFTStrategy(Strategy):
         return output
 
     def on_exception(self, exception: BaseException) -> None:
-        keywords.note_keywords(exception)
         self._has_failed = True
         super().on_exception(exception)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sftlib.errors import InputError
-from sftlib.settings.lora import DEFAULT_GRID, Grid
+from sftlib.settings.model import DEFAULT_GRID, Grid
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"

@@ -24,9 +24,8 @@ from sftlib.model.mixed_precision import kept_in_fp32
 from sftlib.model.rounding import to_dtype
 from sftlib.model.source import ModelSource, is_peft_model
 from sftlib.model.wrapper import DTYPES, ModelWrapper
-from sftlib.settings.execution import Precision
 from sftlib.settings.fields import as_flag
-from sftlib.settings.lora import DEFAULT_GRID, Grid, LoraSettings
+from sftlib.settings.model import DEFAULT_GRID, Grid, LoraSettings, Precision
 
 _ONLY_FOR_LORA = ("lora_alpha", "lora_dropout", "lora_targets", "load_in_4bit")
 

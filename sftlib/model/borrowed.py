@@ -22,8 +22,7 @@ from sftlib.model.loading import grow_embeddings, must_grow
 from sftlib.model.rounding import to_dtype
 from sftlib.model.source import ModelSource, is_peft_model
 from sftlib.model.wrapper import DTYPES, ModelWrapper
-from sftlib.settings.execution import Precision
-from sftlib.settings.lora import Grid
+from sftlib.settings.model import Grid, Precision
 
 
 class Returned(ModelWrapper):

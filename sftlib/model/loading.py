@@ -21,7 +21,7 @@ from sftlib.model.blocks import table_of
 from sftlib.model.hub_kernels import hub_kernels
 from sftlib.model.source import ModelSource, explaining_failures, hub_options
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.execution import Precision
+from sftlib.settings.model import Precision
 
 
 def load_wrapper(

@@ -26,7 +26,7 @@ from sftlib.model.lora_targets import adapts_head, last_part, target_modules
 from sftlib.model.new_tokens import rows_to_train, trained_tokens
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.lora import ALL_LINEAR, LoraSettings
+from sftlib.settings.model import ALL_LINEAR, LoraSettings
 
 # Options of peft's that go beyond a plain pair of matrices. Only an adapter from another trainer can have them.
 _EXTRAS = ("use_dora", "bias", "modules_to_save", "target_parameters", "lora_bias")

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from sftlib.errors import InputError, did_you_mean
 from sftlib.model.blocks import name_of, other_modalities, text_blocks
-from sftlib.settings.lora import ALL_LINEAR, LoraSettings
+from sftlib.settings.model import ALL_LINEAR, LoraSettings
 
 
 def adapts_head(model: Any, settings: LoraSettings) -> bool:

@@ -13,7 +13,7 @@ from sftlib.model.changes import changed_weight
 from sftlib.model.lora import Adapter, inject_layers, name_base, new_config, shared_weights
 from sftlib.model.lora_targets import adapts_head
 from sftlib.model.source import ModelSource
-from sftlib.settings.lora import LoraSettings
+from sftlib.settings.model import LoraSettings
 
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")  # ways to start LoRA, which peft repeats as it loads one
 

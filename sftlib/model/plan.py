@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from sftlib.data.batching.packing import Packer
 from sftlib.model.attention.fast_mask import Kernel
-from sftlib.settings.execution import Packing, Precision
+from sftlib.settings.model import Packing, Precision
 
 # Where logits are computed: at targets only and a chunk at a time, at targets only, or everywhere.
 HeadUse = Literal["chunked", "targets", "whole"]

@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from sftlib.distributed.parallel_layout import fill, local, whole
-from sftlib.settings.lora import DEFAULT_GRID, Grid
+from sftlib.settings.model import DEFAULT_GRID, Grid
 
 GROUP = 32  # neighbouring weights that share a scale
 LEVELS = 7  # in q4f16_1, codes 0 to 14 stand for -7 to 7 times the group's scale

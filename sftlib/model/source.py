@@ -24,8 +24,7 @@ from sftlib.errors import InputError
 from sftlib.model.adapter_files import SavedAdapter
 from sftlib.model.base_files import BaseFiles
 from sftlib.settings.data import DEFAULT_MAX_LENGTH, DataSettings
-from sftlib.settings.lora import Grid
-from sftlib.settings.model import ModelSettings
+from sftlib.settings.model import Grid, ModelSettings
 
 if TYPE_CHECKING:
     import torch
@@ -58,7 +57,7 @@ class ModelSource:
     @property
     def dtype(self) -> "torch.dtype":
         """The dtype that the model was published in."""
-        import torch  # here alone, as `sftlib data` does without it
+        import torch
 
         return self.config.dtype or torch.float32
 

@@ -18,8 +18,7 @@ from sftlib.model.mixed_precision import working_weights
 from sftlib.model.patches import replaced
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.source import ModelSource
-from sftlib.settings.execution import Precision
-from sftlib.settings.lora import Grid
+from sftlib.settings.model import Grid, Precision
 
 T = TypeVar("T")
 

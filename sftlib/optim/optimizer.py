@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.optim import adamw8bit
 from sftlib.optim.adafactor import FACTORS, Adafactor
-from sftlib.settings.optimizer import OptimizerSettings
+from sftlib.settings.run import OptimizerSettings
 
 Groups = list[dict[str, Any]]  # torch's parameter groups
 

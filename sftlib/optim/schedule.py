@@ -8,7 +8,7 @@ import torch
 
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.optim.optimizer import default_lr
-from sftlib.settings.optimizer import WARMUP_SHARE, OptimizerSettings
+from sftlib.settings.run import WARMUP_SHARE, OptimizerSettings
 
 
 @dataclass(frozen=True, kw_only=True)

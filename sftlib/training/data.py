@@ -10,10 +10,8 @@ from sftlib.data.corpus.prepare import PreparedData
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.generation.prompting import prepare_training
 from sftlib.model.source import ModelSource
-from sftlib.settings.data import DataSettings
+from sftlib.settings.data import DataSettings, StepSettings
 from sftlib.settings.fields import part_of
-from sftlib.settings.keywords import in_python
-from sftlib.settings.steps import StepSettings
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,6 @@ class RunData:
         """The optimizer steps of the whole run."""
         return self.step_source.steps
 
-    @in_python()
     def prepare_for(self, source: ModelSource, resumed: RunRecord | None = None) -> None:
         """Read and encode the data, once. A run that goes on keeps the rules and the format that it has `resumed`."""
         saved = PromptFormat.from_json(resumed.prompt_format) if resumed and resumed.prompt_format else None

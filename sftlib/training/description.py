@@ -18,7 +18,7 @@ from sftlib.data.readers.sources import is_files
 from sftlib.model import fingerprints
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.fields import as_keywords, as_plain
-from sftlib.settings.lora import DEFAULT_GRID
+from sftlib.settings.model import DEFAULT_GRID
 from sftlib.settings.sources import as_mapping
 from sftlib.training.data import RunData
 from sftlib.training.holder import ModelHolder

@@ -20,7 +20,7 @@ from sftlib.checkpoint.record import CHOICES, RunRecord
 from sftlib.checkpoint.rounding_check import sample_of
 from sftlib.checkpoint.state import LiveState
 from sftlib.checkpoint.writer import CheckpointWriter
-from sftlib.console import counted, say, warn
+from sftlib.console import counted, say, waiting_for, warn
 from sftlib.data.batching.tree import dummy_microbatch
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
@@ -42,13 +42,12 @@ from sftlib.model.wrapper import ModelWrapper
 from sftlib.optim.schedule import Schedule
 from sftlib.reporting.model_card import model_card
 from sftlib.reporting.usage import Usage
-from sftlib.settings.execution import StrategySettings
 from sftlib.settings.fields import as_flag, as_keywords, as_plain
+from sftlib.settings.model import StrategySettings
 from sftlib.training.data import RunData
 from sftlib.training.description import adapter_identity, data_choices, fingerprint, flat_config, planned_record
 from sftlib.training.holder import ModelHolder
 from sftlib.training.validation import History, Validation
-from sftlib.waiting import waiting_for
 
 # Nodes may have these in different places, or different numbers of cores.
 _OF_EACH_NODE = ("model", "base_model", "init_adapter", "data", "val_data", "chat_template", "threads")

@@ -26,10 +26,9 @@ from sftlib.model.loading import grow_embeddings, must_grow
 from sftlib.model.new_tokens import unseen_tokens
 from sftlib.model.source import ModelSource, is_peft_model, source_of_loaded
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.execution import Precision
 from sftlib.settings.fields import as_flag, part_of
-from sftlib.settings.model import ModelSettings
-from sftlib.settings.module import ModuleSettings
+from sftlib.settings.model import ModelSettings, Precision
+from sftlib.settings.run import ModuleSettings
 from sftlib.training.data import RunData
 
 _FOR_LOADING = ("base_model", "revision", "attn_implementation", "init_adapter", "load_in_4bit")

@@ -4,14 +4,13 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sftlib.console import counted, say
+from sftlib.console import counted, say, waiting_for
 from sftlib.engine.engine import TrainEngine
 from sftlib.errors import InputError
 from sftlib.evaluation.evaluator import Evaluation, Evaluator
 from sftlib.generation.generator import Generator
-from sftlib.settings.evaluation import ScoringSettings
+from sftlib.settings.run import ScoringSettings
 from sftlib.training.data import RunData
-from sftlib.waiting import waiting_for
 
 OLD_MOST_NEW_TOKENS = 512  # up to sftlib 0.2.0
 

@@ -23,7 +23,7 @@ from sftlib.data.batching.packing import Packer
 from sftlib.distributed import hardware
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.loss import microbatch_masks, summed_loss
-from sftlib.failures import first_line
+from sftlib.errors import first_line
 from sftlib.generation.decoding_check import choose_method
 from sftlib.model import wrapper as wrapper_module
 from sftlib.model.attention import backends, gpu, kernels, masks
@@ -67,7 +67,7 @@ def with_config(folder, name, **entries):
 
 def test_a_kernel_named_in_the_config_is_fetched_only_with_trust(tmp_path, fetched):
     folder = with_config(tmp_path, "llama", attn_implementation="kernels-community/flash-attn2")
-    with pytest.raises(ValueError, match=r"kernels-community/flash-attn2 .*\nAs keywords: trust_remote_code=True"):
+    with pytest.raises(ValueError, match=r"kernels-community/flash-attn2 .*--trust-remote-code"):
         fit(folder, tiny.squad_rows(1))
     assert fetched == []
     with pytest.raises(ValueError, match="the test has no"):

@@ -15,7 +15,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 
 from sftlib import locks
-from sftlib.failures import explaining_machine_failures
+from sftlib.errors import explaining_machine_failures
 from sftlib.lightning.module import CausalLMModule
 from tests import runs, tiny
 from tests.fitting import fit

@@ -22,10 +22,8 @@ from sftlib.lightning.memory_check import micro_batch_tokens_that_fit
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.source import open_model
 from sftlib.run import benchmark
-from sftlib.settings.execution import StrategySettings
-from sftlib.settings.lora import LoraSettings
-from sftlib.settings.model import ModelSettings
-from sftlib.settings.module import ModuleSettings
+from sftlib.settings.model import LoraSettings, ModelSettings, StrategySettings
+from sftlib.settings.run import ModuleSettings
 from tests import reference, runs, tiny
 from tests.fitting import fit
 from tests.processes import run_ranks, sftlib

@@ -127,14 +127,14 @@ REFUSED = {
     ),
     "a setting for loading": (
         lambda: fit(load_in_4bit=True),
-        "applies as a model loads.*\nAs keywords: load_in_4bit=True",
+        "applies as a model loads.*\nAs keywords",
     ),
     "no tokenizer": (lambda: fit(tokenizer=None), "pass its tokenizer as tokenizer="),
     "a keyword in a constructor": (
         lambda: sftlib.SFTDataModule(global_batch_size=0),
-        "must be.*\nAs keywords: global_batch_size$",
+        "--global-batch-size must be.*\nAs keywords",
     ),
-    "a keyword in a fit": (lambda: fit(data={"max_length": 3}), 'As keywords: .*overlong="truncate"'),
+    "a keyword in a fit": (lambda: fit(data={"max_length": 3}), "(?s)--overlong truncate.*As keywords"),
 }
 
 

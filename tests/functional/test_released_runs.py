@@ -202,14 +202,6 @@ def test_the_counts_that_the_release_stored_as_a_sentence_are_read(line, counts)
     assert read.data == [line]
 
 
-def test_fiddle_can_still_build_the_stored_config():
-    import fiddle as fdl
-    from fiddle.experimental import serialization
-
-    run = fdl.build(serialization.load_json((checkpoint_of("lora") / "context/io.json").read_text()))
-    assert (run.lora.lora_r, run.data.val_fraction, run.evaluation.max_new_tokens) == (2, 0.25, 4)
-
-
 def test_an_edit_in_any_folder_of_the_data_package_changes_the_caches_key():
     copy = shutil.copytree(Path(package.__file__).parent, "copy/sftlib", ignore=shutil.ignore_patterns("__pycache__"))
     script = (

@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from sftlib.errors import InputError
-from sftlib.settings.tracking import TrackingSettings
+from sftlib.settings.run import TrackingSettings
 from tests import runs, wandb_files
 from tests.processes import free_port, run_ranks, sftlib
 

@@ -22,7 +22,7 @@ from sftlib.model.attention.fused import Fused
 from sftlib.model.attention.masks import Reach
 from sftlib.model.attention.tiled import Tiled
 from sftlib.model.plan import ExecutionPlan
-from sftlib.settings.module import ModuleSettings
+from sftlib.settings.run import ModuleSettings
 from tests import reference, tiny
 from tests.fitting import fit
 from tests.unit.test_packing_check import check_packing, wrapper

@@ -149,4 +149,4 @@ def test_yaml_aliases_that_multiply_are_refused_and_plain_ones_work(repeat, tmp_
     with pytest.raises(InputError, match=r"run.yaml, line \d+: .* limit of 100,000 values"):
         read_config(path)
     path.write_text("data: &rows [a.jsonl]\nval_data: *rows")
-    assert read_config(path) == [("data", ["a.jsonl"]), ("val_data", ["a.jsonl"])]
+    assert read_config(path) == {"data": ["a.jsonl"], "val_data": ["a.jsonl"]}

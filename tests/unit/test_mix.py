@@ -10,8 +10,7 @@ from sftlib.cli.config_file import read_config
 from sftlib.data.batching.mix import Mix
 from sftlib.data.batching.steps import StepSource
 from sftlib.errors import InputError
-from sftlib.settings.data import DataSettings
-from sftlib.settings.steps import StepSettings
+from sftlib.settings.data import DataSettings, StepSettings
 from tests import tiny
 from tests.prepared import prepared, texts
 

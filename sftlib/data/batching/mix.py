@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from sftlib.data.batching.sampler import BatchSampler
 from sftlib.hashing import hashed
-from sftlib.settings.steps import StepSettings
+from sftlib.settings.data import StepSettings
 
 
 def shares(weights: Sequence[float]) -> list[Fraction]:

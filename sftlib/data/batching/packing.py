@@ -15,7 +15,7 @@ import numpy as np
 from sftlib.data.batching import forks, tree
 from sftlib.data.batching.tree import Integers, MicroBatch
 from sftlib.data.example import TokenSequence
-from sftlib.settings.execution import Packing
+from sftlib.settings.model import Packing
 
 PassLayout = Literal["tree", "flat", "none"]  # a fork is several passes, each in one of these
 Stretch = tuple[int, int]  # the start and end of neighbouring sequences, in tree order

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sftlib.hashing import hashed
-from sftlib.settings.steps import Shuffle, StepSettings
+from sftlib.settings.data import Shuffle, StepSettings
 
 VERSION = 1  # raised whenever the same settings would give other steps; checkpoints record it
 

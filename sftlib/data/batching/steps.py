@@ -10,7 +10,7 @@ from sftlib.data.batching.sampler import BatchSampler
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.example import TokenSequence
-from sftlib.settings.steps import StepSettings
+from sftlib.settings.data import StepSettings
 
 EXAMPLES_PACKED = 4096  # to find the heaviest micro-batches, in steps from all over the first epoch
 

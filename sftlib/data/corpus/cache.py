@@ -25,11 +25,10 @@ import filelock
 import xxhash
 
 import sftlib.data
-from sftlib.console import tell, warn
+from sftlib.console import tell, waiting_for, warn
 from sftlib.data.readers.files import file_checksum
 from sftlib.errors import InputError
 from sftlib.locks import lock_for
-from sftlib.waiting import waiting_for
 
 DEFAULT_GB = 20
 MANIFEST = "manifest.json"

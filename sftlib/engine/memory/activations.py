@@ -27,7 +27,7 @@ from sftlib.model.loading import quietly
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.execution import Precision
+from sftlib.settings.model import Precision
 
 T = TypeVar("T")
 aten = torch.ops.aten

@@ -8,8 +8,7 @@ import torch
 
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.engine.memory import activations
-from sftlib.errors import InputError
-from sftlib.failures import first_line
+from sftlib.errors import InputError, first_line
 from sftlib.model import assembly
 from sftlib.model.attention.fused import Fused
 from sftlib.model.blocks import blocks, other_modalities
@@ -18,8 +17,7 @@ from sftlib.model.quantization import rounded_parameters
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import DTYPES, ModelWrapper
 from sftlib.optim.optimizer import OPTIMIZERS
-from sftlib.settings.execution import Precision
-from sftlib.settings.lora import LoraSettings
+from sftlib.settings.model import LoraSettings, Precision
 
 GPU_RUNTIME = 3 * 2**29  # bytes: the CUDA context, the libraries' workspaces and NCCL's buffers
 CPU_RUNTIME = 650_000_000  # Python with torch, transformers and Lightning

@@ -19,7 +19,7 @@ from sftlib.engine.memory import activations, estimate
 from sftlib.engine.memory.estimate import Estimator, Setup, Unmeasurable
 from sftlib.model.attention.masks import DENSE_MASK_TOKENS
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.execution import CPU_MICRO_BATCH_TOKENS
+from sftlib.settings.model import CPU_MICRO_BATCH_TOKENS
 
 # Launching a pass's kernels takes about as long as thousands of tokens do, so a GPU gets few, large passes.
 GPU_COSTS = Costs(overhead=4096, square_equals_tokens_at=30_000)
