@@ -69,8 +69,7 @@ def run(args: argparse.Namespace) -> None:
         tell(f"sftlib {__version__}: loading the tokenizer and reading the data.")
         with torch_hidden(unless=model.trust_remote_code):
             from sftlib.checkpoint.locate import find_model
-            from sftlib.cli.data_view import render
-            from sftlib.cli.step_view import step_lines
+            from sftlib.cli.data_view import render, step_lines
             from sftlib.data.batching.steps import StepSource
             from sftlib.data.encoding import PromptFormat
             from sftlib.generation.training_prompts import prepare_training

@@ -1,16 +1,18 @@
-"""The page that `sftlib data` shows. The data's text goes through `printable` into `Text`, so it is never markup."""
+"""The pages that `sftlib data` shows. The data's text goes through `printable` into `Text`, so it is never markup."""
 
 import itertools
+import json
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from rich.console import Console
 from rich.text import Text
+from transformers import PreTrainedTokenizerBase
 
-from sftlib.console import counted, printable
+from sftlib.console import columns, counted, printable, shortened
 from sftlib.data.batching.steps import StepSource
 from sftlib.data.batching.tree import tree_size
 from sftlib.data.corpus.dataset import TokenizedDataset
@@ -21,6 +23,7 @@ from sftlib.settings.steps import StepSettings
 
 TARGET_STYLE = "bold green"
 SHOWN_CHARACTERS = 300  # at each end of a long stretch of text
+SHOWN_TARGET = 70  # characters, in the list of a step's rows
 SHOWN_SEQUENCES = 4  # of one example
 BINS = 8
 BAR_WIDTH = 40  # characters of the longest bar
@@ -28,7 +31,7 @@ MEASURED_STEPS = 200  # most steps that prefix sharing is counted over
 
 
 def render(prepared: PreparedData, encoder: Encoder, steps: StepSettings, *, show: int, full: bool) -> str:
-    """`show` examples with their target tokens marked, a histogram of lengths, and the data set's summary."""
+    """Write `show` examples with their target tokens marked, a histogram of lengths, and the summary."""
     console = Console(soft_wrap=True, markup=False, emoji=False, highlight=False)
     marks, bar = ("⟦", "⟧"), "█"
     if console.options.ascii_only:
@@ -44,9 +47,9 @@ def render(prepared: PreparedData, encoder: Encoder, steps: StepSettings, *, sho
 
 
 def _examples(
-    dataset: TokenizedDataset, tokenizer: Any, show: int, marks: tuple[str, str], full: bool
+    dataset: TokenizedDataset, tokenizer: PreTrainedTokenizerBase, show: int, marks: tuple[str, str], full: bool
 ) -> Iterator[Text]:
-    """The examples to show. They are spread from the first to the last, so that several sources are all seen."""
+    """Give the examples to show, spread from the first to the last, so that several sources are all seen."""
     if show:
         yield Text.assemble("The model learns to produce the ", ("target tokens".join(marks), TARGET_STYLE), ".")
     places = np.linspace(0, len(dataset) - 1, min(show, len(dataset)))
@@ -63,8 +66,8 @@ def _examples(
             yield Text(f"and {counted(len(sequences) - len(shown), 'more sequence')}; --full shows them", "dim")
 
 
-def _marked(sequence: TokenSequence, tokenizer: Any, marks: tuple[str, str], full: bool) -> Text:
-    """The sequence's text with its targets between `marks`. Unless `full`, a long stretch loses its middle."""
+def _marked(sequence: TokenSequence, tokenizer: PreTrainedTokenizerBase, marks: tuple[str, str], full: bool) -> Text:
+    """Write the sequence's text with its targets between `marks`. Unless `full`, a long stretch loses its middle."""
     text = Text()
     for span, is_target in _spans(sequence, tokenizer):
         hidden = len(span) - 2 * SHOWN_CHARACTERS
@@ -85,20 +88,23 @@ def _without_marks(text: str, marks: tuple[str, str]) -> str:
     return re.sub("|".join(marks), lambda mark: ascii(mark.group())[1:-1], text)  # ⟦ becomes \u27e6
 
 
-def _spans(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
-    """Each stretch of targets or of context as text, and whether it is a target."""
+def _spans(sequence: TokenSequence, tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[str, bool]]:
+    """Give each stretch of targets or of context as text, and whether it is a target."""
     ids = sequence.input_ids.tolist()
     mask = sequence.loss_mask
-    options = {"skip_special_tokens": False, "clean_up_tokenization_spaces": False}
     changes = np.flatnonzero(mask[1:] != mask[:-1]) + 1
+
+    def decoded(part: list[int]) -> str:
+        return str(tokenizer.decode(part, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
     before = ""
     for start, end in itertools.pairwise([0, *changes.tolist(), len(ids)]):
         # Decoded behind what precedes it, as a tokenizer may drop the space that a text starts with.
-        whole = tokenizer.decode(ids[:end], **options)
+        whole = decoded(ids[:end])
         if whole.startswith(before):
             yield whole[len(before) :], bool(mask[start])
         else:  # the new tokens changed the earlier text, as when they complete a character's bytes
-            yield tokenizer.decode(ids[start:end], **options), bool(mask[start])
+            yield decoded(ids[start:end]), bool(mask[start])
         before = whole
 
 
@@ -110,7 +116,7 @@ class _Bin(NamedTuple):
 
 
 def _bins(prepared: PreparedData, limit: int) -> list[_Bin]:
-    """Equal ranges of length from the shortest example to the longest, then those skipped for being over `limit`."""
+    """Give equal ranges of length from the shortest example to the longest, then those skipped as over `limit`."""
     lengths = prepared.train.lengths
     shortest, longest = int(lengths.min()), int(lengths.max())
     width = (longest - shortest) // BINS + 1
@@ -139,7 +145,7 @@ def _histogram(prepared: PreparedData, limit: int, bar: str) -> Text:
 
 
 def _sharing(dataset: TokenizedDataset, steps: StepSettings) -> str:
-    """What prefix trees save. It is measured on the run's own first steps, as only a step's examples can share."""
+    """Say what prefix trees save, measured on the run's own first steps, as only a step's examples can share."""
     source = StepSource(dataset, steps)
     epoch = source.steps_in(1)
     measured = min(epoch, MEASURED_STEPS)
@@ -165,3 +171,24 @@ def _saving(shared: int, apart: int) -> str:
     if ratio == "1.0":  # "1.0x fewer" would say nothing
         return f"instead of {apart:,} ({1 - shared / apart:.1%} fewer)"
     return f"instead of {apart:,} ({ratio}x fewer)"
+
+
+def step_lines(source: StepSource, step: int, *, as_json: bool, full: bool) -> Iterator[str]:
+    """List the rows of one step, which counts from 1, as in the metrics."""
+    dataset, indices = source.dataset, source.indices(step - 1).tolist()
+    if as_json:
+        for index in indices:
+            written = [sequence.as_json() for sequence in dataset.sequences(index)]
+            row = {"source": dataset.source_name(index), "place": dataset.place(index), "sequences": written}
+            yield json.dumps(row) + "\n"
+        return
+    rows = [["Row", "Tokens", "Targets", "Target"]]
+    for index in indices:
+        sequences = dataset.sequences(index)
+        target = " ".join(dataset.encoder.tokenizer.decode(ids[mask]) for ids, mask in sequences).strip()
+        if not full:
+            target = shortened(target, SHOWN_TARGET)
+        tokens = sum(len(ids) for ids, _ in sequences)
+        rows.append([dataset.place(index), f"{tokens:,}", f"{dataset.targets[index]:,}", target])
+    yield f"Step {step}: {counted(len(indices), 'example')}, {counted(int(dataset.targets[indices].sum()), 'target')}\n"
+    yield columns(rows) + "\n"

@@ -121,7 +121,7 @@ class EvalPrompt:
 
 
 def trained_replies(example: Example) -> list[int]:
-    """The indices of a chat's messages that carry loss. A reply that opens the chat has no prompt, so it is history."""
+    """Return the indices of the messages that carry loss. A reply that opens the chat has no prompt, and is history."""
     return [
         index
         for index, message in enumerate(example.messages)

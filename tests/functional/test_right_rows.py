@@ -1,5 +1,6 @@
 """A file trains on the rows and columns that its owner meant, or the run stops with a command for each reading."""
 
+import functools
 import itertools
 import json
 import shlex
@@ -7,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from sftlib.cli.main import main
 from sftlib.data.corpus.prepare import prepare
 from sftlib.data.encoding import Encoder
 from sftlib.settings.data import DataSettings
 from tests import tiny
 from tests.chats import assistant, user
-from tests.processes import Outcome, printed_commands
+from tests.processes import printed_commands
+from tests.reading import run_here
 
 INPUTS = Path(__file__).parents[1] / "fixtures" / "inputs"
 TEMPLATE = (
@@ -34,12 +35,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def run(capsys):
-    def run(arguments):
-        capsys.readouterr()
-        status = main([str(argument) for argument in arguments])
-        return Outcome([status], [], *capsys.readouterr())
-
-    return run
+    return functools.partial(run_here, capsys)
 
 
 @pytest.fixture
@@ -221,7 +217,7 @@ STOPS = [
         [pair("My card has not arrived", "delivery"), "M{y card has not arrived}"],
     ),
     ([TICKETS], "", "a prompt for queue", [pair("Card 0 is late", "post"), "C{ard 0 is late}"]),
-    ([[{"text": "Dull", "label": 0}], CHAT], "", "a document or a prompt", [pair("Dull", "0"), "D{ull}"]),
+    ([[{"text": "Dull", "label": 0}], CHAT], "", "a prompt for label", [pair("Dull", "0"), "D{ull}"]),
     (
         [REVIEWS[::-1]],
         "",

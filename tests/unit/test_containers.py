@@ -17,34 +17,29 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sftlib.data.example import BadRow
-from sftlib.data.formats import choose_format
-from sftlib.data.formats.example_reader import read_rows
-from sftlib.data.readers.row import MAX_NESTING, MAX_ROW_SIZE
+from sftlib.data.readers.rows import MAX_NESTING, MAX_ROW_SIZE
 from sftlib.data.readers.sources import open_source
 from sftlib.errors import InputError
-from sftlib.settings.data import DataSettings
+from tests.reading import reader_of
 
 PAIRS = [("Café, please?", 'Oui — "bien" sûr'), ("Two\nlines; a\ttab", "007"), ("Namibia", "NA"), ("Version?", "1.10")]
 
 
 def read(path, **flags):
     """Each row's pair, or its place and fault."""
-    source = open_source(path, "train")
-    rows = list(read_rows(source, DataSettings(**flags)))
-    adapter = choose_format(rows, DataSettings(**flags), source.name)
     results = []
-    for row in rows:
-        try:
-            results.append((adapter(row).prompt, adapter(row).response))
-        except BadRow as bad:
-            results.append(f"{row.place.removeprefix(f'{path}, ')}: {bad}")
+    for _, place, example, _ in reader_of(path, **flags).read():
+        is_bad = isinstance(example, BadRow)
+        results.append(
+            f"{place.removeprefix(f'{path}, ')}: {example}" if is_bad else (example.prompt, example.response)
+        )
     return results
 
 
-def notes(path, split="train", **flags):
-    source = open_source(path, split)
-    list(read_rows(source, DataSettings(**flags)))
-    return " ".join(source.notes)
+def notes(path, **flags):
+    reader = reader_of(path, **flags)
+    list(reader.read())
+    return " ".join(reader.source.notes)
 
 
 def readings(path):

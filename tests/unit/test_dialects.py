@@ -140,7 +140,7 @@ def test_what_stands_beside_the_turns_is_read(row, messages, qwen3):
 
 def test_a_field_that_first_appears_far_down_is_named_too(qwen3):
     prepared = read(qwen3, [replied()] * 150 + [replied(mood="calm")])
-    assert "row 151: not used: a turn's mood" in "\n".join(prepared.lines)
+    assert "not used: a turn's mood)" in prepared.lines[0]
 
 
 def test_a_part_that_is_not_text_is_refused_in_any_dialect(qwen3):

@@ -10,7 +10,8 @@ from sftlib.errors import InputError
 from tests import tiny
 from tests.chats import CHATML
 from tests.prepared import prepared, texts, tokenizer
-from tests.processes import printed_commands, sftlib
+from tests.processes import printed_commands
+from tests.reading import run_here
 from tests.tiny import save_rows
 
 INPUTS = Path(__file__).parents[1] / "fixtures" / "inputs"
@@ -32,9 +33,9 @@ def trained(data, **options):
     return [text.removesuffix("</s>") for text in texts(prepared(data, **options).train)]
 
 
-def printed(command):
+def printed(capsys, command):
     """The texts that a command of `sftlib data --json` trains on."""
-    rows = map(json.loads, sftlib(*command).succeeded().out.splitlines())
+    rows = map(json.loads, run_here(capsys, command).succeeded().out.splitlines())
     return [tokenizer().decode(row["sequences"][0]["input_ids"]).removesuffix("</s>") for row in rows]
 
 
@@ -58,12 +59,12 @@ def offered(data, **options):
 
 
 @pytest.mark.parametrize("pattern", ["", "*.jsonl"])
-def test_files_of_which_only_some_name_a_split_stop_with_a_command_for_each_reading(tmp_path, model, pattern):
+def test_files_of_which_only_some_name_a_split_stop_with_a_command_for_each_reading(tmp_path, model, pattern, capsys):
     folder = folder_of(tmp_path / "help desk", "billing", "dev_tools", "staff_training")
     other = folder_of(tmp_path / "more", "other") / "other.jsonl"
-    stop = sftlib("data", "--model", model, "--data", other, "--data", folder / pattern, "--json")
+    stop = run_here(capsys, ["data", "--model", model, "--data", other, "--data", folder / pattern, "--json"])
     stop.refused("billing.jsonl", "staff_training.jsonl")
-    assert [printed(command) for command in printed_commands(stop)] == [
+    assert [printed(capsys, command) for command in printed_commands(stop)] == [
         ["Name? other", "Name? billing", "Name? dev_tools", "Name? staff_training"],
         ["Name? other", "Name? staff_training"],
         ["Name? other", "Name? staff_training", "Name? billing"],
@@ -83,11 +84,27 @@ def test_each_reading_of_a_folder_keeps_its_own_validation(tmp_path):
     assert trained(folder, **OLD) == ["Name? train"]
 
 
-@pytest.mark.parametrize(("encoding", "word"), [("cp1250", "řeka"), ("cp1251", "да")])
-def test_a_code_page_that_is_in_doubt_stops_with_a_command_for_each(tmp_path, model, encoding, word):
+def test_names_that_may_hold_a_split_by_chance_stop_and_those_that_agree_do_not(tmp_path):
+    folder = folder_of(tmp_path / "a", "blood_test_faq", "dev_tools", "staff_training")
+    everything = [["blood_test_faq", "dev_tools", "staff_training"], []]
+    assert offered(folder) == [everything, [["staff_training"], ["dev_tools"]]]
+    assert trained(folder, **OLD) == ["Name? staff_training"]
+    names = ["quiz_train", "quiz_test", "sums_train", "dev-v2.0", "test-00000-of-00001-a1b2"]
+    assert trained(folder_of(tmp_path / "b", *names)) == ["Name? quiz_train", "Name? sums_train"]
+
+
+def test_a_file_that_only_describes_the_splits_is_named_and_not_read(tmp_path):
+    folder = folder_of(tmp_path / "a", "train", "test")
+    (folder / "stats.json").write_text('{"rows": 2, "name": "quiz"}')
+    assert trained(folder) == ["Name? train"] and "stats.json" in "".join(prepared(folder).summary())
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("cp1250", "řeka"), ("cp1251", "да"), ("mac-roman", "café")])
+def test_a_code_page_that_is_in_doubt_stops_with_a_command_for_each(tmp_path, model, encoding, word, capsys):
     (tmp_path / "words.csv").write_text(f"prompt,response\nWord?,{word}\n", encoding)
-    stop = sftlib("data", "--model", model, "--data", tmp_path / "words.csv", "--json").refused("--encoding", word)
-    readings = {command[-1]: printed(command) for command in printed_commands(stop)}
+    stop = run_here(capsys, ["data", "--model", model, "--data", tmp_path / "words.csv", "--json"])
+    stop.refused("--encoding", word)
+    readings = {command[-1]: printed(capsys, command) for command in printed_commands(stop)}
     assert readings[encoding] == [f"Word? {word}"] and len(readings) > 1
 
 
@@ -167,6 +184,18 @@ def test_every_cell_of_a_merge_has_its_text(tmp_path):
 def test_a_merged_heading_is_no_example_and_a_tall_row_is_one(tmp_path):
     rows = [("prompt", "response"), ("Part 1",), ("a", "1"), (), ("b", "2")]
     assert trained(sheet(tmp_path / "a.xlsx", rows, merged=["A2:B2", "A3:A4", "B3:B4"])) == ["a 1", "b 2"]
+
+
+def test_a_heading_with_an_id_beside_it_is_no_example(tmp_path):
+    rows = [("prompt", "response", "id", "by"), ("Part 1", None, 1), ("a", "1", 2), ("b", "2", "Ann")]
+    assert trained(sheet(tmp_path / "a.xlsx", rows, merged=["A2:B2", "C4:D4"])) == ["a 1", "b 2"]
+
+
+def test_a_table_with_no_header_gets_no_command_that_would_lose_its_first_row(tmp_path):
+    (tmp_path / "a.csv").write_text("What is it?,It is a dog.\nAnd that?,A cat.\n")
+    with pytest.raises(InputError, match="add a line of names") as stop:
+        trained(tmp_path / "a.csv")
+    assert not stop.value.ways
 
 
 def test_a_spreadsheet_error_in_a_csv_is_not_trained_on(tmp_path):

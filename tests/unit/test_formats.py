@@ -10,10 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sftlib.data.example import NO_ANSWER, BadRow, Example
-from sftlib.data.formats import choose_format, lookup
-from sftlib.data.readers.sources import Row, open_source
 from sftlib.errors import InputError
-from sftlib.settings.data import DataSettings
+from tests.reading import description, examples
 
 USER, REPLY = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
 SQUAD = {"context": "c a", "question": "q"}
@@ -21,12 +19,8 @@ TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"x": 1}}}
 
 
-def adapter(*rows, **flags):
-    return choose_format([Row("here", row) for row in rows], DataSettings(**flags), "the file")
-
-
 def adapt(row, **flags):
-    return adapter(row, **flags)(Row("here", row))
+    return examples([row], **flags)[0]
 
 
 @pytest.mark.parametrize(
@@ -47,6 +41,7 @@ def adapt(row, **flags):
         (SQUAD | {"answers": [{"text": "a"}]}, {"prompt_template": "{question}|{context}"}, "q|c a"),
         (SQUAD | {"answer": "a"}, {"format": "pairs", "prompt_column": "question"}, "c a\n\nq"),
         (SQUAD | {"answer": "a"}, {"prompt_column": "question", "ignore_field": ("context",)}, "q"),
+        ({"question": "q", "answer": "a", "context": ""}, {}, "q"),
         ({"src": "q", "n": None, "dst": "a"}, {"prompt_template": "{n:?} {m:?} {src}"}, "q"),
     ],
 )
@@ -56,13 +51,12 @@ def test_pairs(row, flags, prompt):
 
 
 def test_optional_fields_count_even_if_the_first_rows_lack_them():
-    alpaca = adapter({"instruction": "q", "output": "a"})
-    late = alpaca(Row("", {"Instruction": "q", "Input": "i", "output": 42, "system": "s", "id": 3}))
-    assert late == Example(kind="pairs", id="3", system="s", prompt="q\n\ni", response="42")
-    pairs = adapter({"prompt": "q", "response": "a"})
-    assert pairs(Row("", {"prompt": "q", "response": "a", "context": "c d"})).prompt == "c d\n\nq"
+    late = {"Instruction": "q", "Input": "i", "output": 42, "system": "s", "id": 3}
+    alpaca, pairs = [{"instruction": "q", "output": "a"}] * 120, [{"prompt": "q", "response": "a"}] * 120
+    assert examples([*alpaca, late])[-1] == Example(kind="pairs", id="3", system="s", prompt="q\n\ni", response="42")
+    assert examples([*pairs, pairs[0] | {"context": "c d"}])[-1].prompt == "c d\n\nq"
     with pytest.raises(BadRow, match="input would be left out"):
-        pairs(Row("", {"prompt": "q", "response": "a", "input": "i"}))
+        examples([*pairs, pairs[0] | {"input": "i"}])
 
 
 @pytest.mark.parametrize(
@@ -134,8 +128,8 @@ def test_pairs_of_turns_and_histories_are_chats():
 def test_arrow_adds_no_arguments_to_a_tool_call(options):
     calls = [CALL, {"type": "function", "function": {"name": "say", "arguments": {"text": "7"}}}]
     talks = [[USER, {"role": "assistant", "content": "", "tool_calls": [call]}] for call in calls]
-    rows = list(open_source(datasets.Dataset.from_list([{"messages": t} for t in talks], **options), "train").rows())
-    assert [list(example.messages) for example in map(choose_format(rows, DataSettings(), ""), rows)] == talks
+    dataset = datasets.Dataset.from_list([{"messages": talk} for talk in talks], **options)
+    assert [list(example.messages) for example in examples(dataset)] == talks
 
 
 @pytest.mark.parametrize(
@@ -182,9 +176,8 @@ def test_text():
     ],
 )
 def test_a_bad_row_names_its_field(row, fault):
-    chosen = adapter(row)
     with pytest.raises(BadRow, match=fault):
-        chosen(Row("here", row))
+        adapt(row)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +186,7 @@ def test_a_bad_row_names_its_field(row, fault):
         ("en fr", {}, "columns en, fr.*--prompt-column"),
         ("question answer solution", {}, "--response-column answer\n.*\n.*--response-column solution"),
         ("messages instruction output", {}, "--format chat .*\n.*\n  --format alpaca"),
-        ("text summary", {}, "--prompt-column text --response-column summary\n.*\n  --format text"),
+        ("text summary", {}, "--prompt-column text --response-column summary\n.*\n  --ignore-field summary"),
         ("prompt response", {"format": "chat"}, "needs messages.*prompt, response"),
         ("english french", {"prompt_column": "englsh"}, "did you mean english"),
         ("english french", {"prompt_column": "english"}, "name it with --response-column"),
@@ -204,39 +197,34 @@ def test_a_bad_row_names_its_field(row, fault):
 )
 def test_an_unclear_layout_lists_the_columns_and_the_flag(columns, flags, advice):
     with pytest.raises(InputError, match=advice):
-        adapter(dict.fromkeys(columns.split(), "x"), **flags)
+        adapt(dict.fromkeys(columns.split(), "x"), **flags)
 
 
 def test_the_description_names_what_is_not_used():
-    assert adapter({"Src": "q", "dst": "a", "id": 1, "note": ""}).description == "pairs (Src, dst; not used: note)"
-    assert "not used: a turn's name" in adapter({"messages": [USER | {"name": "Al"}, REPLY]}).description
+    assert description([{"Src": "q", "dst": "a", "id": 1, "note": ""}]) == "pairs (Src, dst; not used: note)"
+    assert "not used: a turn's name" in description([{"messages": [USER | {"name": "Al"}, REPLY]}])
 
 
 def test_the_description_names_an_instances_input():
     row = {"instruction": "q", "instances": [{"input": "i", "output": "a"}]}
-    assert adapter(row).description == "Alpaca (instruction, instances.0.output, instances.0.input)"
+    assert description([row]) == "Alpaca (instruction, instances.0.output, instances.0.input)"
 
 
-@pytest.mark.parametrize(
-    ("row", "prompt"),
-    [
-        ({"prompt": "q", "input": "i", "completion": "a"}, "q i"),
-        ({"question": "q", "answer": "a", "context": ""}, " q"),
-    ],
-)
-def test_the_suggested_template_reads_the_whole_row(row, prompt):
-    with pytest.raises((InputError, BadRow)) as refusal:
+def test_the_suggested_template_reads_the_whole_row():
+    row = {"prompt": "q", "input": "i", "completion": "a"}
+    with pytest.raises(InputError) as refusal:
         adapt(row)
     template, column = re.search(r"--prompt-template '(.*?)' --response-column (\w+)", str(refusal.value)).groups()
     example = adapt(row, prompt_template=template, response_column=column)
-    assert (example.prompt, example.response) == (prompt, "a")
+    assert (example.prompt, example.response) == ("q i", "a")
 
 
-def test_lookup():
-    assert lookup({"instances": [{"output": "a"}]}, "instances.0.output") == "a"
-    assert lookup({"Meta": '{"task": "t"}'}, "meta.task") == "t"
+def test_a_dotted_name_reaches_into_lists_and_json_text():
+    row = {"instances": [{"output": "a"}, {"output": "b"}], "Meta": '{"task": "t"}'}
+    flags = {"prompt_column": "meta.task", "response_column": "instances.1.output"}
+    assert adapt(row, **flags) == Example(kind="pairs", prompt="t", response="b")
     with pytest.raises(BadRow, match=r"instances\.1\.output is missing"):
-        lookup({"instances": [{"output": "a"}]}, "instances.1.output")
+        examples([row, row | {"instances": [{"output": "a"}]}], **flags)
 
 
 def test_a_function_is_a_format():

@@ -15,7 +15,7 @@ from sftlib.data.encoding import limits, tokens
 from sftlib.data.encoding.long_chats import write_turns
 from sftlib.data.encoding.trained_turns import trained_turns
 from sftlib.data.example import BadRow, Example
-from sftlib.data.readers import row
+from sftlib.data.readers import rows as row_limits
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 from tests import chats
@@ -114,7 +114,7 @@ def test_a_template_that_writes_too_much_is_refused():
 
 
 def test_a_file_that_unpacks_too_far_is_refused_and_an_ordinary_one_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(row, "FREE_EXPANSION", 10**6)
+    monkeypatch.setattr(row_limits, "FREE_EXPANSION", 10**6)
     packed = tmp_path / "rows.jsonl.gz"
     packed.write_bytes(gzip.compress(b'{"text": "' + b"a" * 10**7 + b'"}'))
     book = openpyxl.Workbook()

@@ -1,9 +1,13 @@
 """What a column means is judged by all its values, and by the rest of the file."""
 
+import json
+
 import pytest
 
 from sftlib.errors import InputError
+from tests.chats import assistant, user
 from tests.prepared import prepared, texts
+from tests.reading import examples
 from tests.tiny import save_rows
 
 WORDS = ["cat", "tree", "big dog", "sun", "red hat", "owl"]
@@ -25,10 +29,16 @@ def documents(**columns):
         pairs(tags=["python pandas numpy dataframe csv", "rust"]),
         pairs(url=["https://a.test/b.png", "https://a.test/c", "https://a.test/d"]),
         documents(published=["March 2024", "April 2024"]),
+        documents(summary=[""]),
+        pairs(notes=["Checked by Anna on the last Friday.", *[""] * 5]),
+        pairs(thoughts=["Not sure about this one, ask Bob.", *[""] * 5]),
+        pairs(rating=[0, 3, 5]),
+        pairs(status=["rejected", "pending", "shipped"]),
     ],
 )
-def test_dates_tags_and_links_need_no_flag(rows):
-    assert len(prepared([rows]).train) == 6
+def test_dates_tags_links_and_stray_notes_need_no_flag(rows):
+    trained = texts(prepared([rows]).train)
+    assert [text.replace(" say", "say") for text in trained] == [f"ask {n}say {n}</s>" for n in range(6)]
 
 
 @pytest.mark.parametrize(
@@ -37,11 +47,19 @@ def test_dates_tags_and_links_need_no_flag(rows):
         (documents(created=["2024-01-02", "2024-01-03"], team=["billing", "sales"]), "team"),
         (pairs(prompt=["Translate to French"], sentence=WORDS), "sentence"),
         (pairs(verdict=["correct", "incorrect", "partial"]), "verdict"),
+        (pairs(rating=["thumbs_up", "thumbs_down", "neutral"]), "rating=thumbs_down"),
+        (pairs(review=["Correct", "Incorrect"]), "review=incorrect"),
+        (pairs(info=[{"accepted": True}, {"accepted": False}]), "info.accepted=false"),
+        (pairs(notes=[f"The patient in bed {n} has a fever." for n in range(6)]), "notes"),
+        (pairs(article=["How to reset your password in the app", "Why was my card declined?"]), "article"),
+        (pairs(system=["Linux", "Windows 11"]), "system"),
     ],
 )
 def test_a_column_that_may_be_a_label_an_input_or_a_verdict_stops_the_run(rows, column):
-    with pytest.raises(InputError, match=f"--ignore-field {column}"):
+    with pytest.raises(InputError, match=f"--ignore-field {column}") as stop:
         prepared([rows])
+    for way in stop.value.ways.values():
+        assert len(prepared([rows], **way | {"format": way.get("format") or "auto"}).train) >= 3
 
 
 def test_a_third_value_does_not_let_the_wrong_replies_in():
@@ -70,3 +88,71 @@ def test_a_comma_in_every_cell_does_not_hide_a_header_with_semicolons(tmp_path):
     (tmp_path / "a.csv").write_text(f"Frage;Antwort\n{rows}")
     with pytest.raises(InputError, match=r"Frage.*Antwort"):
         prepared(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("write", [dict, json.dumps])
+def test_a_verdict_or_a_cut_inside_an_object_leaves_its_row_out(write):
+    about = [{"is_correct": True}, {"is_correct": False}, {"finish_reason": "length"}]
+    rows = pairs(metadata=list(map(write, about)))
+    assert texts(prepared([rows]).train) == ["ask 0 say 0</s>", "ask 3 say 3</s>"]
+    assert len(prepared([rows], ignore_field=["metadata.is_correct", "finish_reason"]).train) == 6
+
+
+@pytest.mark.parametrize(("condition", "fix"), [("verdikt=wrong", "verdict"), ("verdict=wrnog", "wrong")])
+def test_a_condition_that_leaves_out_no_row_is_refused(condition, fix):
+    rows = pairs(verdict=["right", "wrong"])
+    with pytest.raises(InputError, match=f"{condition} leaves out nothing.*did you mean {fix}"):
+        prepared([rows], ignore_field=[condition])
+
+
+def test_a_condition_need_not_be_met_in_every_source():
+    rows = pairs(prompt=["new"], verdict=["right", "wrong"])
+    assert len(prepared([pairs(), rows], ignore_field=["verdict=Wrong"]).train) == 9
+    assert len(examples(pairs(), ignore_field=["verdict=wrong"])) == 6
+
+
+def test_validation_rows_number_their_choices_as_the_training_rows_do(tmp_path):
+    held_out = save_rows(tmp_path / "val.jsonl", pairs(prompt=["new"], choices=[["a", "b", "c"]], response=[1]))
+    for first in (0, 1):
+        rows = pairs(choices=[["a", "b", "c"]], response=[first, first + 2])
+        assert texts(prepared([rows], val_data=held_out).val)[0].startswith(f"new ({first}) a")
+
+
+def test_one_command_settles_a_stray_column_in_each_of_two_sources():
+    sources = [pairs(**{name: ["It is on the left.", "It is on the right."]}) for name in ("hint", "clue")]
+    with pytest.raises(InputError, match=r"hint holds text.*\n.*clue holds text") as stop:
+        prepared(sources)
+    for way in stop.value.ways.values():
+        assert len(prepared(sources, **way | {"format": "auto"}).train) == 12
+
+
+def solved(solution):
+    return {"problem": "2+2?", "solution": solution, "messages": [user("2+2?"), assistant("4")]}
+
+
+def test_a_pair_that_only_repeats_the_chat_beside_it_needs_no_flag():
+    assert [example.kind for example in examples([solved("4")] * 2)] == ["chat"] * 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("usual", "late", "cause"),
+    [
+        (solved("4"), [solved("5")], "solution"),
+        ({"text": "a"}, [{"text": "a", "prompt": "q", "response": "a"}] * 150, "--data file of its own"),
+        ({"text": "a"}, [{"text": "a", "label": 1}], "a prompt for label"),
+        ({"question": "q", "answer": "a"}, [{"question": "q", "answer": "a", "solution": "s"}] * 150, "2 ways"),
+        ({"src": "q", "dst": "a"}, [{"user": "q", "bot": "a"}] * 150, "--data file of its own"),
+    ],
+)
+def test_rows_far_down_that_change_the_layout_stop_the_run_as_they_do_at_the_top(usual, late, cause, order):
+    rows = ([usual] * 110 + late)[::order]
+    with pytest.raises(InputError, match=f"{cause}|--data file of its own"):
+        prepared([rows], on_bad_row="skip" if order == 1 else "error")
+
+
+def test_a_source_whose_later_rows_have_the_named_columns_is_not_read_without_them(tmp_path):
+    late = save_rows(tmp_path / "late.jsonl", pairs() * 20 + pairs(mood=["calm"]))
+    prepared(late)  # what is cached from this must not serve the next
+    with pytest.raises(InputError, match="line 121 has mood"):
+        prepared([pairs(mood=["glad"]), late], prompt_template="{mood:?} {prompt}", response_column="response")

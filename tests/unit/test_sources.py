@@ -8,20 +8,14 @@ import numpy as np
 import pytest
 from huggingface_hub import is_offline_mode
 
-from sftlib.data.formats import choose_format
 from sftlib.data.readers.sources import SAMPLE, open_source
 from sftlib.errors import InputError
-from sftlib.settings.data import DataSettings
+from tests.reading import examples
 
 ROWS = [
     {"id": str(n), "context": f"p{n // 3} x", "question": f"q{n}", "answers": {"text": ["x"], "answer_start": [3]}}
     for n in range(25)
 ]
-
-
-def examples(source, split="train", **options):
-    rows = list(open_source(source, split, **options).rows())
-    return list(map(choose_format(rows, DataSettings(), "it"), rows))
 
 
 def ids(source, split="train", **options):
@@ -106,7 +100,7 @@ def test_splits_of_a_folder_or_a_glob_are_never_merged(tmp_path):
     write(folder, {"contest.json": [5]})
     with pytest.raises(InputError, match=r"others are not \(contest\.json\)"):
         ids(folder)
-    assert ids(folder, has_old_rules=True) == [1, 2]
+    assert ids(folder, data_rules=1) == [1, 2]
 
 
 def test_a_split_may_be_named_in_a_compound_word(tmp_path):

@@ -1,29 +1,47 @@
-"""The function from a source's rows to examples, with the words that announce it."""
+"""From one row to its example, by a built-in layout or by a function of the user's."""
 
+import ast
 import contextlib
+import dataclasses
+import functools
+import json
+import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sftlib.data.example import BadRow, Example, LeftOut
-from sftlib.data.formats.beside import Beside
-from sftlib.data.formats.cells import with_parsed_cells
-from sftlib.data.formats.chat import TOOLS, system_names
-from sftlib.data.formats.custom import custom
+from sftlib.data.example import FIELDS_OF, NO_ANSWER, BadRow, Example, LeftOut, asked_text, reply_text
+from sftlib.data.formats.builtin import tokens
+from sftlib.data.formats.chats import TOOLS, chat, system_names, with_reply_beside
+from sftlib.data.formats.columns import Beside, Verdicts, left_out, spelt, was_verdict
 from sftlib.data.formats.detection import column_names, detect
-from sftlib.data.formats.dialects.unread import Unread, is_empty, snake_case
-from sftlib.data.formats.fields import Fields, has_field, shown
-from sftlib.data.formats.pairs import with_reply_beside
+from sftlib.data.formats.fields import (
+    as_text,
+    get,
+    has_field,
+    if_structured,
+    is_blank,
+    is_empty,
+    snake_case,
+    template_variables,
+)
 from sftlib.data.formats.registry import Layout, layouts
-from sftlib.data.formats.unused import UnusedColumns
-from sftlib.data.formats.verdicts import OldVerdicts, Verdicts
-from sftlib.data.readers.row import Row
-from sftlib.data.readers.table import plain_name
+from sftlib.data.formats.turns import CONTENT, ROLES
+from sftlib.data.formats.unread import Unread
+from sftlib.data.readers.json_rows import parse_json
+from sftlib.data.readers.rows import Fields, Row, SourceSpec, Unreadable, plain_name
 from sftlib.errors import InputError
-from sftlib.settings.data import DataSettings
 
-# How a format is announced, where that is not its name in `--format`.
-_TITLES = {"squad": "SQuAD", "alpaca": "Alpaca", "text": "plain text"}
-_KEPT_SHAPES = 256  # sets of columns, of which a source mostly has one
+_NEVER_TEXT = re.compile(
+    r"messages|conversations?|contents|(chat_)?history|tools|functions|tool_calls|answers|instances|choices|options"
+    r"|endings|contexts|passages|paragraphs|documents|chat_template_kwargs"
+)
+_OPENS_TURNS = re.compile(r"""\[\s*\{\s*["'](role|from|content|value)["']""")
+# Strings are matched too, so that nothing inside one is changed. NumPy parts an array's items by spaces alone.
+_PRINTED_PIECE = re.compile(
+    r"""(?P<dropped>\barray(?=\()|,\s*dtype=[^)]*)"""
+    r"""|(?P<end>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\])}\d])(?P<gap>\s+(?=['"{\[\d]|array))?"""
+)
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Example) if field.name not in ("kind", "id")}
 
 
 class Adapted(NamedTuple):
@@ -36,13 +54,47 @@ class Adapted(NamedTuple):
 
 
 class Adapter:
-    """Turns a row into an `Example`, or raises `BadRow`. This one leaves the columns to a function of the user's."""
+    """Turns a row into an `Example`, or raises `BadRow`. Its layout is that of the rows at the `top` of the source.
 
-    def __init__(self, settings: DataSettings) -> None:
-        self.settings = settings
-        self._name = getattr(settings.format, "__name__", type(settings.format).__name__)  # a partial has no name
-        self.description = f"custom ({self._name})"  # the format, its columns, and what the first rows have besides
-        self._announced: set[str] = set()  # the fields that the description names
+    `all_rows` starts a pass over the whole source. It is called only for a column whose meaning one row cannot show.
+    `first_label` is that of numbered choices, if it is known.
+    """
+
+    def __init__(
+        self,
+        top: list[Row],
+        spec: SourceSpec,
+        source: str,
+        all_rows: Callable[[], Iterable[Row]],
+        first_label: str = "",
+    ) -> None:
+        if not top:
+            raise InputError(f"{source} has no rows; check the file, and the split if you gave one")
+        self.spec = spec
+        self.first_rows = [self.prepared(row.fields) for row in top if row.problem is None]
+        if spec.function:
+            name = getattr(spec.function, "__name__", type(spec.function).__name__)  # a partial has no name
+            self.layout = Layout(f"custom ({name})", (), functools.partial(_custom, spec.function, name))
+        elif self.first_rows:
+            self.layout = detect(self.first_rows, [1] * len(self.first_rows), spec, source, top[0].header)
+        else:
+            raise InputError(f"{top[0].place}: {top[0].problem}. No row at the top of the data can be read")
+        # A dotted name is either a column of that very name, or a path into the column before the first dot.
+        names = ("id", *self.layout.columns, *self.layout.optional)
+        self.taken = frozenset(plain_name(part) for name in names for part in (name, name.partition(".")[0]))
+
+        may_be_squad = (
+            spec.format == "auto" and not spec.names_columns and self.layout.columns == ("question", "answer")
+        )
+        self.beside = Beside(
+            self.taken, lambda: self._usable(all_rows()), spec.prompt_template is not None, may_be_squad
+        )
+        self.beside.numberings = [first_label] if first_label else []
+        self.verdicts = Verdicts(lambda: self._usable(all_rows()), spec.ignore_field)
+        self._old_verdicts = []
+        if spec.has_old_rules and self.layout.format in ("pairs", "alpaca", "chat"):
+            usable = list(self._usable(top))
+            self._old_verdicts = [name for name in {"label", "kto_tag"} - self.taken if was_verdict(name, usable)]
 
     def __call__(self, row: Row) -> Example:
         return self.read(row).example
@@ -52,149 +104,142 @@ class Adapter:
             raise LeftOut(f"left out, as {row.left_out}")
         if row.problem is not None:
             raise BadRow(row.problem)
-        return self._adapt(row.fields, Unread(self.settings.ignore_field, self.settings.has_old_rules))
-
-    def unannounced(self, names: list[str]) -> str:
-        """Return those of these fields that the description does not name, as words. They are empty for none."""
-        new = [name for name in names if name not in self._announced]
-        return shown(new) if new else ""
-
-    def unused_columns(self) -> UnusedColumns | None:
-        """Return a new judge for one pass over the rows, unless their unused columns cannot stop a run."""
-        return None
-
-    def _adapt(self, fields: Fields, unread: Unread) -> Adapted:
-        assert callable(self.settings.format)
-        return Adapted(custom(self.settings.format, self._name, fields, unread), [], {}, list(unread.names))
-
-
-class _LayoutAdapter(Adapter):
-    """Reads the columns of a built-in format, and then those beside them."""
-
-    def __init__(
-        self, layout: Layout, settings: DataSettings, first: list[Fields], all_rows: Callable[[], Iterable[Fields]]
-    ) -> None:
-        super().__init__(settings)
-        self._layout = layout
-        self._read = {"id"}
-        for name in (*layout.columns, *layout.optional):
-            # A dotted name is either a column of that very name, or a path into the column before the first dot.
-            self._read |= {plain_name(name), plain_name(name.partition(".")[0])}
-        self._others: dict[tuple[str, ...], list[str]] = {}
-
-        def usable_rows() -> Iterator[tuple[Fields, Example]]:
-            return self._usable(all_rows())
-
-        may_be_squad = settings.format == "auto" and not settings.prompt_column and not settings.response_column
-        may_be_squad &= layout.columns == ("question", "answer")
-        self._beside = Beside(self._read, usable_rows, settings.prompt_template is not None, may_be_squad)
-        self._verdicts = Verdicts([*layout.columns, *layout.optional], usable_rows, settings.ignore_field)
-        if settings.has_old_rules:
-            has_verdicts = layout.format in ("pairs", "alpaca", "chat")
-            taken = self._read if has_verdicts else ("label", "kto_tag")
-            self._verdicts = OldVerdicts(taken, list(self._usable(first)))
-        self._describe(first)
-
-    def unused_columns(self) -> UnusedColumns | None:
-        if self.settings.has_old_rules:
-            return None
-        return UnusedColumns(self._layout, self.settings, self._beside, self._verdicts)
-
-    def _adapt(self, fields: Fields, unread: Unread) -> Adapted:
-        fields = _prepared(fields, self.settings)
+        fields, unread = self.prepared(row.fields), Unread(self.spec.ignore_field)
         example, used = self._own_example(fields, unread)
-        others = self._other_columns(fields)
-        if others or unread.cut or unread.ignored:
-            used += self._verdicts.check(example, fields, unread)
-        if others and not self.settings.has_old_rules:
-            example, added = self._beside.add(example, fields)
+        if self.spec.function:
+            return Adapted(example, [], {}, list(unread.names))
+        if any(reply_text(example).strip() == text and text in asked_text(example) for text in row.across):
+            raise LeftOut("left out, as it is a heading across merged cells")
+        others = {name: fields[name] for name in _other_names(tuple(fields), self.taken) if not is_empty(fields[name])}
+        if self.spec.has_old_rules:
+            for name in self._old_verdicts:
+                if spelt(get(fields, name)) == "false":
+                    raise left_out(name, "false")
+        elif others or unread.cut or unread.ignored:
+            used += self.verdicts.check(example, fields, others, unread)
+            example, added = self.beside.add(example, fields)
             used += added
-        if others and example.messages and self._layout.format != "chat":  # a pair that becomes a chat reads these too
-            is_read = (*system_names(self._layout.columns[0]), *((*TOOLS, "tool_calls") if example.tools else ()))
+        if others and example.messages and self.layout.format != "chat":  # a pair that becomes a chat reads these too
+            is_read = (*system_names(self.layout.columns[0]), *((*TOOLS, "tool_calls") if example.tools else ()))
             used += [name for name in others if plain_name(name) in map(plain_name, is_read)]
-        unused = {name: fields[name] for name in others if name not in used and not is_empty(fields[name])}
-        return Adapted(example, used, unused, list(unread.names))
+        for name in used:
+            others.pop(name, None)
+        return Adapted(example, used, others, list(unread.names))
+
+    def prepared(self, fields: Fields) -> Fields:
+        """Give a row's fields without those of --ignore-field, and with the lists in its cells parsed."""
+        if self.spec.function:
+            return fields
+        if self.spec.ignore_field:
+            ignored = set(map(snake_case, self.spec.ignore_field))
+            fields = {name: value for name, value in fields.items() if snake_case(name) not in ignored}
+        for name, value in fields.items():
+            if isinstance(value, str) and value.startswith(("[", "{")) and not self.spec.has_old_rules:
+                fields = fields | {name: _parsed_cell(name, value)}
+        return fields
 
     def _own_example(self, fields: Fields, unread: Unread) -> tuple[Example, list[str]]:
-        """Return what the format itself makes of a row, and the column of a reply that stands beside its turns."""
+        """Give what the format itself makes of a row, and the column of a reply that stands beside its turns."""
         try:
-            example = self._layout.adapt(fields, unread)
+            example = self.layout.adapt(fields, unread)
         except BadRow as bad:
-            is_of_this_layout = any(has_field(fields, name) for name in self._layout.columns)
+            is_of_this_layout = self.spec.function or any(has_field(fields, name) for name in self.layout.columns)
             if is_of_this_layout or not layouts(column_names([fields]), [fields]):
                 raise
             raise BadRow(f"{bad}, which is another layout, and needs a --data file of its own") from None
-        if self._layout.format == "chat" and not self.settings.has_old_rules:
+        if self.layout.format == "chat" and not self.spec.has_old_rules:
             return with_reply_beside(example, fields, unread)
         return example, []
 
-    def _other_columns(self, fields: Fields) -> list[str]:
-        names = tuple(fields)
-        if names not in self._others:
-            if len(self._others) >= _KEPT_SHAPES:
-                self._others.clear()
-            self._others[names] = [name for name in names if plain_name(name) not in self._read]
-        return self._others[names]
-
-    def _usable(self, rows: Iterable[Fields]) -> Iterator[tuple[Fields, Example]]:
-        for fields in rows:
-            with contextlib.suppress(BadRow):  # which is reported when the row is read
-                unread = Unread(self.settings.ignore_field, self.settings.has_old_rules)
-                yield fields, self._own_example(fields, unread)[0]
-
-    def _describe(self, rows: list[Fields]) -> None:
-        """Name the format and its columns, as in "Alpaca (instruction, output; not used: category)"."""
-        layout, columns = self._layout, column_names(rows)
-        present = [name for name in layout.optional if any(has_field(row, name) for row in rows)]
-        used = dict.fromkeys(columns.get(plain_name(name), name) for name in (*layout.columns, *present))
-        unread: dict[str, None] = {}
-        for fields in rows:
-            try:
-                adapted = self.read(Row("", fields))
-            except BadRow as bad:
-                used |= dict.fromkeys([bad.field] if isinstance(bad, LeftOut) and bad.field in fields else [])
-                continue
-            used |= dict.fromkeys(adapted.used)
-            unread |= dict.fromkeys(adapted.unread)
-        unused = [spelling for name, spelling in columns.items() if name not in self._read and spelling not in used]
-        details = shown(list(used))
-        if unused or unread:
-            details += f"; not used: {shown([*unused, *unread])}"
-        self.description = f"{_TITLES.get(layout.format, layout.format)} ({details})"
-        self._announced = {*(name for row in rows for name in row), *unread}
-
-
-def _prepared(fields: Fields, settings: DataSettings) -> Fields:
-    """Return a row's fields without those of --ignore-field, and with the lists in its cells parsed."""
-    if settings.ignore_field:
-        ignored = set(map(snake_case, settings.ignore_field))
-        fields = {name: value for name, value in fields.items() if snake_case(name) not in ignored}
-    return fields if settings.has_old_rules else with_parsed_cells(fields)
-
-
-def choose_format(
-    first_rows: list[Row], settings: DataSettings, source_name: str, all_rows: Callable[[], Iterable[Row]] | None = None
-) -> Adapter:
-    """Return the adapter that `--format` and the column flags ask for, or else the one that the columns show.
-
-    `all_rows` starts a pass over the whole source. It is called only for a column whose meaning one row cannot show.
-    """
-    if callable(settings.format):
-        for flag in ("prompt_column", "response_column", "prompt_template"):
-            if getattr(settings, flag) is not None:
-                raise InputError(f"{flag} does not apply where format is a function; remove one of them")
-        return Adapter(settings)
-    if not first_rows:
-        raise InputError(f"{source_name} has no rows; check the file, and the split if you gave one")
-    rows = [_prepared(row.fields, settings) for row in first_rows if row.problem is None]
-    if not rows:
-        first = first_rows[0]
-        raise InputError(f"{first.place}: {first.problem}. No row at the top of the data can be read")
-
-    def all_fields() -> Iterator[Fields]:
-        for row in all_rows() if all_rows else first_rows:
+    def _usable(self, rows: Iterable[Row]) -> Iterator[tuple[Fields, Example]]:
+        for row in rows:
             if row.problem is None and row.left_out is None:
-                yield _prepared(row.fields, settings)
+                with contextlib.suppress(BadRow):  # which is reported when the row is read
+                    fields = self.prepared(row.fields)
+                    yield fields, self._own_example(fields, Unread(self.spec.ignore_field))[0]
 
-    header = next((row.header for row in first_rows if row.header), "")
-    return _LayoutAdapter(detect(rows, settings, source_name, header), settings, rows, all_fields)
+
+@functools.lru_cache(maxsize=256)
+def _other_names(names: tuple[str, ...], taken: frozenset[str]) -> list[str]:
+    return [name for name in names if plain_name(name) not in taken]
+
+
+def _parsed_cell(name: str, text: str) -> Any:
+    """Give the list or object that a table holds as text, unless that may be the text to train on.
+
+    It may be JSON, or as pandas and `Dataset.to_csv` write it: {'text': array(['Fen End'], dtype=object)} or ['a' 'b'].
+    """
+    is_never_text = _NEVER_TEXT.fullmatch(plain_name(name))
+    if not is_never_text and not _OPENS_TURNS.match(text):
+        return text
+    value = if_structured(text)
+    is_json = value is not text
+    if not is_json:
+        literal = _PRINTED_PIECE.sub(lambda piece: (piece["end"] or "") + ("," if piece["gap"] else ""), text)
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            value = parse_json(json.dumps(ast.literal_eval(literal)))
+    if is_never_text:
+        return text if is_json else value  # a format parses JSON itself
+    roles = [_role(turn) for turn in value] if isinstance(value, list) else [None]
+    is_whole_chat = "user" in roles and roles[-1] == "assistant"  # which a model may be asked to write
+    return text if None in roles or (is_json and is_whole_chat) else value
+
+
+def _role(turn: object) -> str | None:
+    if not isinstance(turn, dict) or turn.keys().isdisjoint((*CONTENT, "tool_calls")):
+        return None
+    return ROLES.get(str(turn.get("role", turn.get("from"))))
+
+
+def _custom(function: Callable[[Fields], Example], name: str, fields: Fields, unread: Unread) -> Example:
+    """Give the example that the user's function makes of a row.
+
+    A fault of the row is a `BadRow`, which `--on-bad-row skip` can leave out. A fault of the function is an
+    `InputError`, which always ends the run.
+    """
+    unreadable = {column: cell.reason for column, cell in fields.items() if isinstance(cell, Unreadable)}
+    try:
+        example = function({column: cell for column, cell in fields.items() if column not in unreadable})
+    except KeyError as error:
+        key = error.args[0] if error.args else ""
+        raise BadRow(f"the field {key}, which {name} reads, {unreadable.get(key, 'is missing')}") from error
+    if not isinstance(example, Example) or str(example.kind) not in FIELDS_OF:
+        raise InputError(
+            f"the format {name} returned {str(example)[:80]}; it must return an Example whose kind is one of "
+            f"{', '.join(FIELDS_OF)}, or raise BadRow"
+        )
+    unused: Fields = {part: default for part, default in _DEFAULTS.items() if part not in FIELDS_OF[example.kind]}
+    for part, default in unused.items():
+        if getattr(example, part) != default and not is_blank(getattr(example, part)):
+            raise InputError(
+                f"the format {name} sets {part}, which an Example of kind {example.kind} does not train on; "
+                f"use only {', '.join(FIELDS_OF[example.kind])}, or choose another kind"
+            )
+    try:
+        return _checked(dataclasses.replace(example, **unused), unread)  # later code expects the defaults, not None
+    except BadRow as bad:
+        raise BadRow(f"in the Example that {name} returned, {bad}") from None
+
+
+def _checked(example: Example, unread: Unread) -> Example:
+    """Give an example the checks and the shape of the built-in formats. Chats and tokens go through those again."""
+    row = {part: getattr(example, part) for part in ("id", *FIELDS_OF[example.kind])}
+    row = {part: list(value) if isinstance(value, tuple) else value for part, value in row.items()}
+    if example.kind == "chat":
+        return chat(row, unread, column="messages")
+    if example.kind == "tokens":
+        return tokens(row)
+    for part in ("system", "passage", "prompt", "response"):
+        if part not in row or (part == "system" and row[part] in (None, "")):
+            continue
+        if not isinstance(row[part], str):
+            raise BadRow(f"the {part} is {str(row[part])[:40]}, not text")
+        if is_blank(as_text(row[part], part)):
+            raise BadRow(f"the {part} is empty")
+    given = row.get("references")
+    if isinstance(given, str) or not isinstance(given, Iterable):  # one answer, which may be a number
+        given = [] if given is None else [given]
+    references = tuple(as_text(text, "references") for text in given)
+    if example.kind == "squad" and not references and example.response != NO_ANSWER:
+        references = (example.response,)
+    return dataclasses.replace(example, references=references, chat_template_kwargs=template_variables(row))

@@ -1,4 +1,4 @@
-"""JSON Lines, a line at a time, and JSON documents, whole.
+"""JSON Lines, JSON documents, and SQuAD's nesting.
 
 A broken line spoils only its own row. A syntax error in a document refuses the file, as nothing shows where its next
 row begins.
@@ -8,17 +8,27 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from sftlib.data.readers.row import MAX_NESTING, TOO_DEEP, TOO_LARGE, Hints, Note, Row, as_row, too_deep
-from sftlib.data.readers.table import Record, known_names
-from sftlib.data.readers.text import lines
+from sftlib.data.readers.rows import (
+    MAX_NESTING,
+    TOO_DEEP,
+    TOO_LARGE,
+    Fields,
+    Note,
+    Row,
+    SourceSpec,
+    as_row,
+    kind_of,
+    known_names,
+    lines,
+)
 from sftlib.errors import InputError
 
-WRAPPERS = ("data", "rows", "records", "examples", "items")  # keys under which a document may keep its rows
-
+_WRAPPERS = ("data", "rows", "records", "examples", "items")  # keys under which a document may keep its rows
+_SQUAD_LEVELS = ("data", "paragraphs", "qas")
 _VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-order marks
 
 
@@ -34,8 +44,8 @@ def _number(spelling: str) -> Number:
     return number
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """An object's fields. Left to itself, the json module keeps the last of two values for a key, and says nothing."""
+def _object(pairs: list[tuple[str, Any]]) -> Fields:
+    """Refuse two values for a key. Left to itself, the json module keeps the last and says nothing."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         for key, value in pairs:
@@ -49,25 +59,30 @@ _DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object, stri
 
 
 def parse_json(text: str) -> Any:
-    """One value, or a ValueError whose message follows a subject such as "the row"."""
+    """Give one value, or raise a ValueError whose message follows a subject such as "the row"."""
     try:
         value = _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(_fault(error)) from None
     # Counting brackets spares nearly every row the walk.
-    if text.count("{") + text.count("[") > MAX_NESTING and too_deep(value):
+    if text.count("{") + text.count("[") > MAX_NESTING and _too_deep(value):
         raise ValueError(TOO_DEEP)
     return value
 
 
+def _too_deep(value: object, levels: int = MAX_NESTING) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_too_deep(item, levels - 1) for item in items if not isinstance(item, str | int))
+
+
 def _fault(error: Exception) -> str:
-    """What is wrong with some JSON, with the fix for the usual slips of typing."""
+    """Say what is wrong with some JSON, with the fix for the usual slips of typing."""
     if isinstance(error, RecursionError):
         return TOO_DEEP
     if not isinstance(error, json.JSONDecodeError):
-        if "digits" in str(error) and "limit" in str(error):  # Python's limit on converting text to an int
-            return "holds a number with too many digits"
-        return str(error)
+        return "holds a number with too many digits" if "int_max_str_digits" in str(error) else str(error)
     before = error.doc[max(error.pos - 200, 0) : error.pos].rstrip()
     after = error.doc[error.pos : error.pos + 24]
     if not after.strip():
@@ -92,7 +107,7 @@ def is_json(path: Path, file: IO[str]) -> bool:
     return bool(re.search(r"\.(jsonl?|ndjson)\b", path.name.lower()) and re.search(r"(^|[\r\n])\s*[\[{]", head))
 
 
-def is_json_lines(path: Path, file: IO[str], hints: Hints) -> bool:
+def is_json_lines(path: Path, file: IO[str], spec: SourceSpec) -> bool:
     """Tell whether there are several lines with a row on each. The first of them may be broken."""
     named = bool(re.search(r"\.(jsonl|ndjson)\b", path.name.lower()))
     written = (line for _, line in lines(file) if line is None or line.strip())
@@ -102,7 +117,7 @@ def is_json_lines(path: Path, file: IO[str], hints: Hints) -> bool:
     if first.rstrip().endswith(("[", "{")):
         return False
     if first.lstrip().startswith("["):
-        return bool(others) and not hints.has_old_rules and _is_chat(_parsed(first))
+        return bool(others) and not spec.has_old_rules and _is_chat(_parsed(first))
     if not others:  # a lone object may keep the rows under a key, so it is read as a document
         return named and _parsed(first) is None
     if isinstance(_parsed(first), dict):
@@ -118,51 +133,64 @@ def _parsed(line: str) -> Any:
         return parse_json(line)
 
 
-def read_json_lines(path: Path, file: IO[str], hints: Hints, note: Note) -> Iterator[Row]:
+def read_json_lines(path: Path, file: IO[str], spec: SourceSpec, note: Note) -> Iterator[Row]:
     name = f"{path}, line "
     for number, line in lines(file):
         if line is None:
             yield Row(f"{name}{number}", {}, f"the row {TOO_LARGE}")
         elif line := line.lstrip("\ufeff").rstrip():
             try:
-                row = _as_row(f"{name}{number}", parse_json(line), hints)
+                row = _as_row(f"{name}{number}", parse_json(line), spec)
             except ValueError as error:
                 row = Row(f"{name}{number}", {}, f"the row {error}")
             yield row
 
 
-def read_json_document(path: Path, file: IO[str], hints: Hints, note: Note) -> Iterator[Row]:
+def read_json_document(path: Path, file: IO[str], spec: SourceSpec, note: Note) -> Iterator[Row]:
     """Give the rows of an array, of one object, or of several such values in a row."""
-    values = _values(path, file)
-    if len(values) == 1 and isinstance(values[0], dict):
-        items = _unwrap(path, values[0], hints, note)
-    else:
-        joined = itertools.chain.from_iterable(value if isinstance(value, list) else [value] for value in values)
-        items = ((f"item {number}", item) for number, item in enumerate(joined, 1))
-    for place, item in items:
-        if too_deep(item):
-            yield Row(f"{path}, {place}", {}, f"the row {TOO_DEEP}")
-        else:
-            yield _as_row(f"{path}, {place}", item, hints)
-
-
-def _values(path: Path, file: IO[str]) -> list[Any]:
     file.seek(0)
     text = re.sub(r"\r\n?", "\n", file.read())
-    text = re.sub(r",(?=\s*\]\s*\Z)", "", text)  # a loop that writes an array leaves a comma after its last item
-    values = []
-    end = 0
-    while start := _VALUE.search(text, end):
-        try:
-            value, end = _DECODER.raw_decode(text, start.start())
-        except (ValueError, RecursionError) as error:
-            place = f"{path}, line {error.lineno}" if isinstance(error, json.JSONDecodeError) else path
-            raise InputError(f"{place}: the file {_fault(error)}") from None
-        values.append(value)
-    return values
+    values = _values(path, text)
+    first = list(itertools.islice(values, 2))
+    if len(first) == 1 and text[_after_gap(text, 0)] == "{":
+        items = _unwrap(path, first[0], spec, note)
+    else:
+        items = ((f"item {number}", item) for number, item in enumerate(itertools.chain(first, values), 1))
+    for place, item in items:
+        if _too_deep(item):
+            yield Row(f"{path}, {place}", {}, f"the row {TOO_DEEP}")
+        else:
+            yield _as_row(f"{path}, {place}", item, spec)
 
 
-def _unwrap(path: Path, document: dict[str, Any], hints: Hints, note: Note) -> Iterator[tuple[str, Any]]:
+def _values(path: Path, text: str) -> Iterator[Any]:
+    """Give the values at the top of a text, and in place of an array its items, so that only one is held at a time."""
+    at = _after_gap(text, 0)
+    in_array = False
+    try:
+        while at < len(text) or in_array:
+            if text.startswith("]" if in_array else "[", at):  # also after a comma, as a loop that writes items leaves
+                in_array = not in_array
+                at = _after_gap(text, at + 1)
+                continue
+            value, end = _DECODER.raw_decode(text, at)
+            yield value
+            at = _after_gap(text, end)
+            if in_array and text.startswith(",", at):
+                at = _after_gap(text, at + 1)
+            elif in_array and not text.startswith("]", at):
+                raise json.JSONDecodeError("Expecting ',' delimiter", text, at)
+    except (ValueError, RecursionError) as error:
+        place = f"{path}, line {error.lineno}" if isinstance(error, json.JSONDecodeError) else path
+        raise InputError(f"{place}: the file {_fault(error)}") from None
+
+
+def _after_gap(text: str, at: int) -> int:
+    found = _VALUE.search(text, at)
+    return found.start() if found else len(text)
+
+
+def _unwrap(path: Path, document: Fields, spec: SourceSpec, note: Note) -> Iterator[tuple[str, Any]]:
     """Give the rows of a file that is one object, each with its place. All of these hold the same two:
 
     {"data": [{"q": "a"}, {"q": "b"}]}     under a key
@@ -171,7 +199,7 @@ def _unwrap(path: Path, document: dict[str, Any], hints: Hints, note: Note) -> I
     {"x": {"q": "a"}, "y": {"q": "b"}}     by their ids
     """
     lists = [key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    wrappers = [key for key in WRAPPERS if key in lists or document.get(key) == []]
+    wrappers = [key for key in _WRAPPERS if key in lists or document.get(key) == []]
     if "train" in lists or len(wrappers) > 1:
         raise InputError(f"{path} holds lists of rows under {', '.join(lists)}; save each as a file of its own")
     if wrappers:
@@ -181,7 +209,7 @@ def _unwrap(path: Path, document: dict[str, Any], hints: Hints, note: Note) -> I
         yield from ((f"{key}.{index}", value) for index, value in enumerate(document[key]))
     elif keys := _row_keys(list(document.values())):
         yield from ((f"index {key}", {name: column[key] for name, column in document.items()}) for key in keys)
-    elif _is_keyed_by_id(document, hints) and not hints.has_old_rules:
+    elif _is_keyed_by_id(document, spec) and not spec.has_old_rules:
         yield from ((f"key {key}", {"id": key} | fields) for key, fields in document.items())
     else:
         yield "line 1", document
@@ -202,12 +230,12 @@ def _row_keys(columns: list[Any]) -> list[Any]:
     return []
 
 
-def _is_keyed_by_id(document: dict[str, Any], hints: Hints) -> bool:
+def _is_keyed_by_id(document: Fields, spec: SourceSpec) -> bool:
     """Tell rows under their ids from one row whose fields are all objects, by which keys are more like columns."""
     if not document or not all(isinstance(value, dict) for value in document.values()):
         return False
-    outer = known_names(Record(0, list(document)), hints.columns)
-    inner = known_names(Record(0, list(next(iter(document.values())))), hints.columns)
+    outer = known_names(document, spec)
+    inner = known_names(next(iter(document.values())), spec)
     return inner > outer or (not outer and len(document) > 1)
 
 
@@ -218,13 +246,13 @@ def _is_chat(value: Any) -> bool:
     return _is_turn(value[0]) or all({"prompt", "response"} <= item.keys() and "id" not in item for item in value)
 
 
-def _is_turn(item: dict[str, Any]) -> bool:
+def _is_turn(item: Fields) -> bool:
     return {"role", "content"} <= item.keys() or {"from", "value"} <= item.keys()
 
 
-def _as_row(place: str, value: Any, hints: Hints) -> Row:
+def _as_row(place: str, value: Any, spec: SourceSpec) -> Row:
     """Make a row of an object, or of a list that is one conversation."""
-    if isinstance(value, dict) or hints.has_old_rules or not _is_chat(value):
+    if isinstance(value, dict) or spec.has_old_rules or not _is_chat(value):
         return as_row(place, value)
     if _is_turn(value[0]):
         return Row(place, {"messages": value})
@@ -240,3 +268,46 @@ def _as_row(place: str, value: Any, hints: Hints) -> Row:
         messages.append({"role": "user", "content": item.pop("prompt")})
         messages.append(item | {"role": "assistant", "content": reply})
     return Row(place, {"messages": messages})
+
+
+def flatten_squad(rows: Iterable[Row]) -> Iterator[Row]:
+    """Give a row for each question of SQuAD's nesting, which may start at any level. Other rows pass unchanged.
+
+    {"data": [{"title": "T", "paragraphs": [{"context": "C", "qas": [{"question": "Q"}]}]}]}
+
+    gives the row {"title": "T", "context": "C", "question": "Q"}.
+    """
+    for row in rows:
+        level = None
+        if not row.fields.keys().isdisjoint(_SQUAD_LEVELS):
+            level = next((level for level in range(3) if _holds_questions(row.fields, level)), None)
+        if level is None:
+            yield row
+        else:
+            yield from _questions(f"{row.place}, ", row.fields, level)
+
+
+def _holds_questions(fields: object, level: int) -> bool:
+    key = _SQUAD_LEVELS[level]
+    if not isinstance(fields, dict) or not isinstance(fields.get(key), list):
+        return False
+    is_empty_article = not fields[key] and fields.keys() <= {"title", "paragraphs"}
+    return key == "qas" or is_empty_article or any(_holds_questions(child, level + 1) for child in fields[key])
+
+
+def _questions(place: str, fields: Fields, level: int) -> Iterator[Row]:
+    key = _SQUAD_LEVELS[level]
+    children = fields.get(key)
+    if not isinstance(children, list):
+        state = f"{kind_of(children)}, not a list" if key in fields else "missing"
+        yield Row(place.rstrip(",. "), {}, f"the field {key} is {state}")
+        return
+    # A paragraph's id would be the same for all its questions.
+    inherited = {name: value for name, value in fields.items() if name not in (key, "id")}
+    for index, child in enumerate(children):
+        if not isinstance(child, dict):
+            yield as_row(f"{place}{key}.{index}", child)
+        elif key == "qas":
+            yield Row(f"{place}{key}.{index}", inherited | child)
+        else:
+            yield from _questions(f"{place}{key}.{index}.", inherited | child, level + 1)

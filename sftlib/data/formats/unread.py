@@ -1,13 +1,12 @@
 """Nothing in a turn, a part or a call is dropped unseen: a field is read, known to be harmless, named, or refused."""
 
-import functools
 import re
 from collections.abc import Collection
 from typing import Any
 
 from sftlib.data.example import BadRow
-from sftlib.data.formats.fields import Fields, as_list, as_object, is_blank
-from sftlib.data.readers.table import plain_name
+from sftlib.data.formats.fields import as_list, as_object, is_empty, snake_case
+from sftlib.data.readers.rows import Fields
 
 # Ids, times, costs and what a provider keeps for itself. No model is shown them.
 HARMLESS = frozenset(
@@ -30,20 +29,9 @@ _HOLDS_ARGUMENTS = re.compile(
     r"|((tool|function|api|call)_)?(kwargs|params|parameters)"
 )
 _MEDIA = ("inline_data", "file_data", "image", "image_url", "video", "audio")
-_LOWER_THEN_UPPER = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
-@functools.lru_cache(maxsize=1024)
-def snake_case(name: str) -> str:
-    """One spelling for "toolCalls", "Tool Calls" and "tool_calls"."""
-    return plain_name(_LOWER_THEN_UPPER.sub("_", name))
-
-
-def is_empty(value: Any) -> bool:
-    return is_blank(value) or value in ([], {})
-
-
-def _may_switch_loss(name: str, value: Any) -> bool:
+def _may_switch_loss(name: str, value: object) -> bool:
     if is_empty(value):
         return False
     return bool(_SWITCHES_LOSS.fullmatch(name) or (value in (0, 1) and _SWITCHES_IF_BOOLEAN.fullmatch(name)))
@@ -52,27 +40,22 @@ def _may_switch_loss(name: str, value: Any) -> bool:
 class Unread:
     """Keeps account, over one row, of the fields that were not read. `ignored` are the names of --ignore-field."""
 
-    def __init__(self, ignored: Collection[str] = (), has_old_rules: bool = False) -> None:
+    def __init__(self, ignored: Collection[str] = ()) -> None:
         self.ignored = {snake_case(name) for name in ignored}
-        self.has_old_rules = has_old_rules  # see `DataSettings`
         self.cut: tuple[str, str] | None = None  # the field and value by which a trained reply was cut short
         self.names: dict[str, None] = {}  # in order, and in the words of a note, such as "a turn's language"
 
-    def open(self, value: Any, place: str, noun: str) -> "Item":
-        """The object at `place`, a dotted path into the row. `noun` is what a note calls it."""
-        return Item(as_object(value, place), place, noun, self)
 
-
-class Item:
+class Element:
     """A turn, a part or a call. Each field is taken out as it is read, and `close` accounts for those that are left."""
 
-    def __init__(self, fields: Fields, place: str, noun: str, unread: Unread) -> None:
-        self.place = place
-        self.noun = noun
+    def __init__(self, given: object, place: str, noun: str, unread: Unread) -> None:
+        self.place = place  # a dotted path into the row
+        self.noun = noun  # what a note calls it
         self.unread = unread
         self.fields: Fields = {}  # without nulls, which SDKs and Arrow write for what is absent
         self._spellings: dict[str, str] = {}
-        for key, value in fields.items():
+        for key, value in as_object(given, place).items():
             name = snake_case(str(key))
             is_ignored = name in unread.ignored and (name, noun) != ("name", "call")
             if value is None or is_ignored:
@@ -88,7 +71,7 @@ class Item:
         return f"{self.place}.{self._spellings.get(name, name)}"
 
     def which(self, *names: str) -> str:
-        """The first of a field's names that is filled, or else there at all. With none, the one that errors name."""
+        """Give the first of a field's names that is filled, or else there at all, or else the one for errors."""
         present = [name for name in names if name in self.fields]
         filled = [name for name in present if not is_empty(self.fields[name])]
         return (filled or present or names)[0]
@@ -96,14 +79,14 @@ class Item:
     def take(self, *names: str) -> Any:
         return self.fields.pop(self.which(*names), None)
 
-    def inner(self, name: str, noun: str) -> "Item":
+    def inner(self, name: str, noun: str) -> "Element":
         """Take out a field that is an object itself."""
-        return self.unread.open(self.take(name), self.at(name), noun)
+        return Element(self.take(name), self.at(name), noun, self.unread)
 
-    def each(self, name: str, noun: str) -> "list[Item]":
+    def each(self, name: str, noun: str) -> "list[Element]":
         """Take out a field that is a list of objects. It may be absent."""
         values = as_list(self.take(name) or [], self.at(name))
-        return [self.unread.open(value, f"{self.at(name)}.{index}", noun) for index, value in enumerate(values)]
+        return [Element(value, f"{self.at(name)}.{index}", noun, self.unread) for index, value in enumerate(values)]
 
     def lift(self, name: str) -> None:
         """Take the fields of a wrapper as this item's own, where it has none of the same name."""
@@ -117,7 +100,7 @@ class Item:
         self.unread.names[f"a {self.noun}'s {self._spellings.get(name, name).rpartition('.')[2]}"] = None
 
     def close(self, *, lacks_arguments: bool = False) -> None:
-        """With `lacks_arguments`, this is a call with no arguments, so any field may be one of them."""
+        """Account for the fields that are left. In a call that `lacks_arguments`, any of them may be one."""
         for name, value in self.fields.items():
             inside = value.items() if isinstance(value, dict) and name in ("metadata", "meta", "extras") else ()
             if any(_may_switch_loss(snake_case(str(key)), item) for key, item in ((name, value), *inside)):
@@ -127,16 +110,11 @@ class Item:
             if name in _MEDIA and self.noun == "part":
                 raise BadRow(f"the field {self.at(name)} is not text; only text can be trained on")
             is_named_so = _HOLDS_ARGUMENTS.fullmatch(name) and not isinstance(value, int | float)
-            if lacks_arguments or is_named_so or (self.noun == "call" and _is_structured(value)):
+            is_structured = isinstance(value, dict | list) or str(value).lstrip().startswith(("{", "["))
+            if lacks_arguments or is_named_so or (self.noun == "call" and is_structured):
                 fix = "write calls under tool_calls, each with its name and arguments"
                 raise self._refusal(name, "may hold a call's arguments", fix)
             self.note(name)
 
     def _refusal(self, name: str, danger: str, fix: str) -> BadRow:
         return BadRow(f"the field {self.at(name)} is not known, and {danger}; {fix}, or pass --ignore-field {name}")
-
-
-def _is_structured(value: Any) -> bool:
-    if isinstance(value, str):
-        return value.lstrip().startswith(("{", "["))
-    return isinstance(value, dict | list)

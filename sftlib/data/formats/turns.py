@@ -1,13 +1,20 @@
-"""A list of turns, in any dialect, as the messages that `Example` describes."""
+"""A list of turns, in any dialect, as the messages that `Example` describes.
+
+Dialects mix within a file, as when LangChain keeps Anthropic's content blocks. So none is detected as a whole: each
+turn, part, call and tool shows its own by its fields. A part says what it is by its `type`, or in Gemini and Bedrock
+by the name of its one field:
+
+    {"type": "tool_use", "name": ...}        {"functionCall": {"name": ...}}        {"toolUse": {"name": ...}}
+"""
 
 import re
-from typing import Any
+from dataclasses import dataclass, field
 
 from sftlib.data.example import BadRow
-from sftlib.data.formats.dialects import calls
-from sftlib.data.formats.dialects.parts import Content, content_of, summarized_reasoning
-from sftlib.data.formats.dialects.unread import Item, Unread, is_empty
-from sftlib.data.formats.fields import Fields, as_list, as_text, is_blank
+from sftlib.data.formats import tools
+from sftlib.data.formats.fields import as_list, as_text, is_blank, is_empty
+from sftlib.data.formats.unread import HARMLESS, Element, Unread
+from sftlib.data.readers.rows import Fields
 
 # A role as data spells it: the role that it stands for. Turns of calls and of reasoning become part of a reply.
 ROLES = {
@@ -26,28 +33,48 @@ LOSS_SWITCHES = ("weight", "loss_weight", "train", "training", "loss")
 
 _THINKS_FIRST = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _AWAITS_REPLY = "awaits reply"  # marks a message that so far is only an item of reasoning
+_PART_FIELDS = (
+    "function_call",
+    "function_response",
+    "tool_use",
+    "tool_result",
+    "reasoning_content",
+    "guard_content",
+    "cache_point",
+    "text",
+)
 
 
-def is_turns(value: Any) -> bool:
-    """Whether a value is a list of turns, judging by its first item."""
+@dataclass
+class Content:
+    """All that a turn says."""
+
+    text: str = ""
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[Fields] = field(default_factory=list)
+    results: list[Fields] = field(default_factory=list)  # whole messages of the role `tool`
+
+
+def is_turns(value: object) -> bool:
+    """Tell whether a value is a list of turns, judging by its first item."""
     if not isinstance(value, list) or not value or not isinstance(value[0], dict):
         return False
     first = value[0]
     return not first.keys().isdisjoint(("role", "from", "parts", "lc")) or str(first.get("type")) in ROLES
 
 
-def is_cut(ending: Any) -> bool:
-    """Whether a provider's reason for the end of a reply says that the model had not finished it."""
+def is_cut(ending: object) -> bool:
+    """Tell whether a provider's reason for the end of a reply says that the model had not finished it."""
     return str(ending).lower() in ("length", "max_tokens", "max_output_tokens", "model_length", "content_filter")
 
 
-def turns(value: Any, name: str, unread: Unread) -> list[Fields]:
-    """The messages in the field `name`."""
+def turns(value: object, name: str, unread: Unread) -> list[Fields]:
+    """Give the messages in the field `name`."""
     messages: list[Fields] = []
     for index, given in enumerate(as_list(value, name)):
         if isinstance(given, list) and len(given) == 2 and str(given[0]) in ROLES:  # LangChain's (role, text)
             given = {"role": given[0], "content": given[1]}
-        turn = _unwrapped(unread.open(given, f"{name}.{index}", "turn"))
+        turn = _unwrapped(Element(given, f"{name}.{index}", "turn", unread))
         _add(turn, messages)
         turn.close()
     if not messages:
@@ -71,7 +98,7 @@ def _put_results_in_order(messages: list[Fields]) -> None:
                 messages[index : index + len(ids)] = map(results.__getitem__, ids)
 
 
-def _unwrapped(turn: Item) -> Item:
+def _unwrapped(turn: Element) -> Element:
     """LangChain keeps a message's fields under `kwargs` or `data`, and a provider's own under `additional_kwargs`."""
     if turn.take("lc") and "kwargs" in turn:
         path = turn.take("id")  # such as ["langchain", "schema", "messages", "AIMessage"]
@@ -88,11 +115,11 @@ def _unwrapped(turn: Item) -> Item:
     return turn
 
 
-def _add(turn: Item, messages: list[Fields]) -> None:
+def _add(turn: Element, messages: list[Fields]) -> None:
     role = _role(turn)
     weight = _weight(turn, is_reply=role in ("assistant", "function_call", "reasoning"))
     if role == "reasoning":
-        reasoning = summarized_reasoning(turn)
+        reasoning = _summarized_reasoning(turn)
         if reasoning:
             _join(messages, Content(reasoning=reasoning), weight)
             messages[-1][_AWAITS_REPLY] = True
@@ -115,12 +142,12 @@ def _add(turn: Item, messages: list[Fields]) -> None:
         if not is_blank(content.text):
             messages.append({"role": role, "content": content.text})
     elif role == "tool":
-        messages.append(calls.result(turn, content.text))
+        messages.append(tools.result(turn, content.text))
     else:
         messages.append({"role": role, "content": content.text})
 
 
-def _note_cut(turn: Item) -> None:
+def _note_cut(turn: Element) -> None:
     """LangChain keeps the reason for a reply's end in its `response_metadata`."""
     metadata = turn.fields.get("response_metadata")
     fields = turn.fields | metadata if isinstance(metadata, dict) else turn.fields
@@ -129,7 +156,7 @@ def _note_cut(turn: Item) -> None:
             turn.unread.cut = name, fields[name]
 
 
-def _role(turn: Item) -> str:
+def _role(turn: Element) -> str:
     key = turn.which(*ROLE)
     role = turn.take(key)
     if str(turn.fields.get("type")) in ("message", "chat", *ROLES):
@@ -144,8 +171,8 @@ def _role(turn: Item) -> str:
     return ROLES[spelling]
 
 
-def _weight(turn: Item, is_reply: bool) -> Fields:
-    """What the turn's switches add to its message: nothing if the loss is on, which is the default."""
+def _weight(turn: Element, is_reply: bool) -> Fields:
+    """Give what the turn's switches add to its message, which is nothing if the loss is on."""
     given = {name: turn.take(name) for name in LOSS_SWITCHES if name in turn}
     if not is_reply:  # only --train-on puts loss on another turn
         for name in filter(given.get, given):
@@ -162,32 +189,33 @@ def _weight(turn: Item, is_reply: bool) -> Fields:
     return {"weight": 0} if 0 in given.values() else {}
 
 
-def _content(turn: Item, role: str) -> Content:
-    """All that a turn says, in its content and in the fields beside that."""
+def _content(turn: Element, role: str) -> Content:
+    """Read a turn's content and the fields beside that."""
     key = turn.which(*CONTENT, *["result"] * (role == "tool"))
     value, place = turn.take(key), turn.at(key)
     if "tool_results" in turn:
         content = Content()
         for block in turn.each("tool_results", "result"):
-            content.results.append(calls.cohere_result(block))
+            content.results.append(tools.cohere_result(block))
             block.close()
     elif value is None and role == "assistant":
         content = Content()
     elif role == "tool" and key != "parts":
-        content = Content([calls.result_text(value, place, turn.unread)])
+        content = Content(tools.result_text(value, place, turn.unread))
     else:
         content = content_of(value, place, turn.unread)
 
     if role == "assistant" and not is_blank(refusal := turn.take("refusal")):
-        content.texts.append(as_text(refusal, turn.at("refusal")))
+        content.text += as_text(refusal, turn.at("refusal"))
     for name in REASONING:
-        _add_reasoning(turn, name, content)
-    in_parts = list(content.calls)
+        if isinstance(turn.fields.get(name), dict):  # as LangChain keeps OpenAI's
+            content.reasoning += _summarized_reasoning(turn.inner(name, "part"))
+        elif not is_blank(reasoning := turn.take(name)):
+            content.reasoning.append(as_text(reasoning, turn.at(name)))
     for name in CALLS:
-        listed = calls.calls(turn.take(name), turn.at(name), turn.unread)
-        # LangChain has a call both as its provider wrote it and in its own form.
-        content.calls += [call for call in listed if not _is_among(call, in_parts)]
-        in_parts += listed
+        known = [call["function"] for call in content.calls]  # LangChain has each also as its provider wrote it
+        listed = tools.calls(turn.take(name), turn.at(name), turn.unread)
+        content.calls += [call for call in listed if call["function"] not in known]
 
     if role == "assistant" and content.results:
         raise BadRow(f"the field {place} has a tool's result in an assistant's turn; give it a turn of its own")
@@ -196,26 +224,15 @@ def _content(turn: Item, role: str) -> Content:
     return content
 
 
-def _add_reasoning(turn: Item, name: str, content: Content) -> None:
-    if isinstance(turn.fields.get(name), dict):  # as LangChain keeps OpenAI's
-        content.reasoning += summarized_reasoning(turn.inner(name, "part"))
-    elif not is_blank(reasoning := turn.take(name)):
-        content.reasoning.append(as_text(reasoning, turn.at(name)))
-
-
-def _is_among(call: Fields, others: list[Fields]) -> bool:
-    return any(call["function"] == other["function"] for other in others)
-
-
-def _calls_of(turn: Item) -> Content:
-    """A turn that is a call itself, as in OpenAI's Responses, or whose text is calls, as in ShareGPT."""
+def _calls_of(turn: Element) -> Content:
+    """Read a turn that is a call itself, as in OpenAI's Responses, or whose text is calls, as in ShareGPT."""
     key = turn.which("value", "content")
     if key not in turn and "name" in turn:
-        return Content(calls=[calls.call(turn)])
+        return Content(calls=[tools.call(turn)])
     content, value = Content(), turn.take(key)
     if isinstance(value, str) and (thought := _THINKS_FIRST.fullmatch(value)):  # as LLaMA-Factory allows
         content.reasoning, value = [thought[1].strip()], thought[2]
-    content.calls = calls.calls(value, turn.at(key), turn.unread)
+    content.calls = tools.calls(value, turn.at(key), turn.unread)
     if not content.calls:
         raise BadRow(f"the field {turn.at(key)} holds no call; give it a name and arguments")
     return content
@@ -238,3 +255,79 @@ def _join(messages: list[Fields], content: Content, weight: Fields, follows_text
     if all_calls := last.get("tool_calls", []) + content.calls:
         message["tool_calls"] = all_calls
     messages.append(message | weight)
+
+
+def content_of(value: object, place: str, unread: Unread) -> Content:
+    """Read plain text, or a list of parts, each of which is text, reasoning, a call or a result."""
+    if isinstance(value, dict) and place.endswith("parts"):  # Gemini lets a lone part stand for a list
+        value = [value]
+    if not isinstance(value, list):
+        return Content(as_text(value, place))
+    content = Content()
+    for index, given in enumerate(value):
+        part = Element(given if isinstance(given, dict) else {"text": given}, f"{place}.{index}", "part", unread)
+        _add_part(part, content)
+        part.close()
+    return content
+
+
+def _add_part(part: Element, content: Content) -> None:
+    kind = part.take("type")
+    is_wrapped = kind is None  # in its one field
+    if is_wrapped:
+        names = [name for name in _PART_FIELDS if name in part] + [name for name in part.fields if name not in HARMLESS]
+        kind = names[0] if names else "text"
+    match kind:
+        case "text" | "input_text" | "output_text" | "refusal":
+            if part.take("thought"):  # Gemini's mark
+                content.reasoning.append(_words(part, "text", "refusal"))
+            else:
+                content.text += _words(part, "text", "refusal")
+        case "thinking" | "reasoning" if "summary" in part:
+            content.reasoning += _summarized_reasoning(part)
+        case "thinking" | "reasoning":
+            content.reasoning.append(_words(part, "thinking", "reasoning", "text"))
+        case "reasoning_content":  # Bedrock's
+            part.lift("reasoning_content")
+            if "reasoning_text" in part:
+                part.lift("reasoning_text")
+            if "redacted_content" not in part:  # which has no text, and is named in the note
+                content.reasoning.append(_words(part, "text"))
+        case "redacted_thinking":
+            part.take("data")
+            part.note("redacted_thinking")
+        case "tool_use" | "function_call" if is_wrapped:
+            content.calls.append(tools.call(part.inner(kind, "call")))
+        case "tool_use" | "function_call" | "tool_call" if "value" in part:
+            content.calls += tools.calls(part.take("value"), part.at("value"), part.unread)
+        case "tool_use" | "function_call" | "tool_call":
+            content.calls.append(tools.call(part))
+        case "invalid_tool_call":
+            raise BadRow(f"the field {part.place} is a call that could not be parsed; correct or remove it")
+        case "tool_result" | "function_response" if is_wrapped:
+            block = part.inner(kind, "result")
+            block.take("type")
+            content.results.append((tools.bedrock_result if kind == "tool_result" else tools.gemini_result)(block))
+            block.close()
+        case "tool_result":
+            content.results.append(tools.anthropic_result(part))
+        case "document" if isinstance(source := part.take("source"), dict) and source.get("type") == "text":
+            content.text += as_text(source.get("data"), part.at("source")) + "\n\n"  # Anthropic's
+        case "guard_content" if is_wrapped:  # Bedrock's text for its guardrail to check
+            part.lift("guard_content")
+            content.text += _words(part.inner("text", "part"), "text")
+        case "cache_point" if is_wrapped:
+            part.take("cache_point")
+        case _:
+            raise tools.not_text(part, kind)
+
+
+def _words(part: Element, *names: str) -> str:
+    key = part.which(*names, "value")  # LLaMA-Factory has every part's payload under `value`
+    return as_text(part.take(key), part.at(key))
+
+
+def _summarized_reasoning(item: Element) -> list[str]:
+    """OpenAI's Responses give the reasoning itself, or else only a summary of it."""
+    whole, summary = item.each("content", "part"), item.each("summary", "part")
+    return [_words(part, "text") for part in whole or summary]
