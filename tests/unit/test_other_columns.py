@@ -33,7 +33,7 @@ def documents(**columns):
         pairs(notes=["Checked by Anna on the last Friday.", *[""] * 5]),
         pairs(thoughts=["Not sure about this one, ask Bob.", *[""] * 5]),
         pairs(rating=[0, 3, 5]),
-        pairs(status=["rejected", "pending", "shipped"]),
+        pairs(weather=["good", "bad"], turn=["wrong", "left", "right"]),
     ],
 )
 def test_dates_tags_links_and_stray_notes_need_no_flag(rows):
@@ -124,6 +124,12 @@ def test_one_command_settles_a_stray_column_in_each_of_two_sources():
         prepared(sources)
     for way in stop.value.ways.values():
         assert len(prepared(sources, **way | {"format": "auto"}).train) == 12
+
+
+def test_a_column_of_names_under_system_can_be_passed_over_beside_a_chat():
+    chat = {"messages": [user("Hi"), assistant("Hello")]}
+    rows = [chat | {"system": name} for name in ("Linux", "Windows")]
+    assert examples(rows, ignore_field=["system"]) == examples([chat] * 2)
 
 
 def solved(solution):

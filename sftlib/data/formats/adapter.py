@@ -108,9 +108,10 @@ class Adapter:
         example, used = self._own_example(fields, unread)
         if self.spec.function:
             return Adapted(example, [], {}, list(unread.names))
-        if any(reply_text(example).strip() == text and text in asked_text(example) for text in row.across):
+        if row.across and (reply := reply_text(example).strip()) in row.across and reply in asked_text(example):
             raise LeftOut("left out, as it is a heading across merged cells")
-        others = {name: fields[name] for name in _other_names(tuple(fields), self.taken) if not is_empty(fields[name])}
+        names = _other_names(tuple(fields), self.taken)
+        others = {name: fields[name] for name in names if not is_empty(fields[name])} if names else {}
         if self.spec.has_old_rules:
             for name in self._old_verdicts:
                 if spelt(get(fields, name)) == "false":

@@ -9,6 +9,7 @@ from sftlib.data.formats.fields import (
     SYSTEM,
     VARIABLES,
     as_list,
+    filled_text,
     find,
     get,
     if_structured,
@@ -223,9 +224,8 @@ def column_prompt(fields: Fields, *, column: str, unexpected: tuple[str, ...] = 
         if not is_blank(get(fields, name)):
             raise BadRow(f"the field {name} would be left out of the prompt; use --prompt-template or --prompt-column")
     value = lookup(fields, column)
-    if isinstance(value, list | dict) and is_turns(listed := value if isinstance(value, list) else [value]):
-        return TurnsIn(listed, column)
-    return required_text(fields, column)
+    listed = [value] if isinstance(value, dict) else value  # one turn by itself
+    return TurnsIn(listed, column) if is_turns(listed) else filled_text(value, column)
 
 
 def instruction_prompt(fields: Fields) -> str:

@@ -64,21 +64,10 @@ _LOGGED_ENDINGS = {  # where a provider's response says why its reply ended, by 
     "incomplete_details": "incomplete_details.reason",
 }
 # The values of a verdict. The first of these may be one under any name.
-_CONDEMNING = {
-    "bad",
-    "wrong",
-    "incorrect",
-    "rejected",
-    "fail",
-    "dislike",
-    "downvote",
-    "thumbs_down",
-    "thumbs down",
-    "👎",
-}
-_BAD = _CONDEMNING | {"false", "0", "0.0", "-1", "-1.0", "no", "down"}
-_GOOD = {"good", "right", "correct", "accepted", "pass", "like", "upvote", "thumbs_up", "thumbs up", "👍"}
-_GOOD |= {"true", "1", "1.0", "yes", "up"}
+_CONDEMNING = {"wrong", "incorrect", "dislike", "downvote", "thumbs_down", "thumbs down", "👎"}
+_BAD = _CONDEMNING | {"false", "0", "0.0", "-1", "-1.0", "no", "down", "bad", "rejected", "fail"}
+_GOOD = {"right", "correct", "like", "upvote", "thumbs_up", "thumbs up", "👍"}
+_GOOD |= {"true", "1", "1.0", "yes", "up", "good", "accepted", "pass"}
 _SAYS_NO = re.compile(r"\W*(no|not|non|false|0|negative)\b", re.IGNORECASE)
 _FEW_REPLIES = 20  # different ones, on one side of a label that is a class
 _PROMPTS_KEPT = 20_000
@@ -370,11 +359,16 @@ def _speaking(fields: Fields, others: Fields) -> Iterator[tuple[str, str, object
     for column, value in others.items():
         if path := _LOGGED_ENDINGS.get(column):
             yield path, path.rpartition(".")[2], find(fields, path)
-        inner = if_structured(value) if column in ("meta", "metadata") else value
-        prefix, items = (f"{column}.", inner.items()) if isinstance(inner, dict) else ("", [(column, value)])
-        for name, item in items:
-            if not _SPEAKING.isdisjoint(meanings(name)) or (isinstance(item, str) and item[:16].lower() in _CONDEMNING):
-                yield f"{prefix}{name}", name, item
+        if column in ("meta", "metadata"):  # which a table holds as text
+            value = if_structured(value)
+        if isinstance(value, dict):
+            yield from ((f"{column}.{name}", name, item) for name, item in value.items() if _may_speak(name, item))
+        elif _may_speak(column, value):
+            yield column, column, value
+
+
+def _may_speak(name: str, value: object) -> bool:
+    return not _SPEAKING.isdisjoint(meanings(name)) or (isinstance(value, str) and value[:16].lower() in _CONDEMNING)
 
 
 def _is_good(value: object, name: str) -> bool | None:

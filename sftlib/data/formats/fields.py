@@ -97,7 +97,7 @@ def is_blank(value: object) -> bool:
 
 
 def is_empty(value: object) -> bool:
-    return is_blank(value) or value in ([], {})
+    return not value if isinstance(value, (list, dict)) else is_blank(value)
 
 
 def as_text(value: object, name: str) -> str:
@@ -146,7 +146,11 @@ def json_text(value: object, name: str) -> str:
 
 
 def required_text(fields: Fields, name: str) -> str:
-    text = as_text(lookup(fields, name), name)
+    return filled_text(lookup(fields, name), name)
+
+
+def filled_text(value: object, name: str) -> str:
+    text = as_text(value, name)
     if not text or text.isspace():
         raise BadRow(f"the field {name} is empty; give it text")
     return text

@@ -8,7 +8,6 @@ of sentences that are not in the example, or one of labels beside plain text. An
 import collections
 import itertools
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sftlib.data.example import Example, asked_text, reply_text
@@ -54,8 +53,8 @@ class _Column:
             return
         self.media += "media" in self.meant
         self.is_short = self.is_short and isinstance(value, str) and len(value) <= _SHORT
-        if isinstance(value, dict | list):
-            self.is_text = self.is_text and isinstance(value, list) and all(isinstance(item, str) for item in value)
+        if self.is_text and not isinstance(value, str):
+            self.is_text = isinstance(value, list) and all(isinstance(item, str) for item in value)
         for text in _texts(value):
             if "." in text[-5:] and _MEDIA_FILE.fullmatch(text) and not is_sentence(text):
                 self.media += 1
@@ -63,12 +62,11 @@ class _Column:
                 self.has_own_text = not _is_in(text, example)
 
 
-def _texts(value: object) -> Iterator[str]:
+def _texts(value: object) -> list[str]:
     if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [text for item in items for text in _texts(item)]
 
 
 def _is_in(text: str, example: Example) -> bool:
@@ -94,7 +92,10 @@ class Judgement:
         self._unread: dict[str, None] = {}  # inside turns
         self._rows = 0
         self._has_chats = False
-        self._systems: set[str] | None = set()  # the values of `system`, for as long as all are mere names
+        # Some values of `system`, for as long as all are mere names. It is None where the user has said how to read it.
+        is_open = self._spec.format == "auto" and not self._spec.names_columns and not self._spec.function
+        is_ignored = "system" in map(snake_case, self._spec.ignore_field)
+        self._systems = set[str]() if is_open and not is_ignored else None
         self._first_replies: dict[int, int] = {}  # by their prompt, as hashes, while those are few
         self._replies_differ = False  # for one prompt
 
@@ -132,12 +133,9 @@ class Judgement:
         rows = [self._adapter.prepared(row.fields) for row in self._shaped]
         columns = column_names(rows)
         present = [name for name in self._layout.optional if any(has_field(row, name) for row in rows)]
-        used = (
-            dict.fromkeys(columns.get(plain_name(name), name) for name in (*self._layout.columns, *present)) | self.used
-        )
-        unused = [
-            spelling for name, spelling in columns.items() if name not in self._adapter.taken and spelling not in used
-        ]
+        own = [columns.get(plain_name(name), name) for name in (*self._layout.columns, *present)]
+        used = dict.fromkeys(own) | self.used
+        unused = [columns[name] for name in columns if name not in self._adapter.taken and columns[name] not in used]
         details = shown(used)
         if unused or self._unread:
             details += f"; not used: {shown([*unused, *self._unread])}"
@@ -170,13 +168,12 @@ class Judgement:
         chosen = {} if is_named or self._layout.format == "tokens" else self._columns
         differing = {name: seen for name, seen in chosen.items() if len(seen.values) > 1 or seen.filled < self._rows}
         labels = self._labels(chosen, differing) if is_text else []
-        has_systems = len(self._systems or ()) > 1 and not is_named and self._spec.format == "auto"
         found = {
             "media": [name for name, seen in self._columns.items() if has_reply and self._has_media(seen)],
             "verdicts": list(self._adapter.verdicts.unclear),
             "texts": [name for name, seen in differing.items() if name not in labels and self._has_text(name, seen)],
             "labels": labels,
-            "systems": ["system"] if has_systems else [],
+            "systems": ["system"] if len(self._systems or ()) > 1 else [],
             "choices": self._beside.choices if len(self._beside.numberings) > 1 else [],
         }
         return found if any(found.values()) else {}
@@ -201,11 +198,9 @@ class Judgement:
         """Give the columns beside plain text that are named as targets or classes, or else whose words repeat."""
         named = [name for name, seen in columns.items() if "target" in seen.meant]
         named += [name for name, seen in differing.items() if "class" in seen.meant and name not in named]
-        most = min(_MOST_VALUES, self._rows / 2)
-        words = {name: seen for name, seen in differing.items() if seen.is_short and seen.has_words}
-        return named or [
-            name for name, seen in words.items() if len(seen.values) <= most and "origin" not in seen.meant
-        ]
+        few = min(_MOST_VALUES, self._rows / 2)
+        repeating = {name: seen for name, seen in differing.items() if len(seen.values) <= few and seen.is_short}
+        return named or [name for name, seen in repeating.items() if seen.has_words and "origin" not in seen.meant]
 
     def cause(self, found: dict[str, list[str]]) -> str:
         doubts = {
@@ -265,9 +260,8 @@ class Judgement:
 
         def way(before: list[str], reply: str, first_label: str) -> dict[str, str | None]:
             optional = {*beside.passages, *contexts, *names} - {*whole}
-            parts = [
-                f"{{{name}{':?' * (name in optional)}}}" for name in (*before, *beside.passages, *prompt, *contexts)
-            ]
+            fields = (*before, *beside.passages, *prompt, *contexts)
+            parts = [f"{{{name}:?}}" if name in optional else f"{{{name}}}" for name in fields]
             labels = labels_from(first_label, len(beside.choices))
             if len(beside.choices) == 1:
                 parts.append(f"{{{beside.choices[0]}:{first_label}?}}")

@@ -135,7 +135,8 @@ class ExampleReader:
         is_first_pass = not self.format
         any_usable = not is_first_pass or self.settings.on_bad_row == "skip"  # else it decides a bad row's advice
         for number, row in enumerate(rows, 1):
-            judgement.add_row(row)
+            if is_first_pass:
+                judgement.add_row(row)
             if row.remark:
                 remarks.add(row.remark, row.place)
             try:

@@ -147,7 +147,7 @@ def _squad_layout(passage: str, answers: str, has_old_rules: bool) -> Layout:
     extras = (VARIABLES,) if passage == "context" else _PAIR_EXTRAS
 
     def adapt(fields: Fields, unread: Unread) -> Example:
-        has_more = any(not is_blank(get(fields, name)) for name in extras[:-1])
+        has_more = passage != "context" and any(not is_blank(get(fields, name)) for name in (*SYSTEM, "history"))
         if has_more or (not is_official and is_blank(get(fields, passage))):
             return as_pair(fields, unread)
         return builtin.squad(fields, answers, passage)

@@ -173,7 +173,7 @@ def _role(turn: Element) -> str:
 
 def _weight(turn: Element, is_reply: bool) -> Fields:
     """Give what the turn's switches add to its message, which is nothing if the loss is on."""
-    given = {name: turn.take(name) for name in LOSS_SWITCHES if name in turn}
+    given = {name: turn.take(name) for name in LOSS_SWITCHES if name in turn.fields}
     if not is_reply:  # only --train-on puts loss on another turn
         for name in filter(given.get, given):
             turn.note(name)

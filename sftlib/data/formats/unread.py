@@ -41,7 +41,7 @@ class Unread:
     """Keeps account, over one row, of the fields that were not read. `ignored` are the names of --ignore-field."""
 
     def __init__(self, ignored: Collection[str] = ()) -> None:
-        self.ignored = {snake_case(name) for name in ignored}
+        self.ignored = set(map(snake_case, ignored))
         self.cut: tuple[str, str] | None = None  # the field and value by which a trained reply was cut short
         self.names: dict[str, None] = {}  # in order, and in the words of a note, such as "a turn's language"
 
@@ -73,11 +73,12 @@ class Element:
     def which(self, *names: str) -> str:
         """Give the first of a field's names that is filled, or else there at all, or else the one for errors."""
         present = [name for name in names if name in self.fields]
-        filled = [name for name in present if not is_empty(self.fields[name])]
-        return (filled or present or names)[0]
+        if len(present) > 1:
+            present = [name for name in present if not is_empty(self.fields[name])] or present
+        return (present or names)[0]
 
-    def take(self, *names: str) -> Any:
-        return self.fields.pop(self.which(*names), None)
+    def take(self, name: str) -> Any:
+        return self.fields.pop(name, None)
 
     def inner(self, name: str, noun: str) -> "Element":
         """Take out a field that is an object itself."""

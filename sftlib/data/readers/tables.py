@@ -35,10 +35,9 @@ from sftlib.errors import InputError
 
 TOP = 60  # records in which the header is looked for
 
-_SEPARATORS = (",", "\t", ";", "|")
+_SEPARATORS = ("\t", ";", "|", ",")  # the comma loses a tie, as it is the commonest in text
 _NO_SEPARATOR = "\uffff"  # for a table of one column; Unicode reserves it as no character
 _SAMPLE_LINES = 400
-_SNIFFED = 2**14  # characters; clevercsv is slow on more
 # A spreadsheet's errors as it exports them, in English and then in other European languages.
 _ERRORS = frozenset(
     {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
@@ -174,7 +173,7 @@ def read_delimited(dialect: Dialect, path: Path, file: IO[str], spec: SourceSpec
 def read_top(file: IO[str], spec: SourceSpec) -> tuple[Dialect, list[Record]]:
     """Give the dialect of a file's first lines, and their records from the header on.
 
-    The separator is the one that splits a line into the names of columns. Where several might, clevercsv chooses.
+    The separator is the one that splits a line into the most known names, or else the most lines into as many cells.
     """
     sample: list[Line] = []
     size = 0
@@ -196,16 +195,9 @@ def read_top(file: IO[str], spec: SourceSpec) -> tuple[Dialect, list[Record]]:
             fits[separator] = known_names(records[at].filled, spec), width > 1, as_wide
     if not tables:
         return Dialect(","), []
-    likely = [separator for separator, fit in fits.items() if fit == max(fits.values())]
-    separator = likely[0]
+    separator = max(fits, key=fits.__getitem__)
     if len(tables[separator][0].cells) == 1:
         return Dialect(_NO_SEPARATOR, skipped_lines=skipped), tables[separator][:1]
-    if len(likely) > 1:
-        import clevercsv
-
-        sniffed = clevercsv.Sniffer().sniff("".join(line or "" for _, line in sample[skipped:])[:_SNIFFED], likely)
-        if sniffed and sniffed.delimiter and sniffed.delimiter in likely:
-            separator = sniffed.delimiter
     padded = {name[0] for name in tables[separator][0].cells[1:] if name} == {" "}
     return Dialect(separator, padded=padded, skipped_lines=skipped), tables[separator]
 
