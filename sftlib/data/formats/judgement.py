@@ -197,9 +197,10 @@ class Judgement:
     def _labels(self, columns: dict[str, _Column], differing: dict[str, _Column]) -> list[str]:
         """Give the columns beside plain text that are named as targets or classes, or else whose words repeat."""
         named = [name for name, seen in columns.items() if "target" in seen.meant]
-        named += [name for name, seen in differing.items() if "class" in seen.meant and name not in named]
+        short = {name: seen for name, seen in differing.items() if seen.is_short and name not in named}
+        named += [name for name, seen in short.items() if "class" in seen.meant]
         few = min(_MOST_VALUES, self._rows / 2)
-        repeating = {name: seen for name, seen in differing.items() if len(seen.values) <= few and seen.is_short}
+        repeating = {name: seen for name, seen in short.items() if len(seen.values) <= few}
         return named or [name for name, seen in repeating.items() if seen.has_words and "origin" not in seen.meant]
 
     def cause(self, found: dict[str, list[str]]) -> str:
