@@ -24,7 +24,7 @@ from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.encoding.prompt_format import NO_PREAMBLE
 from sftlib.data.example import Example
 from sftlib.data.readers.files import read_passage
-from sftlib.data.readers.train_val_sources import evaluation_sources
+from sftlib.data.readers.sources import evaluation_sources
 from sftlib.distributed.hardware import count_gpus
 from sftlib.distributed.parallel_layout import ParallelLayout, require_divisible
 from sftlib.distributed.ranks import PATIENCE, Ranks

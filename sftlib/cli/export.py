@@ -167,7 +167,7 @@ def _to_gguf(arguments: argparse.Namespace, settings: ModelSettings, dtype: str)
 def _examples(source: Path, given: list[str] | None, model: "LoadedModel", offline: bool) -> "list[Example]":
     """The first rows of --data or else of the run's training data, with an equal share from each source."""
     from sftlib.data.corpus.examples import examples_of
-    from sftlib.data.readers.train_val_sources import training_sources
+    from sftlib.data.readers.sources import training_sources
     from sftlib.evaluation.own_validation import recorded_data
     from sftlib.generation.prompting import as_trained
     from sftlib.settings.data import DataSettings

@@ -110,7 +110,7 @@ def _answer_data(model: "LoadedModel", sampling: GenerationSettings, as_json: bo
     """Answer every row's prompt, a chunk at a time, so that results appear before a large file is done."""
     from sftlib.data.corpus.columns import prompts_only
     from sftlib.data.corpus.examples import examples_of
-    from sftlib.data.readers.train_val_sources import evaluation_sources
+    from sftlib.data.readers.sources import evaluation_sources
     from sftlib.generation.prompting import up_to_last_reply
 
     sources = evaluation_sources(model.data, model.settings.offline)

@@ -10,7 +10,7 @@ from sftlib.console import tell
 from sftlib.data.corpus.dataset import TokenizedDataset, is_trained_on
 from sftlib.data.corpus.prepare import prepare, prepare_evaluation
 from sftlib.data.encoding import Encoder, PromptFormat
-from sftlib.data.formats import flag_columns
+from sftlib.data.formats.detection import flag_columns
 from sftlib.errors import InputError
 from sftlib.generation.prompting import with_saved_style
 from sftlib.model.source import ModelSource

@@ -24,12 +24,11 @@ from sftlib.data.encoding import Encoder
 from sftlib.data.encoding.prompt_format import FILE_NAME, NO_PREAMBLE, PromptFormat, in_common
 from sftlib.data.encoding.turns import trained_turns
 from sftlib.data.example import BadRow, Example
-from sftlib.data.formats.dialects.tools import tools
-from sftlib.data.formats.example_reader import UnusableRows
-from sftlib.data.formats.prompt_template import Template
+from sftlib.data.formats.fields import Template
+from sftlib.data.formats.reader import UnusableRows
+from sftlib.data.formats.tools import tools
 from sftlib.data.readers.files import read_passage
-from sftlib.data.readers.sources import Source
-from sftlib.data.readers.train_val_sources import training_sources
+from sftlib.data.readers.sources import Source, training_sources
 from sftlib.errors import InputError, as_arguments
 from sftlib.model.source import ModelSource, explaining_failures
 from sftlib.settings.data import DataSettings

@@ -14,7 +14,7 @@ from sftlib.checkpoint.record import DataRecord, RunRecord
 from sftlib.data.batching import sampler
 from sftlib.data.batching.mix import shares
 from sftlib.data.corpus.dataset import TokenizedDataset
-from sftlib.data.readers.sources import is_files
+from sftlib.data.readers.folders import is_files
 from sftlib.model import fingerprints
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.fields import as_keywords, as_plain

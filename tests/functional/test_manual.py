@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from sftlib.cli.main import main
-from sftlib.data.readers import train_val_sources
+from sftlib.data.readers import sources
 from tests import reference, tiny
 from tests.chats import TOOLS, assistant, call, user
 from tests.processes import DRAW_CHARTS, run_ranks, sftlib
@@ -79,7 +79,7 @@ def folder(stand_ins, tmp_path):
 
 def enter(folder):
     os.chdir(folder)
-    train_val_sources.SAMPLE = folder / "sample"
+    sources.SAMPLE = folder / "sample"
 
 
 def in_folder(folder, words):

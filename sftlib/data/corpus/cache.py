@@ -141,7 +141,7 @@ def _code_version() -> str:
     digest = xxhash.xxh3_128()
     for path in sorted(Path(sftlib.data.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
-    for library in ("sftlib", "transformers", "tokenizers", "jinja2", "chardet", "clevercsv", "openpyxl"):
+    for library in ("sftlib", "transformers", "tokenizers", "jinja2", "chardet", "openpyxl"):
         with suppress(importlib.metadata.PackageNotFoundError):  # a checkout that is not installed
             digest.update(importlib.metadata.version(library).encode())
     return digest.hexdigest()

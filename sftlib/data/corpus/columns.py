@@ -16,16 +16,14 @@ from functools import partial
 
 from sftlib.data.encoding import PromptFormat
 from sftlib.data.example import BadRow, Example, LeftOut
-from sftlib.data.formats import choose_format, has_field
-from sftlib.data.formats.beside import Beside
-from sftlib.data.formats.dialects.unread import Unread
-from sftlib.data.formats.example_reader import first_rows
-from sftlib.data.formats.fields import Fields, required_text, row_id, shown
-from sftlib.data.formats.pairs import CONTEXT, Prompt, column_prompt, instruction_prompt, pair
-from sftlib.data.formats.prompt_template import Template
+from sftlib.data.formats.chats import CONTEXT, Prompt, column_prompt, instruction_prompt, pair
+from sftlib.data.formats.columns import Beside
+from sftlib.data.formats.fields import Template, has_field, required_text, row_id, shown
+from sftlib.data.formats.reader import choose_format, first_rows
 from sftlib.data.formats.registry import passage_column, prompt_columns
+from sftlib.data.formats.unread import Unread
+from sftlib.data.readers.rows import Fields, plain_name
 from sftlib.data.readers.sources import Source
-from sftlib.data.readers.table import plain_name
 from sftlib.errors import InputError, Ways
 from sftlib.settings.data import DataSettings
 from sftlib.settings.sources import COLUMN_KEYS

@@ -21,7 +21,7 @@ from sftlib.data.corpus.workers import Progress
 from sftlib.data.encoding.limits import MAX_TURNS
 from sftlib.data.encoding.turns import up_to
 from sftlib.data.example import EvalPrompt, Example, NumberedSequence, TokenSequence, trained_replies
-from sftlib.data.formats.example_reader import Item
+from sftlib.data.formats.reader import Item
 from sftlib.paths import are_private
 
 Indices = NDArray[np.int64]  # into a pool, ascending

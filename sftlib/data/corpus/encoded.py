@@ -28,8 +28,8 @@ from sftlib.data.encoding.encoder import Encoded
 from sftlib.data.encoding.limits import TemplateTooSlow, characters
 from sftlib.data.encoding.prompt_format import Preamble, in_common
 from sftlib.data.example import BadRow, Example, Kind, LeftOut, TokenSequence
-from sftlib.data.formats.example_reader import BadRows, ExampleReader, Item, UnusableRows
-from sftlib.data.readers.row import Remarks, split_place
+from sftlib.data.formats.reader import BadRows, ExampleReader, Item, UnusableRows
+from sftlib.data.readers.rows import Remarks, split_place
 from sftlib.errors import InputError
 
 FACTS = np.dtype(

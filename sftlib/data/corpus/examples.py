@@ -13,9 +13,9 @@ from sftlib.console import tell, warn
 from sftlib.data.corpus.selection import keys_of, number_groups, take_groups
 from sftlib.data.encoding.prompt_format import FILE_NAME
 from sftlib.data.example import BadRow, Example, LeftOut
-from sftlib.data.formats.example_reader import BadRows, ExampleReader, UnusableRows, readers_for
-from sftlib.data.readers.sources import Source, find_files, is_files
-from sftlib.data.readers.train_val_sources import evaluation_sources, training_sources, validation_sources
+from sftlib.data.formats.reader import BadRows, ExampleReader, UnusableRows, readers_for
+from sftlib.data.readers.folders import find_files, is_files
+from sftlib.data.readers.sources import Source, evaluation_sources, training_sources, validation_sources
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 from sftlib.settings.model import ModelSettings

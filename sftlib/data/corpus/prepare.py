@@ -16,9 +16,8 @@ from sftlib.data.corpus.examples import open_readers, unbalanced
 from sftlib.data.corpus.selection import hold_out, splittable_keys, take_balanced, take_groups
 from sftlib.data.encoding import Encoder
 from sftlib.data.example import Kind
-from sftlib.data.formats.example_reader import readers_for
-from sftlib.data.readers.sources import Source
-from sftlib.data.readers.train_val_sources import evaluation_sources
+from sftlib.data.formats.reader import readers_for
+from sftlib.data.readers.sources import Source, evaluation_sources
 from sftlib.errors import InputError, Ways
 from sftlib.settings.data import DataSettings
 from sftlib.settings.sources import as_mapping
