@@ -1,5 +1,6 @@
 """The limits that a container puts on this process: the tightest of its control groups and their parents."""
 
+import math
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -23,14 +24,14 @@ def cpu_quota() -> float | None:
     return min(limits, default=None)
 
 
-def memory_limit() -> int | None:
-    """The bytes of memory that this process's container may use, or None if no group gives a number."""
+def memory_limit() -> float:
+    """The bytes of memory that this process's container may use, or infinity if no group gives a number."""
     limits = []
     for group in _groups():
         version_2 = read(CGROUPS / group / "memory.max")
         version_1 = read(CGROUPS / "memory" / group / "memory.limit_in_bytes")
         limits += [int(limit) for limit in (version_2, version_1) if limit.isdigit()]
-    return min(limits, default=None)
+    return min(limits, default=math.inf)
 
 
 def read(path: Path) -> str:

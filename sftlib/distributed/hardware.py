@@ -30,25 +30,17 @@ _M_MMAP_THRESHOLD = -3  # bytes above which a block gets a mapping of its own, w
 _LARGEST_INT = 2**31 - 1
 
 
-def has_bf16(device: torch.device) -> bool:
-    """Whether the device has bf16 instructions of its own. Emulation does not count."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return device.type == "cpu" and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-
-
 def is_ampere_or_newer(device: torch.device) -> bool:
     """Older GPUs, such as the T4 and the V100, have no flash attention, and Triton does not use their tensor cores."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def best_precision(device: torch.device) -> Precision:
-    if has_bf16(device):
-        return "bf16"
+    """bf16 where the device has instructions for it. Emulation does not count."""
     if device.type == "cuda":
-        return "fp16"
-    return "fp32"
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    capabilities = torch.cpu.get_capabilities()
+    return "bf16" if any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
 
 
 @contextmanager
@@ -115,15 +107,12 @@ def threads_per_rank(ranks: Ranks) -> int:
 
 
 def capacity(device: torch.device, ranks: Ranks) -> int:
-    """In bytes: all of a GPU's memory, or this rank's share of its machine's, swap included."""
-    host = socket.gethostname()
-    ranks_on_host = ranks.gather(host).count(host)
+    """The bytes that this rank has: all of a GPU's memory, or its share of the machine's, swap included."""
+    ranks_on_host = len(_gather_on_host(None, ranks))
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    memory = psutil.virtual_memory().total
-    if limit := cgroups.memory_limit():
-        memory = min(memory, limit)
-    return (memory + psutil.swap_memory().total) // ranks_on_host
+    memory = min(psutil.virtual_memory().total, cgroups.memory_limit())
+    return int(memory + psutil.swap_memory().total) // ranks_on_host
 
 
 def can_spare(size: int, ranks: Ranks) -> bool:
@@ -131,20 +120,16 @@ def can_spare(size: int, ranks: Ranks) -> bool:
     neighbours = _gather_on_host((size, psutil.Process().memory_info().rss), ranks)
     wanted = sum(wants for wants, _ in neighbours)
     held = sum(holds for _, holds in neighbours)
-    free = psutil.virtual_memory().available  # of the whole machine, whatever the container's limit
-    if limit := cgroups.memory_limit():
-        free = min(free, limit - held)
+    free = min(psutil.virtual_memory().available, cgroups.memory_limit() - held)  # psutil sees the whole machine
     return all(ranks.gather(2 * wanted < free))
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes: of the GPU's tensors, or of the whole process on a CPU."""
+    """The most bytes that the GPU's tensors have taken, or the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    if platform.system() == "Darwin":
-        return peak
-    return peak * 1024  # Linux counts it in KiB
+    return peak if platform.system() == "Darwin" else peak * 1024  # Linux counts it in KiB
 
 
 def tune_allocator(returns_memory: bool) -> None:
@@ -161,12 +146,8 @@ def tune_allocator(returns_memory: bool) -> None:
     if platform.libc_ver()[0] != "glibc":
         return
     mallopt = ctypes.CDLL(None).mallopt
-    if returns_memory:
-        mallopt(_M_TRIM_THRESHOLD, 2**26)
-        mallopt(_M_MMAP_THRESHOLD, 2**20)
-    else:
-        mallopt(_M_TRIM_THRESHOLD, _LARGEST_INT)
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_INT)
+    mallopt(_M_TRIM_THRESHOLD, 2**26 if returns_memory else _LARGEST_INT)
+    mallopt(_M_MMAP_THRESHOLD, 2**20 if returns_memory else _LARGEST_INT)
 
 
 def use_deterministic_kernels() -> None:
@@ -184,8 +165,5 @@ def _gather_on_host(value: T, ranks: Ranks) -> list[T]:
 
 def _physical_cores(cpus: list[int]) -> int:
     """The hyperthreads of one core all list the same siblings. A CPU with no such list counts as a core."""
-    cores: set[str | int] = set()
-    for cpu in cpus:
-        siblings = cgroups.read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
-        cores.add(siblings or cpu)
-    return len(cores)
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({cgroups.read(Path(siblings.format(cpu))) or cpu for cpu in cpus})

@@ -1,5 +1,9 @@
-"""Where a model's parameters live, and which part of each this rank holds."""
+"""How a run's processes join into a mesh, and which part of each parameter this rank holds."""
 
+import os
+import sys
+import time
+import uuid
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import cast
@@ -11,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from sftlib.errors import InputError
+from sftlib.errors import InputError, SftlibError
 
 
 @dataclass(frozen=True)
@@ -48,32 +52,39 @@ class ParallelLayout:
             _set_pg_timeout(timeout, group)  # a new group gets the backend's default, which is 10 minutes for NCCL
         return cls(device, mesh, sharded, offloaded)
 
+    def _size(self, axis: str) -> int:
+        if self.mesh is None:
+            return 1
+        return dict(zip(self.mesh.mesh_dim_names or (), self.mesh.shape, strict=True))[axis]
+
     @property
     def all_ranks(self) -> int:
         return self.mesh.size() if self.mesh else 1
 
     @property
+    def replicas(self) -> int:
+        return self._size("replicas")
+
+    @property
     def tensor_ranks(self) -> int:
-        return self.mesh.size(2) if self.mesh else 1
+        return self._size("tensor")
 
     @property
     def shard_ranks(self) -> int:
         """How many parts FSDP splits each weight into. Under DDP the mesh has this axis too, but nothing is split."""
-        if self.mesh and self.sharded:
-            return self.mesh.size(1)
-        return 1
+        return self._size("shards") if self.sharded else 1
 
     @property
     def data_ranks(self) -> int:
         """How many shares a step is split into."""
-        return self.all_ranks // self.tensor_ranks
+        return self.replicas * self._size("shards")
 
     @property
     def data_rank(self) -> int:
         """Which share of a step is this rank's."""
-        if not self.mesh:
+        if self.mesh is None:
             return 0
-        return self.mesh.get_rank() // self.tensor_ranks
+        return self.mesh.get_local_rank("replicas") * self._size("shards") + self.mesh.get_local_rank("shards")
 
     @property
     def tensor_mesh(self) -> DeviceMesh:
@@ -84,9 +95,7 @@ class ParallelLayout:
     def fsdp_mesh(self) -> DeviceMesh:
         """Given two dimensions, FSDP replicates over the first and shards over the second, which is HSDP."""
         assert self.mesh is not None
-        if self.mesh.size(0) > 1:
-            return self.mesh["replicas", "shards"]
-        return self.mesh["shards"]
+        return self.mesh["replicas", "shards"] if self.replicas > 1 else self.mesh["shards"]
 
     def add_up(self, tensor: Tensor) -> Tensor:
         """Sum `tensor` over the step's shares, in place. Ranks that hold the same share count once between them."""
@@ -99,18 +108,57 @@ class ParallelLayout:
 
 def require_divisible(processes: int, tensor_ranks: int, replicas: int = 1) -> None:
     """Refuse a mesh that `processes` ranks cannot fill."""
-    what = f"the {processes} process(es)"
-    _require_divisor("--tensor-parallel", tensor_ranks, processes, what)
-    groups = processes // tensor_ranks
-    if groups != processes:
-        what = f"the {groups} tensor-parallel group(s)"
-    _require_divisor("--replicas", replicas, groups, what)
+    _require_divisor("--tensor-parallel", tensor_ranks, processes, "process(es)")
+    groups = "tensor-parallel group(s)" if tensor_ranks > 1 else "process(es)"
+    _require_divisor("--replicas", replicas, processes // tensor_ranks, groups)
 
 
 def _require_divisor(flag: str, value: int, total: int, what: str) -> None:
     if total % value:
-        divisors = [str(number) for number in range(1, total + 1) if total % number == 0]
-        raise InputError(f"{flag} {value} does not divide {what}; use {' or '.join(divisors)}, or start more")
+        divisors = " or ".join(str(number) for number in range(1, total + 1) if total % number == 0)
+        raise InputError(f"{flag} {value} does not divide the {total} {what}; use {divisors}, or start more")
+
+
+def keep_to_loopback() -> None:
+    """Connect one machine's ranks over loopback. gloo would use what the host's name resolves to, and fail offline."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+
+def join_under_torchrun(device: torch.device, patience: timedelta) -> None:
+    """Join the process group through keys of this attempt's own. Under any other launcher, this does nothing.
+
+    torchrun keeps its store across a restart, so a quick rank would read the address of a rank that has died.
+    """
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or dist.is_initialized():
+        return
+    store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+    store = dist.PrefixStore(agree_on_attempt(store, rank, size, patience), store)
+    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience, device_id=device_id)
+
+
+def agree_on_attempt(store: dist.Store, rank: int, size: int, patience: timedelta) -> str:
+    """A new name that all ranks share. Rank 0 sends it to an address that each other rank has just made up.
+
+    The number of restarts would not do, as each node keeps its own count.
+    """
+    if rank > 0:
+        address = uuid.uuid4().hex
+        store.set(f"sftlib/address/{rank}", address)
+        name = store.get(f"sftlib/letter/{address}").decode()  # `get` waits until the key is set
+        store.add(f"sftlib/received/{name}", 1)
+        return name
+    name = uuid.uuid4().hex
+    deadline = time.monotonic() + patience.total_seconds()
+    # An address may still be that of an earlier attempt, so send again until every rank has answered.
+    while store.add(f"sftlib/received/{name}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise SftlibError(f"not all {size} ranks started within {patience}; their own logs say why")
+        for other in range(1, size):
+            address = store.get(f"sftlib/address/{other}").decode()
+            store.set(f"sftlib/letter/{address}", name)
+        time.sleep(0.05)
+    return name
 
 
 def all_reduce(tensor: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
@@ -134,9 +182,7 @@ def add_up_shards(partial: Tensor, like: Tensor) -> Tensor:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, sharing its memory."""
     tensor = tensor.detach()
-    if isinstance(tensor, DTensor):
-        return tensor.to_local()
-    return tensor
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -150,12 +196,11 @@ def whole(tensor: Tensor) -> Tensor:
 
 def copies(tensor: Tensor, world_size: int) -> int:
     """How many ranks hold each element."""
-    if not isinstance(tensor, DTensor):
-        return world_size
     count = world_size
-    for size, placement in zip(tensor.device_mesh.shape, tensor.placements, strict=True):
-        if not placement.is_replicate():
-            count //= size
+    if isinstance(tensor, DTensor):
+        for size, placement in zip(tensor.device_mesh.shape, tensor.placements, strict=True):
+            if not placement.is_replicate():
+                count //= size
     return count
 
 

@@ -3,13 +3,25 @@
 torch is imported only among several, so that reading a run's folder does not need it.
 """
 
+import contextlib
+import json
+import os
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import psutil
+import xxhash
 
 from sftlib.errors import SftlibError
+from sftlib.locks import lock_for
 from sftlib.settings.execution import StrategySettings
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 T = TypeVar("T")
 
@@ -23,7 +35,7 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
-    group: Any = None
+    group: "ProcessGroup | None" = None
     patience: timedelta = PATIENCE
 
     @classmethod
@@ -66,8 +78,7 @@ class Ranks:
         try:
             result = work()
         except SftlibError as error:
-            failure = error
-            report = error
+            failure = report = error
         except Exception as error:
             failure = error
             report = SftlibError(f"rank {self.rank} failed: {type(error).__name__}: {error}")
@@ -81,8 +92,47 @@ class Ranks:
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give its result, or its failure, to all."""
+        results: list[Any] = self.run_on_all(work if self.rank == 0 else lambda: None)
+        return results[0]
 
-        def work_on_rank0() -> Any:
-            return work() if self.rank == 0 else None
 
-        return self.run_on_all(work_on_rank0)[0]
+def ask_hub_once(question: list[str | None], ask: Callable[[], T]) -> T:
+    """The first of a machine's ranks to come calls `ask`. The others get its answer, which must be a JSON value.
+
+    This needs no process group. The hub allows 500 requests in 5 minutes without a login, which a cluster would use up.
+    """
+    from huggingface_hub import constants
+
+    name = xxhash.xxh3_64_hexdigest(json.dumps([socket.gethostname(), question]).encode())
+    note = Path(constants.HF_HUB_CACHE, ".locks", f"sftlib-{name}.json")
+    has_siblings, launch = _launch()
+    try:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        lock = lock_for(note.with_suffix(".lock"))
+    except OSError:  # a cache that is read-only
+        return ask()
+    with lock:
+        with contextlib.suppress(OSError, ValueError):
+            answered_in, answer = json.loads(note.read_bytes())
+            if has_siblings and answered_in == launch:
+                return answer
+        answer = ask()
+        with contextlib.suppress(OSError):
+            note.write_text(json.dumps([launch, answer]))
+        return answer
+
+
+def load_from_hub_once(question: list[str | None], load: Callable[[bool], T]) -> T:
+    """`load` takes whether to stay offline. The ranks after the first read what that has left in the cache."""
+    loaded: list[T] = []
+    ask_hub_once(question, lambda: loaded.append(load(False)))
+    return loaded[0] if loaded else load(True)
+
+
+def _launch() -> tuple[bool, str]:
+    """Whether another rank may have come first, and a name for the process that starts this machine's ranks."""
+    has_siblings = any(name in os.environ for name in ("LOCAL_RANK", "SLURM_STEP_NUM_TASKS"))
+    if os.environ.get("LOCAL_RANK") == "0" and "LOCAL_WORLD_SIZE" not in os.environ:
+        has_siblings = False  # Lightning has this process start the others
+    starter = psutil.Process(os.getppid() if has_siblings else None)
+    return has_siblings, f"{starter.pid} {starter.create_time()}"

@@ -11,6 +11,7 @@ from sftlib.settings.lora import DEFAULT_GRID, Grid
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 BASE_NOTE = "adapter_base.json"
+PREFIX = "base_model.model."  # of a model's weights, inside a PeftModel and in its file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,11 @@ class SavedAdapter:
             raise InputError(f"{folder} has no {WEIGHTS}; save the adapter again, in safetensors")
         base = config.get("base_model_name_or_path") or ""
         return cls(folder, base, config.get("revision"), read_note(folder))
+
+    def require_base(self, name: str, fingerprints: dict[str, str]) -> None:
+        """Refuse the model `name`, unless the fingerprints that both it and the note have are equal."""
+        if any(fingerprints.get(part, stored) != stored for part, stored in self.note.fingerprints.items()):
+            raise self.for_another_base(name)
 
     def for_another_base(self, name: str) -> InputError:
         """The error to raise when the fingerprints of the model `name` are not those in the note."""

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, snapshot_download
-from huggingface_hub.utils import httpx, tqdm
+from huggingface_hub.utils import disable_progress_bars, httpx
 from safetensors import safe_open
 from transformers import AutoConfig
 from transformers.dynamic_module_utils import get_relative_import_files
@@ -142,7 +142,7 @@ def weight_files(settings: ModelSettings) -> dict[str, Path]:
 
 
 def own_dtypes(files: Iterable[Path]) -> dict[str, str]:
-    """Those of the tensors whose dtype is not that of most weights, such as Qwen3.5's `A_log` in fp32."""
+    """The dtypes of the tensors that do not have that of most weights, such as Qwen3.5's `A_log` in fp32."""
     dtypes: dict[str, str] = {}
     weights = Counter[str]()
     for path in set(files):
@@ -186,12 +186,8 @@ def _folder_of(settings: ModelSettings) -> Path | None:
         return None
     if not settings.offline and not constants.is_offline_mode():  # transformers fetches only the files that it reads
         try:
-            snapshot_download(settings.model, revision=folder.name, allow_patterns=list(_WANTED), tqdm_class=_NoBar)
+            with disable_progress_bars():
+                snapshot_download(settings.model, revision=folder.name, allow_patterns=list(_WANTED))
         except (OSError, httpx.HTTPError):
             warn(f"the hub did not list the files of {settings.model}, so only those in the cache are saved with it")
     return folder
-
-
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})

@@ -15,11 +15,11 @@ from sftlib.distributed.checksums import tensor_checksums
 from sftlib.distributed.parallel_layout import ParallelLayout, whole
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
-from sftlib.model import assembly, sharding, torch_versions
-from sftlib.model.adapter_names import PREFIX
-from sftlib.model.blocks import is_quantized, other_modalities
+from sftlib.model import assembly, patches, quantization, sharding
+from sftlib.model.adapter_files import PREFIX
+from sftlib.model.blocks import freeze_other_modalities, is_quantized
 from sftlib.model.loading import grow_embeddings, must_grow
-from sftlib.model.rounding import to_dtype
+from sftlib.model.precision import to_dtype
 from sftlib.model.source import ModelSource, is_peft_model
 from sftlib.model.wrapper import DTYPES, ModelWrapper
 from sftlib.settings.execution import Precision
@@ -53,11 +53,9 @@ class Borrowed:
         model = wrapper.model
         _require_trainable(wrapper)
         if wrapper.adapter:
-            assembly.import_lora("own_adapter").name_its_base(wrapper.adapter, source)
-        if "_loss_function" in vars(model):
-            raise InputError(
-                "training would not call the model's loss_function; pass loss=, a function of each target's logits"
-            )
+            assembly.import_lora().name_its_base(wrapper.adapter, source)
+        else:
+            sharding.require_shardable(wrapper)
         if model.training:  # then a part that is not has been set so on purpose
             wrapper.kept_in_eval = [module for module in model.modules() if not module.training]
         if must_grow(model, vocabulary):
@@ -71,13 +69,17 @@ class Borrowed:
         self._modules = {module: (type(module), _attributes(module)) for module in source.loaded.modules()}
         self._originals = {name: (own, own.device, own.requires_grad) for name, own in model.named_parameters()}
         self._buffers = [(buffer, buffer.device) for buffer in model.buffers()]
-        for module in other_modalities(model).values() if not wrapper.adapter else ():
-            module.requires_grad_(False)  # text does not pass through it
+        if not wrapper.adapter:
+            freeze_other_modalities(model)
         if parallel.all_ranks > 1:
             _copy_from_first_rank(model, parallel.device)
         self.frozen = _frozen_facts(wrapper)
-        assembly.keep_4bit_trainable(wrapper)
-        self._place()
+        quantization.keep_4bit_trainable(model)
+        masters = {original: self._master_of(original) for original in model.parameters()}  # one for a tied pair
+        for module in model.modules():
+            for name, original in module.named_parameters(recurse=False):
+                module._parameters[name] = masters[original]
+        sharding.place(wrapper)
 
     def give_back(self) -> Returned:
         returned = Returned(self.wrapper)
@@ -92,31 +94,14 @@ class Borrowed:
         for buffer, device in self._buffers:
             buffer.data = buffer.data.to(device)
         for module, (kind, attributes) in self._modules.items():
-            torch_versions.forget_fsdp(module)
+            patches.forget_fsdp(module)
             module.__class__ = kind
             vars(module).clear()
             vars(module).update(attributes)
         return returned
 
-    def _place(self) -> None:
-        """Put a master in place of each weight that is not as training needs it, and free the original meanwhile."""
-        wrapper, parallel = self.wrapper, self.wrapper.parallel
-        masters: dict[nn.Parameter, nn.Parameter] = {}  # tied weights keep sharing one
-        for module in wrapper.model.modules():
-            for name, original in module.named_parameters(recurse=False):
-                if original not in masters:
-                    masters[original] = self._master_of(original)
-                module._parameters[name] = masters[original]
-        for buffer, _ in self._buffers:
-            buffer.data = buffer.data.to(parallel.device)
-        if parallel.sharded:
-            if not wrapper.adapter:
-                torch_versions.require_shardable(wrapper.model, parallel.data_ranks)
-            sharding.shard_blocks(wrapper, is_loaded=True)
-            sharding.shard_root(wrapper)
-            sharding.adopt_loaded_weights(wrapper)
-
     def _master_of(self, original: nn.Parameter) -> nn.Parameter:
+        """The weight as training needs it. If that is a copy, the original is freed meanwhile."""
         wrapper, parallel = self.wrapper, self.wrapper.parallel
         if is_quantized(original):
             return original
@@ -141,26 +126,29 @@ def as_it_is(source: ModelSource, parallel: ParallelLayout, precision: Precision
             raise InputError(f"the {type(loaded).__name__} has PEFT's layers in it; give the PeftModel that holds it")
         return ModelWrapper(loaded, source, parallel, precision)
     wrapper = ModelWrapper(loaded.get_base_model(), source, parallel, precision)
-    wrapper.adapter = assembly.import_lora("own_adapter").adapter_of(loaded)
+    wrapper.adapter = assembly.import_lora().adapter_of(loaded)
     return wrapper
 
 
 def where_it_is(source: ModelSource) -> ModelWrapper:
-    """The same outside a fit: on the model's own device, and in its own precision."""
+    """A wrapper round the loaded model outside a fit, on its own device and in its own precision."""
     weight = source.loaded.get_input_embeddings().weight
     precisions = {dtype: name for name, dtype in DTYPES.items()}
-    precision = precisions.get(weight.dtype, "fp32")
-    return as_it_is(source, ParallelLayout(weight.device), precision)
+    return as_it_is(source, ParallelLayout(weight.device), precisions.get(weight.dtype, "fp32"))
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    """With copies of torch's own tables of parameters, submodules and hooks."""
+    """A module's attributes, with copies of torch's own tables of parameters, submodules and hooks."""
     tables = vars(nn.Module())
     return {name: copy.copy(value) if name in tables else value for name, value in vars(module).items()}
 
 
 def _require_trainable(wrapper: ModelWrapper) -> None:
     parallel, parameters = wrapper.parallel, dict(wrapper.model.named_parameters())
+    if "_loss_function" in vars(wrapper.model):
+        raise InputError(
+            "training would not call the model's loss_function; pass loss=, a function of each target's logits"
+        )
     if not wrapper.trainable():
         raise InputError(
             "no weight of the model requires a gradient; unfreeze some, or load its adapter with is_trainable=True"
@@ -196,7 +184,7 @@ def _copy_from_first_rank(model: nn.Module, device: torch.device) -> None:
         tensor.detach().copy_(sent)
 
 
-def _frozen_facts(wrapper: ModelWrapper) -> Any:
+def _frozen_facts(wrapper: ModelWrapper) -> list[str] | dict[str, str]:
     """What a resume must find the same: which weights are frozen and, if no checkpoint holds them, their values."""
     frozen = {name: own for name, own in wrapper.model.named_parameters() if not own.requires_grad}
     if not wrapper.adapter:

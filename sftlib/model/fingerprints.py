@@ -1,10 +1,5 @@
 """Fingerprints of a base model's weights, by which a run or an adapter knows it at any precision and layout."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-from unittest import mock
-
 import torch
 import xxhash
 from safetensors import safe_open
@@ -43,71 +38,31 @@ def of_files(settings: ModelSettings, ranks: Ranks = Ranks()) -> str | None:
     return _hash(found) if found else None
 
 
-def fingerprints(wrapper: ModelWrapper, ranks: Ranks, unquantized: dict[str, str]) -> dict[str, str]:
-    """The fingerprints of all the weights and of the embedding, each taken as bf16.
+def of_model(wrapper: ModelWrapper, ranks: Ranks, part: str, unquantized: dict[str, str]) -> dict[str, str]:
+    """The fingerprints of a loaded model's `part` and of its embedding, without any rows that it has grown by.
 
     `unquantized` has the checksums of the weights that were quantized as they loaded, from before that.
     """
-    found = dict(unquantized)
-    for name, tensor in _as_published(wrapper):
-        # bitsandbytes keeps a weight's state under names such as `q_proj.weight.absmax`.
-        owner = name.partition(".weight.")[0] + ".weight"
-        is_quantized = name in unquantized or owner in unquantized
-        if tensor.is_floating_point() and not is_quantized:
-            found |= _checksum(name, tensor, ranks)
-    return _combined(wrapper, WEIGHTS, found)
-
-
-def quantized_fingerprints(wrapper: ModelWrapper, ranks: Ranks) -> dict[str, str]:
-    """Fingerprints of the 4-bit codes: for a base published in 4 bits, and for QLoRA adapters of sftlib 0.1.0."""
-    found: dict[str, str] = {}
-    for name, tensor in _as_published(wrapper):
-        found |= _checksum(name, tensor, ranks)
-    return _combined(wrapper, QUANTIZED, found)
-
-
-@contextmanager
-def checksums_before_quantizing() -> Iterator[dict[str, str]]:
-    """Collect the checksum of each weight as bitsandbytes gets it, since no unquantized model is ever held whole."""
-    from transformers.integrations.bitsandbytes import Bnb4bitQuantize
-
-    found: dict[str, str] = {}
-    quantize = Bnb4bitQuantize.convert
-
-    def convert(operation: Any, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        for name, value in input_dict.items():
-            weight = value[0] if isinstance(value, list) else value
-            found.update(_checksum(name, weight, Ranks()))
-        return quantize(operation, input_dict, *args, **kwargs)
-
-    with mock.patch.object(Bnb4bitQuantize, "convert", convert):
-        yield found
-
-
-def _as_published(wrapper: ModelWrapper) -> Iterator[tuple[str, Tensor]]:
-    """The weights, without the rows that the embedding and the head have grown by."""
     model, rows = wrapper.model, wrapper.source.config.get_text_config().vocab_size
     has_grown = model.config.get_text_config().vocab_size != rows
-    ends = [*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()]
+    ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
+    found, of_embedding = dict(unquantized), []
     for name, tensor in wrapper.weights().items():
-        if has_grown and any(tensor is end for end in ends):
-            tensor = whole(tensor)[:rows]
-        yield name, tensor
+        # bitsandbytes keeps a weight's state under names such as `q_proj.weight.absmax`.
+        is_quantized = name in unquantized or name.partition(".weight.")[0] + ".weight" in unquantized
+        if part == QUANTIZED or (tensor.is_floating_point() and not is_quantized):
+            found[name] = checksum(whole(tensor)[:rows] if has_grown and tensor in ends else tensor, ranks)
+        if tensor is model.get_input_embeddings().weight:
+            of_embedding.append(found[name])
+    return {part: _hash(sorted(found.items())), EMBEDDING: _hash(of_embedding)}
 
 
-def _checksum(name: str, tensor: Tensor, ranks: Ranks) -> dict[str, str]:
-    """`{name: checksum}`. Floats are taken as bf16, so that a base loaded in fp32 and in bf16 gives the same."""
+def checksum(tensor: Tensor, ranks: Ranks = Ranks()) -> str:
+    """Floats are taken as bf16, so that a base loaded in fp32 and in bf16 gives the same."""
     values = tensor.detach().bfloat16() if tensor.is_floating_point() else tensor.data
-    return tensor_checksums({name: values}, ranks)
+    return tensor_checksums({"": values}, ranks)[""]
 
 
-def _combined(wrapper: ModelWrapper, part: str, checksums: dict[str, str]) -> dict[str, str]:
-    """One fingerprint of all the `checksums`, under the key `part`, and one of the embedding's alone."""
-    embedding = wrapper.model.get_input_embeddings().weight
-    of_embedding = [checksums[name] for name, tensor in wrapper.weights().items() if tensor is embedding]
-    return {part: _hash(sorted(checksums.items())), EMBEDDING: _hash(of_embedding)}
-
-
-def _hash(values: list[Any]) -> str:
+def _hash(values: list[str] | list[tuple[str, str]]) -> str:
     # Saved adapters hold this hash of the `repr`, so the types within `values` cannot change either.
     return xxhash.xxh3_64_hexdigest(repr(values).encode())

@@ -6,10 +6,10 @@ shards, checkpoints and the export are those of a plain run.
 
 import importlib.util
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from sftlib.console import say, warn
 from sftlib.errors import InputError
@@ -64,7 +64,7 @@ def reroute(
 ) -> None:
     """Give each suitable layer a twin, so that in training it computes `run(twin, input)`. `name` is for messages."""
     linear = _plain_linear_layers(wrapper.model)
-    aligned = [layer for layer in linear if _is_aligned(layer)]
+    aligned = [layer for layer in linear if layer.in_features % ALIGNMENT == layer.out_features % ALIGNMENT == 0]
     if not aligned:
         raise InputError(
             f"{name} takes only nn.Linear layers, not Conv1D, with sizes that are multiples of {ALIGNMENT}, and the "
@@ -78,13 +78,13 @@ def reroute(
     say(f"Training runs {len(aligned)} of the blocks' {len(linear)} linear layers in {name}; validation does not.")
 
 
-def like(layer: nn.Linear, device: Any) -> nn.Linear:
+def like(layer: nn.Linear, device: torch.device | str) -> nn.Linear:
     """A new layer of the same shape, from which a library can make its own."""
     return nn.Linear(layer.in_features, layer.out_features, bias=layer.bias is not None, device=device)
 
 
-def _plain_linear_layers(model: Any) -> list[nn.Linear]:
-    """Not the head, adapters or routers, which are small or sensitive to rounding, nor a layer with its own code."""
+def _plain_linear_layers(model: PreTrainedModel) -> list[nn.Linear]:
+    """The blocks' linear layers, less adapters and routers, which are sensitive, and those with their own code."""
     found = []
     for block in text_blocks(model).values():
         for path, layer in block.named_modules():
@@ -93,7 +93,3 @@ def _plain_linear_layers(model: Any) -> list[nn.Linear]:
             if type(layer) is nn.Linear and not is_adapter and not is_router:
                 found.append(layer)
     return found
-
-
-def _is_aligned(layer: nn.Linear) -> bool:
-    return layer.in_features % ALIGNMENT == 0 and layer.out_features % ALIGNMENT == 0

@@ -1,24 +1,23 @@
 """Load a model's weights, whole or straight into shards."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch.distributed.fsdp import FSDPModule
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers.distributed import DistributedConfig
 from transformers.utils import logging as transformers_logging
 
 from sftlib.console import say, warn
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.errors import InputError
-from sftlib.model import sharding, tensor_parallel
+from sftlib.model import patches, sharding
 from sftlib.model.base_files import UNTRAINED_STEM
 from sftlib.model.blocks import table_of
-from sftlib.model.hub_kernels import hub_kernels
 from sftlib.model.source import ModelSource, explaining_failures, hub_options
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.execution import Precision
@@ -31,7 +30,7 @@ def load_wrapper(
     *,
     dtype: torch.dtype = torch.float32,
     vocabulary: int = 0,
-    quantization: Any = None,
+    quantization: BitsAndBytesConfig | None = None,
 ) -> ModelWrapper:
     """The model with weights in `dtype`, and embeddings grown to hold `vocabulary` tokens."""
     settings = source.settings
@@ -60,8 +59,7 @@ def load_like(wrapper: ModelWrapper, folder: Path, dtype: torch.dtype, *, own_co
         options["config"] = copy.deepcopy(wrapper.model.config)
     twin = ModelWrapper(None, wrapper.source, wrapper.parallel, "fp32")
     twin.tensor_plan = wrapper.tensor_plan
-    report = _load(type(wrapper.model), str(folder), options, twin, vocabulary=0)
-    require_exact_keys(folder, report)
+    require_exact_keys(folder, _load(type(wrapper.model), str(folder), options, twin, vocabulary=0))
     return twin
 
 
@@ -73,91 +71,64 @@ def require_exact_keys(folder: Path, report: dict[str, Any]) -> None:
             raise InputError(f"{folder} does not fit its model: it has {kind} weights: {_first_few(keys)}")
 
 
-def _load(
-    model_class: Any, name: str, options: dict[str, Any], wrapper: ModelWrapper, vocabulary: int
-) -> dict[str, Any]:
-    """Give the empty `wrapper` its model, and return transformers' report on the weights.
+def _load(kind: Any, name: str, options: dict[str, Any], wrapper: ModelWrapper, vocabulary: int) -> dict[str, Any]:
+    """Give the empty `wrapper` a model from the class `kind`, and return transformers' report on the weights.
 
     What can be is sharded while the model is still empty, so that a rank reads only its own part. The rest, which is
     experts that do not split evenly and embeddings that must grow, is loaded whole and sharded afterwards.
     """
-    parallel = wrapper.parallel
+    parallel, is_trusted = wrapper.parallel, wrapper.source.settings.trust_remote_code
     tied: dict[str, str] = {}  # for each weight that was tied before it loaded, the name of its original
 
-    def prepare(model: Any) -> None:
+    def shard_empty(model: PreTrainedModel) -> None:
         wrapper.model = model
         if parallel.tensor_ranks > 1:
-            tensor_parallel.split_model(wrapper, keep_vocabulary_whole=must_grow(model, vocabulary))
-        if parallel.sharded:
-            # An empty model is not tied yet. FSDP would take a tied pair for two weights, and one would go stale.
-            model.tie_weights(recompute_mapping=False)
-            tied.update(model.all_tied_weights_keys)
-            _shard_empty_model(wrapper, vocabulary)
+            sharding.split_tensors(wrapper, keep_vocabulary_whole=must_grow(model, vocabulary))
+        if not parallel.sharded:
+            return
+        # An empty model is not tied yet. FSDP would take a tied pair for two weights, and one would go stale.
+        model.tie_weights(recompute_mapping=False)
+        tied.update(model.all_tied_weights_keys)
+        if not sharding.shard_blocks(wrapper, is_loaded=False):
+            warn(f"the experts do not split over {parallel.shard_ranks} ranks, so each rank first loads them whole")
+        elif not must_grow(model, vocabulary):  # the root takes every weight that no block has, so it comes last
+            sharding.shard_root(wrapper)
 
-    model, report = _from_pretrained(model_class, name, options, wrapper, prepare)
-    vars(model.config).pop("distributed_config", None)
-    _require_still_tied(model, name, tied)
-    if must_grow(model, vocabulary):
-        grow_embeddings(model, vocabulary)
-    if parallel.sharded and not isinstance(wrapper, FSDPModule):
-        sharding.shard_blocks(wrapper, is_loaded=True)
-        sharding.shard_root(wrapper)
-    # FSDP offloads only parameters, so buffers that were loaded to the host must go to the device.
-    for buffer in model.buffers():
-        buffer.data = buffer.data.to(parallel.device)
-    if parallel.sharded:
-        sharding.adopt_loaded_weights(wrapper)
-    wrapper.eval()
-    return report
-
-
-def _from_pretrained(
-    model_class: Any, name: str, options: dict[str, Any], wrapper: ModelWrapper, prepare: Callable[[Any], None]
-) -> tuple[Any, dict[str, Any]]:
-    """The model and transformers' report. `prepare` gets the model once it is built, before any weight is read."""
-    device = wrapper.parallel.device
-    offloading: AbstractContextManager[None] = nullcontext()
-    if wrapper.parallel.offloaded:
-        device = torch.device("cpu")
-        offloading = sharding.loading_to_host()
-    # By default transformers swaps a GPU model's layers for kernels that it downloads.
-    is_trusted = wrapper.source.settings.trust_remote_code
-    options = options | {"use_kernels": False, "allow_all_kernels": is_trusted}
+    to_host = patches.loading_to_host() if parallel.offloaded else nullcontext()
     try:
-        with quietly(), hub_kernels(allowed=is_trusted), offloading, sharding.before_weights_load(prepare) as hook:
-            return model_class.from_pretrained(
-                name, **options, **hook, device_map={"": device}, output_loading_info=True
+        with quietly(), patches.hub_kernels(allowed=is_trusted), to_host, patches.before_weights_load(shard_empty):
+            model, report = kind.from_pretrained(
+                name,
+                **options,
+                device_map={"": torch.device("cpu") if parallel.offloaded else parallel.device},
+                distributed_config=DistributedConfig(),
+                use_kernels=False,  # by default transformers swaps a GPU model's layers for kernels that it downloads
+                allow_all_kernels=is_trusted,
+                output_loading_info=True,
             )
     except SafetensorError as error:
         raise InputError(f"the weights of {name} are damaged ({error}); download or copy them again") from error
-
-
-def _shard_empty_model(wrapper: ModelWrapper, vocabulary: int) -> None:
-    """The root comes last, as it takes every weight that no block has. So it waits for anything that must wait."""
-    blocks_are_sharded = sharding.shard_blocks(wrapper, is_loaded=False)
-    if not blocks_are_sharded:
-        warn(f"the experts do not split over {wrapper.parallel.shard_ranks} ranks, so each rank first loads them whole")
-    elif not must_grow(wrapper.model, vocabulary):
-        sharding.shard_root(wrapper)
-
-
-def _require_still_tied(model: Any, name: str, tied: dict[str, str]) -> None:
-    """transformers leaves a pair untied when the files hold different values for the two."""
-    for copy_name, original in tied.items():
+    vars(model.config).pop("distributed_config", None)
+    for copy_name, original in tied.items():  # transformers unties a pair for which the files hold different values
         if model.get_parameter_or_buffer(copy_name) is not model.get_parameter_or_buffer(original):
             raise InputError(
                 f"the config of {name} ties {copy_name} to {original}, but its weights differ, so it cannot be "
                 "sharded; set tie_word_embeddings to false in its config.json"
             )
+    if must_grow(model, vocabulary):
+        grow_embeddings(model, vocabulary)
+    sharding.place(wrapper)
+    wrapper.eval()
+    return report
 
 
-def must_grow(model: Any, vocabulary: int) -> bool:
+def must_grow(model: PreTrainedModel, vocabulary: int) -> bool:
     return vocabulary > len(table_of(model.get_input_embeddings()))
 
 
-def grow_embeddings(model: Any, vocabulary: int) -> None:
+def grow_embeddings(model: PreTrainedModel, vocabulary: int) -> None:
     """New rows start as the mean of the old ones, so every rank gets the same and the old predictions barely move."""
-    old = model.get_input_embeddings().weight.shape[0]
+    old = len(table_of(model.get_input_embeddings()))
     model.resize_token_embeddings(vocabulary, mean_resizing=False)
     with torch.no_grad():
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
@@ -169,13 +140,9 @@ def grow_embeddings(model: Any, vocabulary: int) -> None:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hide transformers' progress bar and load report, which every rank would print. Callers read the report."""
-
-    def disabled_bar(make_bar: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return make_bar(*args, **(kwargs | {"disable": True}))
-
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
-    previous_hook = transformers_logging.set_tqdm_hook(disabled_bar)
+    previous_hook = transformers_logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
     try:
         yield
     finally:
@@ -184,7 +151,5 @@ def quietly() -> Iterator[None]:
 
 
 def _first_few(names: list[str]) -> str:
-    text = ", ".join(names[:3])
-    if len(names) > 3:
-        text += f" and {len(names) - 3} more"
-    return text
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more

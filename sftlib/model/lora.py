@@ -1,193 +1,95 @@
-"""LoRA through peft. Adapters are fp32 and whole on every rank, however their frozen base is sharded."""
+"""Put an adapter on a model through peft: a new one, a saved one, or that of the user's own `PeftModel`.
 
-import copy
+Adapters are fp32 and whole on every rank, however their frozen base is sharded.
+"""
+
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer, _check_lora_target_modules_mamba
+from safetensors import safe_open
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from sftlib.console import warn
-from sftlib.errors import InputError
-from sftlib.model import adapter_files, tensor_parallel
-from sftlib.model.adapter_files import BaseNote, SavedAdapter
-from sftlib.model.adapter_names import PREFIX, Renaming
-from sftlib.model.blocks import name_of
-from sftlib.model.lora_targets import adapts_head, last_part, target_modules
-from sftlib.model.new_tokens import rows_to_train, trained_tokens
+from sftlib.console import say
+from sftlib.errors import InputError, did_you_mean
+from sftlib.model import quantization, sharding
+from sftlib.model.adapter import Adapter, Renaming, trained_tokens
+from sftlib.model.adapter_files import PREFIX, BaseNote
+from sftlib.model.base_files import weight_files
+from sftlib.model.blocks import is_quantized, is_within, name_of, other_modalities, text_blocks
+from sftlib.model.new_tokens import rows_to_train
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.lora import ALL_LINEAR, LoraSettings
+from sftlib.settings.model import ModelSettings
 
+ROWS_COMPARED = 4  # of each weight of a loaded base. Tuning or merging changes them all, and so little is read
 # Options of peft's that go beyond a plain pair of matrices. Only an adapter from another trainer can have them.
 _EXTRAS = ("use_dora", "bias", "modules_to_save", "target_parameters", "lora_bias")
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")  # ways to start LoRA, which peft repeats as it loads one
 
 
-@dataclass(frozen=True)
-class Adapter:
-    """A live adapter. peft has put its layers into the model itself, so nothing runs through `PeftModel`."""
-
-    peft_model: Any  # the `PeftModel`, kept only to save, load and merge
-    note: BaseNote
-    frozen: dict[str, Tensor] = field(default_factory=dict)  # what its file holds besides the weights that train
-    shared: dict[str, str] = field(default_factory=dict)  # each further name of a weight, with its first
-    renaming: Renaming = field(default_factory=Renaming)
-    replaced: dict[str, Tensor] = field(default_factory=dict)  # weights of the base that its file has others for
-
-    @property
-    def name(self) -> str:
-        return self.peft_model.active_adapters[0]
-
-    @property
-    def config(self) -> Any:
-        return self.peft_model.peft_config[self.name]
-
-    @property
-    def layers(self) -> dict[str, Any]:
-        """The adapted layers, by their names in the model."""
-        modules = self.peft_model.get_base_model().named_modules()
-        tuned = {name: module for name, module in modules if isinstance(module, BaseTunerLayer)}
-        return {name: module for name, module in tuned.items() if not name.endswith(".token_adapter")}
-
-    @property
-    def tokens(self) -> list[int]:
-        """Those whose rows of the embedding and the head it trains."""
-        return trained_tokens(self.config)
-
-    def as_saved(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The adapter's `weights`, under the names that peft's files use."""
-        prefixed = self.frozen | {PREFIX + name: tensor for name, tensor in weights.items()}
-        prefixed |= {outer: weights[inner] for outer, inner in self.shared.items()}
-        saved = peft.get_peft_model_state_dict(self.peft_model, prefixed, self.name, save_embedding_layers=False)
-        return {self.renaming.to_file(name): tensor for name, tensor in (self.replaced | saved).items()}
-
-    def save_config(self, folder: Path) -> None:
-        config = copy.deepcopy(self.config)
-        config.inference_mode = True
-        if self.renaming.paths:
-            self.renaming.config_to_file(config)
-        config.save_pretrained(folder)
-        self.note.save(folder)
-
-    def load_weights(self, folder: Path) -> None:
-        try:
-            report: Any = peft.set_peft_model_state_dict(self.peft_model, _read(folder, self.renaming), self.name)
-        except KeyError as error:
-            raise InputError(f"{folder} lacks {error}, which its config names; save the adapter again") from error
-        except RuntimeError as error:
-            raise InputError(f"{folder} is for another base model: {_last_line(error)}") from error
-        # The file never has the base's weights.
-        missing = [key for key in report.missing_keys if ".lora_" in key and self.name in key.split(".")]
-        # peft may write a tied head's tokens a second time.
-        wrong = [key for key in report.unexpected_keys if ".token_adapter." not in key or not self.shared] + missing
-        if wrong:
-            raise InputError(f"{folder} is for another base model: only one of the two has {wrong[0]}")
-
-
-def add_adapter(wrapper: ModelWrapper, settings: LoraSettings, seed: int, note: BaseNote, tokens: list[int]) -> None:
+def add_adapter(
+    wrapper: ModelWrapper, settings: LoraSettings, note: BaseNote, seed: int = 0, tokens: Sequence[int] = ()
+) -> None:
     """Put on the source's saved adapter, or else a new one that also trains `tokens`. `note` describes the base."""
-    parallel, saved = wrapper.parallel, wrapper.source.adapter
-    renaming = Renaming.of(wrapper.model, wrapper.source)
-    replaced = {}
-    if saved:
-        _require_same_base(saved, wrapper.source.name, note.fingerprints)
-        config = _trainable_config(saved)
-        renaming.config_from_file(config)
-        is_split = bool(parallel.mesh and parallel.sharded) or parallel.tensor_ranks > 1
-        replaced = _fit_vocabulary(wrapper.model, config, _read(saved.folder, renaming), saved, tokens, is_split)
-        if is_split or settings.qat4:
-            _require_plain(config, saved, replaced)
-    else:
-        config = new_config(wrapper.model, settings, tokens)
+    model, parallel, saved = wrapper.model, wrapper.parallel, wrapper.source.adapter
+    renaming = Renaming.of(model, wrapper.source.config)
+    config = _config(wrapper, settings, renaming, tokens)
+    tables = _fit_saved(wrapper, settings, config, renaming, saved.folder, tokens) if saved else {}
     if config.trainable_token_indices and (settings.qat4 or parallel.tensor_ranks > 1):
         raise InputError(
             "LoRA cannot train new tokens under --qat4, --round4 or --tensor-parallel; tune the whole model or export "
             "the adapter first, or choose a template whose tokens the model has"
         )
-
-    with _whole_embeddings(wrapper) if config.trainable_token_indices else nullcontext():
-        peft_model = inject_layers(wrapper.model, config, seed, saved)
-    name_base(config, wrapper.source)
-    adapter = Adapter(peft_model, note, shared=shared_weights(peft_model), renaming=renaming, replaced=replaced)
-    wrapper.adapter = adapter
+    if config.trainable_token_indices and isinstance(wrapper, FSDPModule):
+        # peft copies the tokens' rows, which it cannot take from a shard. It would freeze only the gathered copies.
+        model.requires_grad_(False)
+        wrapper.unshard()
+        peft_model = _inject(model, config, seed, saved.folder if saved else None)
+        wrapper.reshard()
+    else:
+        peft_model = _inject(model, config, seed, saved.folder if saved else None)
+    config.base_model_name_or_path, config.revision = wrapper.source.lasting_name, wrapper.source.settings.revision
+    wrapper.adapter = adapter = Adapter(peft_model, note, renaming)
+    adapter.tables = tables
     for parameter in wrapper.trainable().values():
         parameter.data = parameter.data.to(parallel.device, torch.float32)  # off the host, where a base may be
     if saved:
         adapter.load_weights(saved.folder)
-        _require_same_shape(settings, saved, adapter)
+        _require_same_shape(settings, saved.folder, adapter)
     for name, layer in adapter.layers.items():
-        tensor_parallel.fit_adapter(wrapper, name, layer)
-
-
-def shared_weights(peft_model: Any) -> dict[str, str]:
-    """Each further name of a weight that trains, with its first name in the model."""
-    first = {parameter: name for name, parameter in peft_model.get_base_model().named_parameters()}
-    named = peft_model.named_parameters(remove_duplicate=False)
-    return {name: first[own] for name, own in named if own.requires_grad and name != PREFIX + first[own]}
-
-
-@contextmanager
-def _whole_embeddings(wrapper: ModelWrapper) -> Iterator[None]:
-    """peft copies the tokens' rows, which it cannot take from a shard."""
-    model = wrapper.model
-    if not isinstance(wrapper, FSDPModule):
-        yield
-        return
-    model.requires_grad_(False)  # peft would freeze only the gathered copies
-    wrapper.unshard()
-    yield
-    wrapper.reshard()
-
-
-def _read(folder: Path, renaming: Renaming) -> dict[str, Tensor]:
-    try:
-        weights = load_file(folder / adapter_files.WEIGHTS)
-    except SafetensorError as error:
-        raise InputError(f"{folder / adapter_files.WEIGHTS} is damaged ({error}); restore it") from error
-    # With the embeddings, peft also writes a wrapped module's inner copies, which it never reads.
-    unread = (".modules_to_save.", ".original_module.")
-    return {renaming.from_file(name): tensor for name, tensor in weights.items() if not any(u in name for u in unread)}
-
-
-def _fit_vocabulary(
-    model: Any, config: Any, weights: dict[str, Tensor], saved: SavedAdapter, tokens: list[int], is_split: bool
-) -> dict[str, Tensor]:
-    """Resize the embedding as the adapter's trainer did. Gives the frozen tables that the adapter brings with it."""
-    ends = [name_of(model, model.get_input_embeddings()), name_of(model, model.get_output_embeddings())]
-    keys = {PREFIX + end + part: end for end in ends for part in (".weight", ".base_layer.weight")}
-    tables = {key: weights[key] for key in keys if key in weights}
-    rows = max(map(len, tables.values()), default=0)
-    without_rows = [token for token in tokens if token >= rows and token not in trained_tokens(config)]
-    if without_rows:
-        raise InputError(
-            f"the tokenizer has {len(without_rows)} token(s) that neither the base nor {saved.folder} has learnt; "
-            "use the adapter's own chat template, or export it and train that"
-        )
-    if tables and not is_split and rows != len(model.get_input_embeddings().weight):
-        model.resize_token_embeddings(rows, mean_resizing=False)
-    trained = tuple(config.modules_to_save or ())
-    return {key: table.clone() for key, table in tables.items() if not keys[key].endswith(trained)}
+        sharding.fit_adapter(wrapper, name, layer)
+    if settings.qat4:
+        quantization.pass_adapters_straight_through(model, adapter.layers, settings.qat_grid)
 
 
 def add_empty_adapter(wrapper: ModelWrapper, settings: LoraSettings) -> None:
     """Add an adapter to a model on the meta device, where the memory estimate needs only its shapes."""
-    saved = wrapper.source.adapter
-    config = _trainable_config(saved) if saved else new_config(wrapper.model, settings)
-    Renaming.of(wrapper.model, wrapper.source).config_from_file(config)
+    config = _config(wrapper, settings, Renaming.of(wrapper.model, wrapper.source.config), tokens=())
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         peft.get_peft_model(wrapper.model, config)
 
 
-def inject_layers(model: Any, config: Any, seed: int, saved: SavedAdapter | None = None) -> Any:
+def _config(wrapper: ModelWrapper, settings: LoraSettings, renaming: Renaming, tokens: Sequence[int]) -> Any:
+    """The config of the source's saved adapter, or else of a new one."""
+    if wrapper.source.adapter is None:
+        return _new_config(wrapper.model, settings, tokens)
+    config = peft.LoraConfig.from_pretrained(str(wrapper.source.adapter.folder))
+    config.inference_mode = False  # or peft freezes the adapter
+    config.base_model_name_or_path = None  # or peft warns when the base has moved
+    renaming.config_from_file(config)
+    return config
+
+
+def _inject(model: PreTrainedModel, config: peft.PeftConfig, seed: int, saved: Path | None = None) -> Any:
     """Have peft change the model in place, and give its `PeftModel`. The seed makes every rank's layers the same."""
     try:
         with torch.random.fork_rng([]), warnings.catch_warnings():
@@ -197,70 +99,104 @@ def inject_layers(model: Any, config: Any, seed: int, saved: SavedAdapter | None
     except ValueError as error:
         reason = str(error).partition("\n")[0]
         if saved:
-            raise InputError(f"{saved.folder} does not fit {model.name_or_path}: {reason}") from error
+            raise InputError(f"{saved} does not fit {model.name_or_path}: {reason}") from error
         raise InputError(f"--lora-targets cannot be adapted: {reason}") from error
 
 
-def name_base(config: Any, source: ModelSource) -> None:
-    """With the commit, for a base from the hub."""
-    config.base_model_name_or_path = source.lasting_name
-    if source.loaded is None:
-        config.revision = source.settings.revision
-
-
-def new_config(model: Any, settings: LoraSettings, tokens: Sequence[int] = ()) -> Any:
+def _new_config(model: PreTrainedModel, settings: LoraSettings, tokens: Sequence[int]) -> peft.LoraConfig:
     assert settings.lora_r
-    targets = target_modules(model, settings.lora_targets)
+    targets = [name for asked in settings.lora_targets or [ALL_LINEAR] for name in _target_modules(model, asked)]
     if tokens and adapts_head(model, settings):
         raise InputError("the new tokens' rows of the head train by themselves; leave the head out of --lora-targets")
-    alpha = settings.lora_alpha or 2.0 * settings.lora_r
-    if alpha.is_integer():
-        alpha = int(alpha)  # peft declares an int, so the saved config says 32 and not 32.0
+    alpha: Any = settings.lora_alpha or 2.0 * settings.lora_r
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_r,
-        lora_alpha=alpha,  # type: ignore[arg-type]
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,  # peft declares an int, so its file says 32, not 32.0
         lora_dropout=settings.lora_dropout,
         target_modules=targets,
         trainable_token_indices=rows_to_train(model, list(tokens)) if tokens else None,
     )
 
 
-def _require_same_base(saved: SavedAdapter, name: str, fingerprints: dict[str, str]) -> None:
-    """Compare the fingerprints that both sides have. If the adapter has none, only a name can hint at a mistake."""
-    for part, stored in saved.note.fingerprints.items():
-        if part in fingerprints and fingerprints[part] != stored:
-            raise saved.for_another_base(name)
-    if saved.base and not saved.note.fingerprints and Path(saved.base).name != Path(name).name:
-        warn(f"{saved.folder} names {saved.base} as its base, not {name}; it will be useless unless they are the same")
+def adapts_head(model: PreTrainedModel, settings: LoraSettings) -> bool:
+    head = name_of(model, model.get_output_embeddings())
+    return any(_matches(target, head) for target in settings.lora_targets)
 
 
-def _trainable_config(saved: SavedAdapter) -> Any:
-    config = peft.LoraConfig.from_pretrained(str(saved.folder))
-    config.inference_mode = False  # or peft freezes the adapter
-    config.base_model_name_or_path = None  # or peft warns when the base has moved
-    return config
+def _target_modules(model: PreTrainedModel, asked: str) -> list[str]:
+    """peft's `target_modules` for one of the `--lora-targets`.
+
+    peft adapts every module whose name ends in a target. So a short name such as `q_proj` is used only where it would
+    match nothing unwanted, such as a layer of a vision tower. Otherwise each wanted layer is named in full.
+    """
+    modules, unused = dict(model.named_modules()), other_modalities(model)
+    linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
+    text_linear = [name for name in linear if not is_within(name, unused)]
+    if asked == ALL_LINEAR:
+        blocks = text_blocks(model)  # if none are found, it takes all but the head
+        layers = [name for name in text_linear if (not blocks or is_within(name, blocks)) and _can_adapt(model, name)]
+        ambiguous = set(map(_last_part, modules.keys() - layers))
+        return [name if _last_part(name) in ambiguous else _last_part(name) for name in layers]
+    layers = [name for name in text_linear if _matches(asked, name)]
+    if not layers:
+        hint = did_you_mean(asked, dict.fromkeys(map(_last_part, text_linear)))
+        raise InputError(f"--lora-targets: the language model has no linear layer named {asked}; {hint}")
+    return [asked] if layers == [name for name in linear if _matches(asked, name)] else layers
 
 
-def _require_plain(config: Any, saved: SavedAdapter, replaced: dict[str, Tensor]) -> None:
-    used = [option for option in _EXTRAS if _is_used(config, option)] + ["its own embedding"] * bool(replaced)
-    if used:
-        raise InputError(f"{saved.folder} uses {used[0]}, which works only unsharded and without --qat4")
+def _can_adapt(model: PreTrainedModel, name: str) -> bool:
+    """Whether `all-linear` takes this linear layer."""
+    try:  # peft refuses some layers of state-space models, whose fused kernels would bypass an adapter
+        _check_lora_target_modules_mamba(peft.LoraConfig(), model, _last_part(name))
+    except ValueError:
+        return False
+    layer = model.get_submodule(name)
+    chooses_experts = _last_part(name) == "router" and type(layer) is not nn.Linear  # and so returns no one tensor
+    return layer is not model.get_output_embeddings() and not chooses_experts
 
 
-def _is_used(config: Any, option: str) -> bool:
-    if option == "bias":
-        return config.bias != "none"
-    return bool(getattr(config, option, None))
+def _matches(target: str, name: str) -> bool:
+    """A target matches whole parts: `up_proj` matches `mlp.up_proj`, but not `mlp.gate_up_proj`."""
+    return f".{name}".endswith(f".{target}")
 
 
-def _require_same_shape(settings: LoraSettings, saved: SavedAdapter, adapter: Adapter) -> None:
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _fit_saved(
+    wrapper: ModelWrapper, settings: LoraSettings, config: Any, renaming: Renaming, folder: Path, tokens: Sequence[int]
+) -> dict[str, Tensor]:
+    """Resize the embedding as a saved adapter's trainer did. Gives the frozen tables that the adapter brings along."""
+    model, weights = wrapper.model, renaming.read(folder)
+    ends = [name_of(model, model.get_input_embeddings()), name_of(model, model.get_output_embeddings())]
+    keys = {PREFIX + end + part: end for end in ends for part in (".weight", ".base_layer.weight")}
+    tables = {key: weights[key] for key in keys if key in weights}
+    rows = max(map(len, tables.values()), default=0)
+    if without_rows := [token for token in tokens if token >= rows and token not in trained_tokens(config)]:
+        raise InputError(
+            f"the tokenizer has {len(without_rows)} token(s) that neither the base nor {folder} has learnt; "
+            "use the adapter's own chat template, or export it and train that"
+        )
+    trained = tuple(config.modules_to_save or ())
+    frozen = {key: table.clone() for key, table in tables.items() if not keys[key].endswith(trained)}
+    extras = [option for option in _EXTRAS if (getattr(config, option, None) or "none") != "none"]
+    if (extras or frozen) and (wrapper.parallel.sharded or wrapper.parallel.tensor_ranks > 1 or settings.qat4):
+        used = extras[0] if extras else "its own embedding"
+        raise InputError(f"{folder} uses {used}, which works only unsharded and without --qat4")
+    if tables and rows != len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    return frozen
+
+
+def _require_same_shape(settings: LoraSettings, folder: Path, adapter: Adapter) -> None:
     """A saved adapter keeps its own shape. Flags may repeat that, but not contradict it."""
     config = adapter.config
 
-    def require_same(flag: str, given: Any, own: Any) -> None:
+    def require_same(flag: str, given: object, own: object) -> None:
         if given and given != own:
-            raise InputError(f"{flag} is {given}, but {saved.folder} has {own}; leave it out, or start a new adapter")
+            raise InputError(f"{flag} is {given}, but {folder} has {own}; leave it out, or start a new adapter")
 
     require_same("--lora-r", settings.lora_r, config.r)
     require_same("--lora-alpha", settings.lora_alpha, config.lora_alpha)
@@ -268,10 +204,92 @@ def _require_same_shape(settings: LoraSettings, saved: SavedAdapter, adapter: Ad
     # The targets may be given as `all-linear`, as the config has them, or by the last parts of the layers' names.
     targets = sorted(settings.lora_targets)
     if targets and targets not in ([ALL_LINEAR], sorted(config.target_modules)):
-        require_same("--lora-targets", targets, sorted({last_part(name) for name in adapter.layers}))
+        require_same("--lora-targets", targets, sorted({_last_part(name) for name in adapter.layers}))
     if settings.qat4 and config.lora_dropout:
-        raise InputError(f"--qat4 cannot apply the dropout of {saved.folder}; set its lora_dropout to 0")
+        raise InputError(f"--qat4 cannot apply the dropout of {folder}; set its lora_dropout to 0")
 
 
-def _last_line(error: Exception) -> str:
-    return str(error).strip().splitlines()[-1].strip()
+def with_adapter(model: Any, settings: LoraSettings, seed: int, tokens: list[int]) -> peft.PeftModel:
+    """A `PeftModel` round the user's model, which also trains `tokens`. An adapter from an earlier fit goes on."""
+    if not any(isinstance(module, BaseTunerLayer) for module in model.modules()):
+        tokens = [] if adapts_head(model, settings) or settings.qat4 else tokens
+        _require_unchanged(model, dict(model.named_parameters()), tokens, "model")
+        return _inject(model, _new_config(model, settings, tokens), seed)
+    config: Any = getattr(model, "peft_config", {}).get("default")
+    if getattr(config, "r", None) != settings.lora_r:
+        raise InputError("the model has another adapter in it already; load it again, or give its PeftModel")
+    say("The model has an adapter from an earlier fit, which trains on with the settings that it was made with.")
+    weights = model.state_dict()
+    del model.peft_config  # or peft warns of a second adapter
+    peft_model = _inject(model, config, seed)  # which draws its weights anew
+    trained = {name: tensor for name, tensor in weights.items() if "lora_" in name or "trainable_tokens" in name}
+    model.load_state_dict(trained, strict=False)
+    return peft_model
+
+
+def adapter_of(peft_model: Any) -> Adapter:
+    """The active adapter of the user's `PeftModel`. It may be of any method that lives in the model's own layers."""
+    config = peft_model.active_peft_config
+    if type(peft_model.base_model).forward is not BaseTuner.forward or getattr(config, "alora_invocation_tokens", None):
+        raise InputError(
+            f"{type(config).__name__} works in the PeftModel's forward pass, and sftlib runs the model inside that; "
+            "use a method that only changes the model's layers, such as LoRA, DoRA or IA3"
+        )
+    layers = [module for module in peft_model.modules() if isinstance(module, BaseTunerLayer)]
+    if not layers:
+        raise InputError("the PeftModel's adapter is unloaded; save or train the model that unloading returned")
+    if any(layer.merged for layer in layers):
+        raise InputError("the PeftModel's adapter is merged into its base; call unmerge_adapter first")
+    if len(peft_model.active_adapters) != 1:
+        raise InputError("the PeftModel has several active adapters, and a checkpoint holds one; use set_adapter")
+
+    adapter = Adapter(peft_model, BaseNote())
+    state = peft_model.state_dict(keep_vars=True)
+    saved = peft.get_peft_model_state_dict(peft_model, state, adapter.name, save_embedding_layers=False)
+    in_file = {tensor.data_ptr() for tensor in saved.values()}
+    for name, tensor in state.items():
+        if tensor.requires_grad and tensor.data_ptr() not in in_file:
+            raise InputError(
+                f"{name.removeprefix(PREFIX)} would train, but PEFT leaves it out of the adapter's file; freeze it, "
+                "or name its module in modules_to_save"
+            )
+        if not tensor.requires_grad and tensor.data_ptr() in in_file:
+            adapter.frozen[name] = tensor.detach()
+    return adapter
+
+
+def name_its_base(adapter: Adapter, source: ModelSource) -> None:
+    """Have the user's adapter name the model that its base was loaded from, which must still be that model."""
+    if not source.config.name_or_path:
+        return
+    if not str(getattr(adapter.config, "init_lora_weights", "")).startswith(_CHANGE_THE_BASE):
+        base, left_out = adapter.peft_model.get_base_model(), {}
+        for name, weight in base.named_parameters():
+            if not weight.requires_grad and ".original_module." not in name:  # the adapter's file holds the others
+                left_out[name.replace(".token_adapter.", ".").replace(".base_layer.", ".")] = weight
+        _require_unchanged(base, left_out, adapter.tokens, "model.unload()")
+    adapter.config.base_model_name_or_path = source.lasting_name
+
+
+def _require_unchanged(model: Any, weights: dict[str, nn.Parameter], tokens: list[int], spelt: str) -> None:
+    """Refuse a base whose `weights` are not those in its files, as any loader would then silently give another model.
+
+    A table may have grown by the rows of `tokens`, which the adapter holds. Quantized and renamed weights are not
+    compared. `spelt` is how the user gets the base.
+    """
+    if not model.name_or_path:
+        return
+    origin = ModelSettings(model.name_or_path, revision=getattr(model.config, "_commit_hash", None), offline=True)
+    for name, path in weight_files(origin).items():
+        if name not in weights or is_quantized(weights[name]) or not weights[name].ndim:
+            continue
+        with safe_open(path, "pt") as file:
+            rows, stored = file.get_slice(name).get_shape()[0], file.get_slice(name)[:ROWS_COMPARED]
+        live = weights[name].detach()
+        casts = [stored.to(by).to(live.dtype) for by in (live.dtype, torch.bfloat16, torch.float16)]
+        has_its_rows = len(live) >= rows and set(range(rows, len(live))) <= set(tokens)
+        if not has_its_rows or not any(map(live[:ROWS_COMPARED].cpu().equal, casts)):
+            raise InputError(
+                f"the model's {name} is no longer that of {model.name_or_path}, so an adapter would fit no saved base. "
+                f"Call {spelt}.save_pretrained(folder), save the tokenizer there too, and load the model from there"
+            )

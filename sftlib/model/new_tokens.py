@@ -1,14 +1,12 @@
 """Tokens that a frozen base does not know. LoRA trains their rows of the embedding and the head, and no others."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from sftlib.data.corpus.dataset import TokenizedDataset
-from sftlib.data.encoding import Encoder
 from sftlib.distributed.parallel_layout import whole
 from sftlib.errors import InputError
 from sftlib.model.blocks import name_of, table_of
@@ -22,12 +20,7 @@ _CHUNK_ROWS = 512  # of the head, widened to fp32 at a time
 _RARE = 0.01  # uses an example, below which a token that cannot be learnt does not stop a run
 
 
-def added_tokens(encoder: Encoder, base_rows: int) -> list[int]:
-    """Those that the chat template has added, and any others that the base's embedding has no row for."""
-    return sorted({*encoder.added_token_ids, *range(base_rows, len(encoder.tokenizer))})
-
-
-def unseen_tokens(model: Any, data: TokenizedDataset) -> list[int]:
+def unseen_tokens(model: PreTrainedModel, data: TokenizedDataset) -> list[int]:
     """Those of the data's targets, and of the chat template's markers, that pre-training never saw.
 
     Such a token has a head row like those of the other unseen tokens, or next to none. No change to the layers below
@@ -57,20 +50,12 @@ def _with_lookalikes(rows: Tensor, tokens: Tensor, cosine: float) -> Tensor:
     return tokens[nearest > cosine]
 
 
-def rows_to_train(model: Any, tokens: list[int]) -> Any:
+def rows_to_train(model: PreTrainedModel, tokens: list[int]) -> list[int] | dict[str, list[int]]:
     """peft's `trainable_token_indices`. It follows a tied head by itself."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head.weight is embedding.weight:
         return tokens
     return {name_of(model, embedding): tokens, name_of(model, head): tokens}
-
-
-def trained_tokens(config: Any) -> list[int]:
-    """The tokens whose rows an adapter trains."""
-    indices = getattr(config, "trainable_token_indices", None) or []
-    if isinstance(indices, dict):
-        indices = [token for tokens in indices.values() for token in tokens]
-    return sorted(set(indices))
 
 
 def require_learnable(wrapper: ModelWrapper, data: TokenizedDataset) -> None:

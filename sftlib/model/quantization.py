@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from sftlib.distributed.parallel_layout import fill, local, whole
+from sftlib.errors import InputError
 from sftlib.settings.lora import DEFAULT_GRID, Grid
 
 GROUP = 32  # neighbouring weights that share a scale
@@ -20,13 +22,11 @@ def fake_quantize(weight: Tensor, transposed: bool = False, grid: Grid = DEFAULT
     """`weight` on the grid. Groups run along the input: the last dimension, unless it is `transposed`."""
     if transposed:
         return fake_quantize(weight.mT, grid=grid).mT
-    if grid == "q4_0":
-        return _to_q4_0(weight)
-    return _to_q4f16_1(weight)
+    return _to_q4_0(weight) if grid == "q4_0" else _to_q4f16_1(weight)
 
 
 def _to_q4_0(weight: Tensor) -> Tensor:
-    """In fp32. The weight that is furthest from zero, the first if two are, becomes -8 times the scale.
+    """Round in fp32. The weight that is furthest from zero, the first if two are, becomes -8 times the scale.
 
     One group:  0.80  -0.33  0.04   has the scale -0.1, and becomes   0.8  -0.3  0
     """
@@ -38,7 +38,7 @@ def _to_q4_0(weight: Tensor) -> Tensor:
 
 
 def _to_q4f16_1(weight: Tensor) -> Tensor:
-    """In fp16.
+    """Round in fp16.
 
     One group:  0.70  -0.33  0.04   has the scale 0.1, and becomes   0.7  -0.3  0
     """
@@ -51,25 +51,11 @@ def _to_q4f16_1(weight: Tensor) -> Tensor:
     return codes.sub_(LEVELS).mul_(scale).flatten(-2)[..., :width]
 
 
-def rounded_parameters(model: Any, grid: Grid = DEFAULT_GRID) -> dict[str, bool]:
-    """The names of the weights that the grid's runtime quantizes, and for each whether it is stored transposed."""
-    matrices = _matrices(model)
-    if grid != "q4_0":
-        return matrices
-    # llama.cpp keeps more bits for the head, and so for a tied embedding, and for rows that do not split into groups.
-    head = model.get_output_embeddings().weight
-    table = model.get_input_embeddings().weight
-    found = {}
-    for name, transposed in matrices.items():
-        weight = model.get_parameter(name)
-        is_positions = weight is not table and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
-        if weight is not head and not is_positions and weight.shape[-2 if transposed else -1] % GROUP == 0:
-            found[name] = transposed
-    return found
+def rounded_parameters(model: PreTrainedModel, grid: Grid = DEFAULT_GRID) -> dict[str, bool]:
+    """The names of the weights that the grid's runtime quantizes, and for each whether it is stored transposed.
 
-
-def _matrices(model: nn.Module) -> dict[str, bool]:
-    """The weights of linear layers, experts and embeddings, but of no router."""
+    They are those of linear layers, experts and embeddings, but of no router.
+    """
     found = {}
     for name, parameter in model.named_parameters():
         path = name.rpartition(".")[0]
@@ -77,15 +63,23 @@ def _matrices(model: nn.Module) -> dict[str, bool]:
         own_name = path.removesuffix(".base_layer").rpartition(".")[2]  # peft moves an adapted layer to `base_layer`
         is_router = own_name in ("gate", "router") or own_name.endswith("expert_gate")
         if isinstance(layer, nn.Linear | nn.Embedding | Conv1D):
-            if parameter.ndim == 2 and not is_router and ".lora_" not in name:
-                found[name] = isinstance(layer, Conv1D)  # whose weight is [input, output]
-        elif parameter.ndim == 3 and "experts" in own_name:  # a matrix for each expert, stacked
-            found[name] = bool(getattr(layer, "is_transposed", False))
+            is_rounded = parameter.ndim == 2 and not is_router and ".lora_" not in name
+            transposed = isinstance(layer, Conv1D)  # whose weight is [input, output]
+        else:
+            is_rounded = parameter.ndim == 3 and "experts" in own_name  # a matrix for each expert, stacked
+            transposed = bool(getattr(layer, "is_transposed", False))
+        if is_rounded and grid == "q4_0":
+            # llama.cpp keeps more bits for the head, and so for a tied embedding, and for rows that are not in groups.
+            is_head = parameter is model.get_output_embeddings().weight
+            is_positions = isinstance(layer, nn.Embedding) and parameter is not model.get_input_embeddings().weight
+            is_rounded = not is_head and not is_positions and parameter.shape[-2 if transposed else -1] % GROUP == 0
+        if is_rounded:
+            found[name] = transposed
     return found
 
 
 @torch.no_grad()
-def round_in_place(model: nn.Module, grid: Grid = DEFAULT_GRID) -> None:
+def round_in_place(model: PreTrainedModel, grid: Grid = DEFAULT_GRID) -> None:
     """Fake-quantize each weight, with its adapter added in. For a sharded model, every rank must call this."""
     for name, transposed in rounded_parameters(model, grid).items():
         parameter = model.get_parameter(name)
@@ -97,7 +91,7 @@ def round_in_place(model: nn.Module, grid: Grid = DEFAULT_GRID) -> None:
 
 
 @contextmanager
-def rounded(model: nn.Module, grid: Grid) -> Iterator[None]:
+def rounded(model: PreTrainedModel, grid: Grid) -> Iterator[None]:
     """Run on fake-quantized weights, and put the originals back afterwards.
 
     A gradient taken meanwhile lands on the original weight, which makes it the straight-through estimate.
@@ -112,17 +106,21 @@ def rounded(model: nn.Module, grid: Grid) -> Iterator[None]:
             weight.copy_(original)
 
 
-def pass_adapters_straight_through(layers: list[Any]) -> None:
+def pass_adapters_straight_through(model: PreTrainedModel, layers: dict[str, Any], grid: Grid) -> None:
     """A fake-quantized weight already holds its adapter, which must then add nothing, yet still get its gradient."""
-    for layer in layers:
-        layer.lora_A["default"].register_forward_pre_hook(_detach_input)
-        layer.lora_B["default"].register_forward_hook(_zero_with_gradient)
+    on_grid = rounded_parameters(model, grid)
+    for name, layer in layers.items():
+        if f"{name}.base_layer.weight" not in on_grid:
+            raise InputError(
+                f"4-bit rounding cannot take an adapter on {name}, which {grid} does not round by itself; leave it out"
+            )
+        # The input's gradient comes through the merged weight, and would count the adapter twice otherwise.
+        layer.lora_A["default"].register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
+        layer.lora_B["default"].register_forward_hook(lambda _, inputs, output: output - output.detach())
 
 
-def _detach_input(_module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-    """The input's gradient comes through the merged weight, and would count the adapter twice otherwise."""
-    return inputs[0].detach()
-
-
-def _zero_with_gradient(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-    return output - output.detach()
+def keep_4bit_trainable(model: nn.Module) -> None:
+    """Keep bitsandbytes from repacking weights at the first validation, for a CPU kernel that has no backward pass."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]

@@ -19,7 +19,7 @@ from transformers.utils.hub import resolve_revision
 
 from sftlib.console import warn
 from sftlib.data.encoding import Encoder, PromptFormat, load_tokenizer
-from sftlib.distributed.node import ask_hub_once
+from sftlib.distributed.ranks import ask_hub_once
 from sftlib.errors import InputError
 from sftlib.model.adapter_files import SavedAdapter
 from sftlib.model.base_files import BaseFiles
@@ -63,8 +63,13 @@ class ModelSource:
         return self.config.dtype or torch.float32
 
     @property
+    def is_quantized(self) -> bool:
+        """Whether the model was published quantized."""
+        return bool(getattr(self.config, "quantization_config", None))
+
+    @property
     def own_dtypes(self) -> dict[str, str]:
-        """By name, those of the tensors that were published in another one."""
+        """The dtypes of the tensors that were published in another one than the model, by name."""
         if self.known_dtypes is not None:
             return self.known_dtypes
         return self.base_files.own_dtypes if self.base_files else {}
@@ -72,10 +77,8 @@ class ModelSource:
     @property
     def position_limit(self) -> int | None:
         """The longest sequence that the model was made for, in tokens, if its config says."""
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        if limit and limit > 0:
-            return limit
-        return None
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
+        return limit if limit > 0 else None
 
     @cached_property
     def base_files(self) -> BaseFiles | None:
@@ -92,7 +95,7 @@ class ModelSource:
             _ = self.base_files.weight_files, self.own_dtypes
 
     def encoder(self, data: DataSettings, earlier: PromptFormat | None = None) -> Encoder:
-        """With an `earlier` run's format, it gives the ids that it gave then."""
+        """Make the model's encoder. With an `earlier` run's format, it gives the ids that it gave then."""
         return Encoder(
             self.tokenizer(),
             data,
@@ -145,33 +148,33 @@ def open_model(settings: ModelSettings) -> ModelSource:
     if not path.exists() and cannot_be_hub_id:
         fix = _with_suggestion(settings.model, "check the path, or give a hub id")
         raise InputError(f"--model {settings.model}: there is no such folder; {fix}")
-    settings = at_one_commit(settings)
+    if not path.exists():
+        settings = replace(settings, revision=_commit_of(settings))
+    elif settings.revision:
+        warn(f"--revision has no effect, as {settings.model} is a folder")
+        settings = replace(settings, revision=None)
     with explaining_failures(settings):
         config = AutoConfig.from_pretrained(settings.model, **hub_options(settings))
     _require_causal(settings.model, config)
     return ModelSource(settings, config)
 
 
-def at_one_commit(settings: ModelSettings) -> ModelSettings:
-    """With a hub model's branch or tag replaced by its commit, so that all its files are of one version."""
-    if Path(settings.model).exists():
-        if settings.revision:
-            warn(f"--revision has no effect, as {settings.model} is a folder")
-        return replace(settings, revision=None)
+def _commit_of(settings: ModelSettings) -> str | None:
+    """The commit of a hub model's branch or tag, so that all its files are of one version."""
 
     def resolve() -> str | None:
         revision = resolve_revision(settings.model, settings.revision, local_files_only=settings.offline)
         return getattr(revision, "resolved", revision)  # one that cannot be resolved stays, and loading it says why
 
-    return replace(settings, revision=ask_hub_once([settings.model, settings.revision], resolve))
+    return ask_hub_once([settings.model, settings.revision], resolve)
 
 
-def is_peft_model(model: Any) -> bool:
+def is_peft_model(model: object) -> bool:
     return hasattr(type(model), "get_base_model")
 
 
 def source_of_loaded(model: Any, settings: ModelSettings) -> ModelSource:
-    """For a model that is in memory already. `settings` name it."""
+    """Describe a model that is in memory already. `settings` name it."""
     base = model.get_base_model() if is_peft_model(model) else model
     if not isinstance(base, transformers.PreTrainedModel) or base.get_output_embeddings() is None:
         raise InputError(f"a {type(base).__name__} has no language-model head; load it with AutoModelForCausalLM")
@@ -194,7 +197,7 @@ def hub_options(settings: ModelSettings) -> dict[str, Any]:
     }
 
 
-def _require_causal(name: str, config: Any) -> None:
+def _require_causal(name: str, config: "transformers.PreTrainedConfig") -> None:
     kind = config.model_type
     generates = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
@@ -220,12 +223,14 @@ def explaining_failures(settings: ModelSettings) -> Iterator[None]:
 
 def _explain(error: BaseException, settings: ModelSettings) -> str:
     """transformers wraps the hub's errors in a plain `OSError`, so what went wrong is found among the causes."""
-    causes = _chain_of_causes(error)
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
 
     def caused_by(*kinds: type[BaseException]) -> bool:
         return any(isinstance(cause, kinds) for cause in causes)
 
-    statuses = {_http_status(cause) for cause in causes}
+    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
     if caused_by(hub_errors.GatedRepoError):
         return f"it is gated; ask for access at huggingface.co/{settings.model}, then run `hf auth login`"
     if caused_by(hub_errors.RevisionNotFoundError):
@@ -236,29 +241,12 @@ def _explain(error: BaseException, settings: ModelSettings) -> str:
     if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
         at = f" --revision {shlex.quote(settings.revision)}" if settings.revision else ""
         why = "--offline forbids the hub" if settings.offline else "the hub cannot be reached"
-        fix = _with_suggestion(
-            settings.model, f"download it first with `hf download {shlex.quote(settings.model)}{at}`"
-        )
-        return f"it is not a folder or in the cache, and {why}; {fix}"
+        fix = f"download it first with `hf download {shlex.quote(settings.model)}{at}`"
+        return f"it is not a folder or in the cache, and {why}; {_with_suggestion(settings.model, fix)}"
     if "trust_remote_code" in str(error):
         return "it comes with its own modelling code; read that, then allow it with --trust-remote-code"
     first_paragraph = str(error).strip().partition("\n\n")[0]
     return " ".join(first_paragraph.split())
-
-
-def _chain_of_causes(error: BaseException) -> list[BaseException]:
-    """`error`, then what it was raised from, and so on."""
-    chain: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause is not None and cause not in chain:
-        chain.append(cause)
-        cause = cause.__cause__ or cause.__context__
-    return chain
-
-
-def _http_status(error: BaseException) -> int | None:
-    response = getattr(error, "response", None)
-    return getattr(response, "status_code", None)
 
 
 def _with_suggestion(missing: str, advice: str) -> str:

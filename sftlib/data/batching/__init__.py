@@ -1,1 +1,1 @@
-"""From a step's examples to each rank's micro-batches."""
+"""From a data set to steps, and from a step to each rank's micro-batches."""

@@ -50,14 +50,16 @@ def of_trees(
         members = list(compress(sequences, is_member))
         most_in_one_pass = min(most, dense_limit or most)
         if trunk_length and tree.tree_size(members) > most_in_one_pass:
-            forks.append(tree_fork(sequences[spine].input_ids[:trunk_length], members, room))
+            fork = tree_fork(sequences[spine].input_ids[:trunk_length], members, room)
+            forks.append(fork if dense_limit else tree.as_tree(fork))
             is_forked |= is_member
     return forks, list(compress(sequences, ~is_forked))
 
 
 def tree_fork(trunk: np.ndarray, sequences: Sequence[TokenSequence], room: int) -> MicroBatch:
     """The trunk, and its branches as prefix trees of up to `room` tokens."""
-    depths = [tree.common_length(trunk, tree.inputs(sequence)) for sequence in sequences]
+    along_trunk = tree.as_prompt(trunk)
+    depths = [tree.shared_length(along_trunk, sequence) for sequence in sequences]
     # The deepest first, so that the trunk and then these lie depth-first.
     deepest_first = sorted(zip(depths, sequences, strict=True), key=lambda pair: -pair[0])
     branching = [(depth, _past(sequence, depth)) for depth, sequence in deepest_first]
@@ -66,12 +68,12 @@ def tree_fork(trunk: np.ndarray, sequences: Sequence[TokenSequence], room: int) 
     passes: list[tuple[int, list[TokenSequence]]] = []  # each with the depth of its first branch
     size = 0
     for depth, sequence in branching:
-        ids = tree.inputs(sequence)
+        length = len(tree.inputs(sequence))
         if passes:
-            size += len(ids) - tree.common_length(ids, tree.inputs(passes[-1][1][-1]))
+            size += length - tree.shared_length(sequence, passes[-1][1][-1])
         if not passes or size > room:
             passes.append((depth, []))
-            size = len(ids) - depth
+            size = length - depth
         passes[-1][1].append(sequence)
     branches = tuple(tree_after(trunk[:depth], members) for depth, members in passes)
     return replace(_trunk(trunk, sequences, depths), branches=branches)

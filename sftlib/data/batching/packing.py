@@ -6,16 +6,20 @@ how many of those it has in common with the one before it. `cuts` are indices in
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from sftlib.data.batching import forks, tree
 from sftlib.data.batching.tree import Integers, MicroBatch
 from sftlib.data.example import TokenSequence
+from sftlib.distributed.ranks import Ranks
 from sftlib.settings.execution import Packing
+
+if TYPE_CHECKING:  # it imports torch, which `sftlib data` does without
+    from sftlib.distributed.parallel_layout import ParallelLayout
 
 PassLayout = Literal["tree", "flat", "none"]  # a fork is several passes, each in one of these
 Stretch = tuple[int, int]  # the start and end of neighbouring sequences, in tree order
@@ -27,6 +31,12 @@ class Costs:
 
     overhead: int = 128  # reading the weights, and adding up their gradients
     square_equals_tokens_at: int = 3000  # the size at which attention costs as much as the tokens themselves
+
+
+def costs(on_gpu: bool, sharded: bool) -> Costs:
+    if on_gpu:  # launching a pass's kernels takes about as long as thousands of tokens do, so it gets few, large ones
+        return Costs(overhead=4096, square_equals_tokens_at=30_000)
+    return Costs(overhead=512) if sharded else Costs()  # FSDP gathers the weights twice a pass, and reduces gradients
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +54,7 @@ class Packer:
 
     @property
     def name(self) -> Packing:
-        """As --packing and checkpoints have it."""
+        """The packing's name in --packing and in checkpoints."""
         if self.forks and self.packing != "tree":
             return "fork"
         return self.packing
@@ -64,8 +74,11 @@ class Packer:
         """At least `count` micro-batches. To reach it the share is spread evenly, and dummies make up the rest."""
         microbatches = [tree.alone(sequence) for sequence in share if self._is_alone(sequence)]
         packable = [sequence for sequence in share if not self._is_alone(sequence)]
-        if self.forks:
-            forked, packable = self._forked(packable)
+        if self.forks and self.packing == "tree":
+            forked, packable = forks.of_trees(packable, self.limit, self.micro_batch_tokens // 2 + 1, self.dense_limit)
+            microbatches += forked
+        elif self.forks:
+            forked, packable = forks.of_rows(packable, self.limit, self.costs.overhead)
             microbatches += forked
         if self.packing != "tree":
             microbatches += [tree.alone(sequence) for sequence in packable if self._is_oversize(sequence)]
@@ -74,9 +87,9 @@ class Packer:
             # The longest first, so that rows of like length are padded together.
             packable.sort(key=lambda sequence: -len(tree.inputs(sequence)))
 
-        cuts = self._cheapest_cuts(packable)
-        still_wanted = count - len(microbatches)
         lengths, shared = self._lengths_and_shared(packable, self.packing == "tree")
+        cuts = self._cheapest_cuts(lengths, shared)
+        still_wanted = count - len(microbatches)
         # More cuts would have a long trunk computed again.
         if len(cuts) - 1 < still_wanted and self.packing != "none" and not self._shares_long(lengths, shared):
             cuts = split_evenly(lengths, shared, still_wanted)
@@ -89,6 +102,8 @@ class Packer:
         A long trunk is not repeated on a second rank for a small gain, so there the mean load counts too.
         """
         ordered = tree.in_tree_order(sequence for sequence in sequences if sequence.loss_mask.any())
+        if ranks == 1:
+            return [ordered]
         lengths, shared = self._lengths_and_shared(ordered, self.packing == "tree" or self.forks)
 
         def cost(split: list[list[Stretch]]) -> float:
@@ -97,14 +112,9 @@ class Packer:
                 return max(loads) + sum(loads) / ranks
             return max(loads)
 
-        split = [[stretch] for stretch in pairwise(split_evenly(lengths, shared, ranks))]
-        if ranks > 1:
-            dealt = deal_subtrees(lengths, shared, ranks)
-            if cost(dealt) < cost(split):
-                split = dealt
-
+        cut = [[stretch] for stretch in pairwise(split_evenly(lengths, shared, ranks))]
         shares = []
-        for stretches in split:
+        for stretches in min(cut, deal_subtrees(lengths, shared, ranks), key=cost):
             share: list[TokenSequence] = []
             for start, end in sorted(stretches):
                 share += ordered[start:end]
@@ -134,15 +144,6 @@ class Packer:
         """Whether some trunk is shared by a sequence that takes over half of a micro-batch."""
         return bool((tree.shares_much(shared, lengths) & (2 * lengths > self.micro_batch_tokens)).any())
 
-    def _forked(self, sequences: list[TokenSequence]) -> tuple[list[MicroBatch], list[TokenSequence]]:
-        """The forks that are worth their passes, and the sequences that are in none."""
-        if self.packing != "tree":
-            return forks.of_rows(sequences, self.limit, self.costs.overhead)
-        found, left = forks.of_trees(sequences, self.limit, self.micro_batch_tokens // 2 + 1, self.dense_limit)
-        if self.dense_limit is None:
-            found = [tree.as_tree(fork) for fork in found]
-        return found, left
-
     def _lengths_and_shared(self, sequences: Sequence[TokenSequence], shares: bool) -> tuple[Integers, Integers]:
         lengths = tree.input_lengths(sequences)
         if not shares:
@@ -152,19 +153,18 @@ class Packer:
         both_can_share = can_share & np.roll(can_share, 1)
         return lengths, np.where(both_can_share, tree.shared_lengths(sequences), 0)
 
-    def _cheapest_cuts(self, sequences: Sequence[TokenSequence]) -> list[int]:
+    def _cheapest_cuts(self, lengths: Integers, shared: Integers) -> list[int]:
         """The cuts into micro-batches that cost least and keep to the limits, by dynamic programming.
 
         They fall between passages where they can, as that repeats least.
         """
-        lengths, shared = self._lengths_and_shared(sequences, self.packing == "tree")
         computed = _tokens_before(lengths, shared)
         on_one_trunk = tree.shares_much(shared, lengths)
         subtree = 0  # where the sequences start that share a trunk with the last one
         # For the first `end` sequences: their least cost, and where their last micro-batch then starts.
-        cheapest = np.zeros(len(sequences) + 1)
+        cheapest = np.zeros(len(lengths) + 1)
         last_cut = [0]
-        for end in range(1, len(sequences) + 1):
+        for end in range(1, len(lengths) + 1):
             # Each array has a value for every `start` below `end`: that of a micro-batch of sequences[start:end].
             if self.packing == "none":
                 widths = lengths[:end]  # its first row is its longest
@@ -185,10 +185,55 @@ class Packer:
             last_cut.append(start)
             cheapest[end] = costs[start]
 
-        cuts = [len(sequences)]
+        cuts = [len(lengths)]
         while cuts[-1] > 0:
             cuts.append(last_cut[cuts[-1]])
         return cuts[::-1]
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """This rank's part of a step."""
+
+    packer: Packer
+    share: list[TokenSequence]
+    microbatches: list[MicroBatch]  # of the share
+
+
+@dataclass(frozen=True)
+class MicroBatcher:
+    """Works in two parts: `plan` needs only the data, and `synchronize` agrees with the other ranks."""
+
+    packer: Packer
+    parallel: "ParallelLayout"
+    ranks: Ranks
+
+    def plan(self, sequences: Sequence[TokenSequence]) -> RankPlan:
+        """This rank's part of the whole step's `sequences`. It runs no collective, so a thread may plan ahead."""
+        shares = self.packer.split_across_ranks(sequences, self.parallel.data_ranks)
+        share = shares[self.parallel.data_rank]
+        return RankPlan(self.packer, share, self.packer.make_microbatches(share))
+
+    def synchronize(self, plan: RankPlan) -> RankPlan:
+        """FSDP's collectives run in every pass, so every rank needs as many micro-batches. All ranks must call this.
+
+        A rank that has fewer cuts its share finer. With dummy micro-batches instead, the ranks would first wait for its
+        large ones, and then it would wait for theirs.
+        """
+        if not self.parallel.sharded:
+            return plan
+        (count,) = self.ranks.all_reduce_max([len(plan.microbatches)])
+        microbatches = plan.microbatches
+        if count != len(microbatches):
+            microbatches = plan.packer.make_microbatches(plan.share, count)
+        if plan.packer.forks:
+            # A fork's passes of branches come between its trunk's two, so there too the ranks need as many.
+            microbatches = sorted(microbatches, key=lambda microbatch: -len(microbatch.branches))  # so that forks meet
+            counts = self.ranks.all_reduce_max([len(microbatch.branches) for microbatch in microbatches])
+            for index, microbatch in enumerate(microbatches):
+                dummies = (tree.dummy_microbatch(),) * (counts[index] - len(microbatch.branches))
+                microbatches[index] = replace(microbatch, branches=microbatch.branches + dummies)
+        return replace(plan, microbatches=microbatches)
 
 
 def deal_subtrees(lengths: Integers, shared: Integers, ranks: int) -> list[list[Stretch]]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sftlib.data.example import TokenSequence
 
 Integers = NDArray[np.int64]
+Layout = Literal["plain", "tree", "flat", "padded"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,7 @@ class MicroBatch:
     With `branches` it is a fork: a trunk, and more passes that each go on from a copy of the trunk's cache.
     """
 
-    layout: Literal["plain", "tree", "flat", "padded"]
+    layout: Layout
     input_ids: Integers  # [rows, width]; one row unless padded
     target_places: Integers  # where each target is predicted, as an index into the flattened input
     target_ids: Integers
@@ -74,27 +75,34 @@ def as_prompt(ids: Sequence[int] | np.ndarray, target: int = 0) -> TokenSequence
     return TokenSequence(np.append(ids, target).astype(np.int32), np.arange(len(ids) + 1) == len(ids))
 
 
+def merge_keys(sequence: TokenSequence) -> NDArray[np.int32]:
+    """A key for each input token. Sequences share their start for as long as these are equal, and by nothing else."""
+    return inputs(sequence)
+
+
 def in_tree_order(sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
-    """Sorted so that sequences which start alike are neighbours."""
-    # Big-endian bytes compare as the ids themselves do, in one call and not id by id.
-    return sorted(sequences, key=lambda sequence: inputs(sequence).astype(">u4").tobytes())
+    """Sort the sequences so that those which start alike are neighbours."""
+    # Big-endian bytes compare as the keys themselves do, in one call and not key by key.
+    return sorted(sequences, key=lambda sequence: merge_keys(sequence).astype(">u4").tobytes())
+
+
+def shared_length(one: TokenSequence, other: TokenSequence) -> int:
+    """How many leading input tokens the two can share."""
+    return common_length(merge_keys(one), merge_keys(other))
 
 
 def shared_lengths(sequences: Sequence[TokenSequence]) -> Integers:
-    """How many leading input tokens each sequence has in common with the one before it."""
+    """How many leading input tokens each sequence can share with the one before it."""
     shared = np.zeros(len(sequences), np.int64)
-    for index, (before, after) in enumerate(pairwise(map(inputs, sequences)), 1):
-        shared[index] = common_length(before, after)
+    shared[1:] = [shared_length(before, after) for before, after in pairwise(sequences)]
     return shared
 
 
 def common_length(one: np.ndarray, other: np.ndarray) -> int:
-    """How many leading tokens the two have in common."""
+    """How many leading values the two arrays have in common."""
     length = min(len(one), len(other))
     differing = np.flatnonzero(one[:length] != other[:length])
-    if len(differing):
-        return int(differing[0])
-    return length
+    return int(differing[0]) if len(differing) else length
 
 
 def shares_much(shared: Integers, lengths: Integers) -> NDArray[np.bool_]:
@@ -137,15 +145,8 @@ def merge(sequences: Sequence[TokenSequence], layout: Literal["tree", "flat"]) -
         positions[path[start:]] = np.arange(start, len(path))
         places.append(path[np.flatnonzero(sequence.loss_mask) - 1])  # a target is predicted at the token before it
         filled += len(branch)
-    return MicroBatch(
-        layout=layout,
-        input_ids=np.concatenate(branches, dtype=np.int64)[None],
-        positions=positions,
-        subtree_end=subtree_end,
-        target_places=np.concatenate(places),
-        target_ids=_target_ids(sequences),
-        target_examples=_target_examples(sequences),
-    )
+    input_ids = np.concatenate(branches)[None]
+    return replace(_one_pass(layout, input_ids, sequences, places), positions=positions, subtree_end=subtree_end)
 
 
 def pad(sequences: Sequence[TokenSequence], least_width: int = 1) -> MicroBatch:
@@ -157,25 +158,12 @@ def pad(sequences: Sequence[TokenSequence], least_width: int = 1) -> MicroBatch:
     input_ids = np.zeros((len(rows), width), np.int64)
     input_ids[is_token] = np.concatenate(rows)
     places = [row * width + np.flatnonzero(sequence.loss_mask) - 1 for row, sequence in enumerate(sequences)]
-    return MicroBatch(
-        layout="padded",
-        input_ids=input_ids,
-        lengths=lengths,
-        target_places=np.concatenate(places),
-        target_ids=_target_ids(sequences),
-        target_examples=_target_examples(sequences),
-    )
+    return replace(_one_pass("padded", input_ids, sequences, places), lengths=lengths)
 
 
 def alone(sequence: TokenSequence) -> MicroBatch:
     """One sequence with no mask. It keeps its last token, since some rotary embeddings depend on the length."""
-    return MicroBatch(
-        layout="plain",
-        input_ids=sequence.input_ids.astype(np.int64)[None],
-        target_places=np.flatnonzero(sequence.loss_mask) - 1,
-        target_ids=_target_ids([sequence]),
-        target_examples=_target_examples([sequence]),
-    )
+    return _one_pass("plain", sequence.input_ids[None], [sequence], [np.flatnonzero(sequence.loss_mask) - 1])
 
 
 def as_tree(plain: MicroBatch) -> MicroBatch:
@@ -189,10 +177,13 @@ def dummy_microbatch() -> MicroBatch:
     return alone(TokenSequence(np.zeros(2, np.int32), np.zeros(2, np.bool_)))
 
 
-def _target_examples(sequences: Sequence[TokenSequence]) -> Integers:
-    counts = [np.count_nonzero(sequence.loss_mask) for sequence in sequences]
-    return np.repeat(np.array([sequence.example for sequence in sequences], np.int64), counts)
-
-
-def _target_ids(sequences: Sequence[TokenSequence]) -> Integers:
-    return np.concatenate([sequence.input_ids[sequence.loss_mask] for sequence in sequences], dtype=np.int64)
+def _one_pass(layout: Layout, ids: NDArray, sequences: Sequence[TokenSequence], places: list[Integers]) -> MicroBatch:
+    """A pass over `ids`, in which each of the sequences has its targets predicted at its `places`."""
+    examples = np.array([sequence.example for sequence in sequences], np.int64)
+    return MicroBatch(
+        layout=layout,
+        input_ids=ids.astype(np.int64),
+        target_places=np.concatenate(places),
+        target_ids=np.concatenate([sequence.input_ids[sequence.loss_mask] for sequence in sequences], dtype=np.int64),
+        target_examples=np.repeat(examples, list(map(len, places))),
+    )

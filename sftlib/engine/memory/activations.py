@@ -5,11 +5,10 @@ The model's own code runs, so no architecture needs a formula. Code that reads a
 
 import copy
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, TypeVar
-from unittest import mock
 
 import numpy as np
 import torch
@@ -21,12 +20,13 @@ from transformers import AutoModelForCausalLM
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.engine.forking import total_loss
-from sftlib.model.attention.fused import Fused
-from sftlib.model.attention.tiled import MOST_KEYS, TILE
-from sftlib.model.hub_kernels import hub_kernels
+from sftlib.errors import InputError
+from sftlib.failures import first_line
+from sftlib.model.attention.cpu import MOST_KEYS, TILE, Fused
 from sftlib.model.loading import quietly
+from sftlib.model.patches import hub_kernels, replaced
 from sftlib.model.source import ModelSource
-from sftlib.model.wrapper import ModelWrapper
+from sftlib.model.wrapper import HeadUse, ModelWrapper
 from sftlib.settings.execution import Precision
 
 T = TypeVar("T")
@@ -37,44 +37,62 @@ MOST_OPERATIONS = 200_000  # a recurrent layer that loops over tokens in Python 
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution, aten._grouped_mm)
 
 
-class MetaWrapper(ModelWrapper):
-    """A wrapper for a model on the meta device."""
+class Unmeasurable(Exception):
+    """The model cannot be built or run on the meta device, as when its code depends on its tensors' values."""
 
+
+class _MetaWrapper(ModelWrapper):
     def forward(self, work: Callable[[ModelWrapper], T]) -> T:
         return work(self)  # the meta device has no autocast, so `_Allocations` stands in for it
 
 
 def on_meta(source: ModelSource, precision: Precision, dtype: torch.dtype) -> ModelWrapper:
     """The model from its config alone, with weights in `dtype`."""
-    settings = source.settings
-    options = {}
-    if settings.attn_implementation == "eager":  # any other keeps what the model's default, SDPA, keeps
-        options["attn_implementation"] = "eager"
-    with quietly(), hub_kernels(allowed=settings.trust_remote_code), META:
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(source.config), dtype=dtype, trust_remote_code=settings.trust_remote_code, **options
-        )
-    wrapper = MetaWrapper(model, source, ParallelLayout(META), precision)
+    is_trusted = source.settings.trust_remote_code
+    # Any other attention keeps what the model's default, SDPA, keeps.
+    options = {"attn_implementation": "eager"} if source.settings.attn_implementation == "eager" else {}
+    with quietly(), hub_kernels(allowed=is_trusted), META:
+        config = copy.deepcopy(source.config)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=is_trusted, **options)
+    wrapper = _MetaWrapper(model, source, ParallelLayout(META), precision)
     wrapper.kernels["tree"] = Fused  # never called, but with it a square mask is counted only if the model makes one
     return wrapper
 
 
 def pass_bytes(wrapper: ModelWrapper, microbatch: MicroBatch, *, on_gpu: bool, training: bool = True) -> int:
-    """The most that is alive at once in a forward and backward pass, besides the weights and their state."""
+    """The most that is alive at once in a pass, besides the weights and their state.
+
+    Like the packing check, it takes the fastest way in which the model runs.
+    """
+    one_row = replace(microbatch, layout="plain", positions=None, subtree_end=None, lengths=None, branches=())
+    if microbatch.branches:
+        one_row = replace(one_row, input_ids=np.resize(microbatch.input_ids, (1, microbatch.size)))
+        # A fork's passes of branches come one at a time, so the largest stands for them all.
+        microbatch = replace(microbatch, branches=(max(microbatch.branches, key=lambda branch: branch.size),))
+    attempts: list[tuple[HeadUse, MicroBatch]] = [("chunked", microbatch), ("chunked", one_row), ("whole", one_row)]
     wrapper.train(training)
     for parameter in wrapper.trainable().values():
         parameter.grad = torch.empty_like(parameter)  # before the count starts, as gradients are counted apart
-    allocations = _Allocations(wrapper.compute_dtype)
-    with (
-        quietly(),
-        torch.inference_mode(False),
-        torch.set_grad_enabled(training),
-        wrapper.frozen_weights(),
-        _fused_attention(microbatch, on_gpu),
-        allocations,
-    ):
-        total_loss(wrapper, microbatch, 1.0 if training else None)
-    return allocations.peak
+    for head_use, attempt in attempts:
+        wrapper.head_use = head_use
+        try:
+            with (
+                quietly(),
+                torch.inference_mode(False),
+                torch.set_grad_enabled(training),
+                wrapper.frozen_weights(),
+                _fused_attention(attempt, on_gpu),
+                _Allocations(wrapper.compute_dtype) as allocations,
+            ):
+                total_loss(wrapper, attempt, 1.0 if training else None)
+            return allocations.peak
+        except InputError:
+            raise
+        except TimeoutError as error:
+            raise Unmeasurable(str(error)) from error  # another way would take as long
+        except Exception as error:
+            failure = first_line(error)
+    raise Unmeasurable(failure)
 
 
 class _Allocations(TorchDispatchMode):
@@ -132,15 +150,13 @@ class _Allocations(TorchDispatchMode):
 
     def _product(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """A matrix product as under autocast, which lets the operands' dtypes differ."""
-        operands, dtypes = [], set()
-        for value in args:
-            if isinstance(value, Tensor) and value.is_floating_point():
-                dtypes.add(value.dtype)
-                operands.append(value.bfloat16())  # torch knows the shape of a grouped product only in bf16
-            else:
-                operands.append(value)
-        result_dtype = dtypes.pop() if len(dtypes) == 1 else self.compute_dtype
-        return operation(*operands, **kwargs).to(result_dtype)
+        floats = {value.dtype for value in args if _is_float(value)}
+        operands = [value.bfloat16() if _is_float(value) else value for value in args]  # a grouped product needs bf16
+        return operation(*operands, **kwargs).to(floats.pop() if len(floats) == 1 else self.compute_dtype)
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _described(value: Any) -> Any:
@@ -152,23 +168,23 @@ def _described(value: Any) -> Any:
     return type(value), value
 
 
-@contextmanager
-def _fused_attention(microbatch: MicroBatch, on_gpu: bool) -> Iterator[None]:
-    """On the meta device SDPA takes its math kernel, which keeps the whole square. A real device's kernels do not."""
+def _fused_attention(microbatch: MicroBatch, on_gpu: bool) -> AbstractContextManager[None]:
+    """On the meta device SDPA takes its math kernel, which keeps the whole square. A real device's kernels do not.
+
+    A `TorchFunctionMode` would not do, as it is off in the backward pass, where activation checkpointing attends again.
+    """
     math = functional.scaled_dot_product_attention
     keys_kept = 0
     if not on_gpu and microbatch.positions is not None and microbatch.longest <= MOST_KEYS:
         # The CPU's tiled kernel keeps each query's weights for its ancestors and for its neighbours in the tile.
         keys_kept = int(np.mean(microbatch.positions)) + TILE
-    fused = partial(_FusedAttention.apply, keys_kept)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
         if not on_gpu and options.get("dropout_p"):
             return math(query, key, value, *args, **options)
-        return fused(query, key, value)
+        return _FusedAttention.apply(keys_kept, query, key, value)
 
-    with mock.patch.object(functional, "scaled_dot_product_attention", attend):
-        yield
+    return replaced(functional, "scaled_dot_product_attention", attend)
 
 
 class _FusedAttention(torch.autograd.Function):

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from sftlib.model.attention.fast_mask import Pattern
+from sftlib.model.attention.masks import Pattern
 
 BLOCK = 128  # tokens on each side of a block of the mask
 # A shorter micro-batch is padded, as the compiler would build a kernel of its own for a single block.

@@ -1,6 +1,7 @@
 """Which kernels a device has for each layout, and the check that one gives what dense attention gives."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sftlib.distributed.hardware import is_ampere_or_newer
 from sftlib.model.attention import masks
-from sftlib.model.attention.backends import has_flash
-from sftlib.model.attention.fast_mask import Call, Kernel
-from sftlib.model.attention.tiled import Tiled
+from sftlib.model.attention.cpu import Tiled
+from sftlib.model.attention.masks import Call, FastMask, Kernel
+from sftlib.model.patches import grouping_heads
 
 TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 3e-2, torch.float16: 5e-3}  # relative; fp32 products may be TF32
 ROWS = 1024  # of the dense mask at a time, so that checking a long micro-batch builds no square
@@ -27,9 +28,33 @@ def candidates(device: torch.device, layout: str, dtype: torch.dtype) -> list[ty
         return []
     from sftlib.model.attention.gpu import Flex, VariableLength  # which imports the compiler
 
-    if layout == "flat" and has_flash(device, dtype):
+    if layout == "flat" and dtype != torch.float32:  # flash attention takes 16 bits
         return [VariableLength, Flex]
     return [Flex]
+
+
+@contextmanager
+def sdpa_backends(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Keep SDPA on a GPU away from its slow kernels, and let a CPU's kernel have grouped heads as they are.
+
+    Stay inside for the backward pass, in which activation checkpointing attends again.
+    """
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            # cuDNN, which an H100 prefers, builds a plan for each new shape: every micro-batch and decoded token.
+            stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            if dtype == torch.float32 or not is_ampere_or_newer(device):
+                # Only flash and the math kernel take grouped heads, and the math kernel keeps the whole square.
+                stack.enter_context(grouping_heads(lambda mask, by_default: False))
+        elif device.type == "cpu":
+            stack.enter_context(grouping_heads(_also_for_kernels))
+        yield
+
+
+def _also_for_kernels(mask: Tensor | None, by_default: bool) -> bool:
+    """transformers repeats the keys and values under any mask."""
+    return by_default or (isinstance(mask, FastMask) and mask.kernel.takes_groups)
 
 
 def failure(call: Call) -> str | None:
