@@ -5,6 +5,7 @@ Adapters are fp32 and whole on every rank, however their frozen base is sharded.
 
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +50,11 @@ def add_adapter(
             "LoRA cannot train new tokens under --qat4, --round4 or --tensor-parallel; tune the whole model or export "
             "the adapter first, or choose a template whose tokens the model has"
         )
-    if config.trainable_token_indices and isinstance(wrapper, FSDPModule):
-        # peft copies the tokens' rows, which it cannot take from a shard. It would freeze only the gathered copies.
-        model.requires_grad_(False)
-        wrapper.unshard()
-        peft_model = _inject(model, config, seed, saved.folder if saved else None)
-        wrapper.reshard()
-    else:
+    with ExitStack() as stack:
+        if config.trainable_token_indices and isinstance(wrapper, FSDPModule):
+            model.requires_grad_(False)  # peft would freeze only the gathered copies
+            wrapper.unshard()  # peft copies the tokens' rows, which it cannot take from a shard
+            stack.callback(wrapper.reshard)
         peft_model = _inject(model, config, seed, saved.folder if saved else None)
     config.base_model_name_or_path, config.revision = wrapper.source.lasting_name, wrapper.source.settings.revision
     wrapper.adapter = adapter = Adapter(peft_model, note, renaming)
@@ -274,17 +273,19 @@ def name_its_base(adapter: Adapter, source: ModelSource) -> None:
 def _require_unchanged(model: Any, weights: dict[str, nn.Parameter], tokens: list[int], spelt: str) -> None:
     """Refuse a base whose `weights` are not those in its files, as any loader would then silently give another model.
 
-    A table may have grown by the rows of `tokens`, which the adapter holds. Quantized and renamed weights are not
-    compared. `spelt` is how the user gets the base.
+    A table may have grown by the rows of `tokens`, which the adapter holds. What transformers may convert as it
+    loads is not compared: quantized and renamed weights, and stacked experts. `spelt` is how the user gets the base.
     """
     if not model.name_or_path:
         return
     origin = ModelSettings(model.name_or_path, revision=getattr(model.config, "_commit_hash", None), offline=True)
     for name, path in weight_files(origin).items():
-        if name not in weights or is_quantized(weights[name]) or not weights[name].ndim:
+        if name not in weights or is_quantized(weights[name]) or weights[name].ndim not in (1, 2):
             continue
         with safe_open(path, "pt") as file:
             rows, stored = file.get_slice(name).get_shape()[0], file.get_slice(name)[:ROWS_COMPARED]
+        if stored.element_size() < 2:  # it was dequantized as it loaded
+            continue
         live = weights[name].detach()
         casts = [stored.to(by).to(live.dtype) for by in (live.dtype, torch.bfloat16, torch.float16)]
         has_its_rows = len(live) >= rows and set(range(rows, len(live))) <= set(tokens)

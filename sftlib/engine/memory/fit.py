@@ -50,7 +50,9 @@ Change = tuple[list[str], Setup]  # flags, and the setup that they give
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Fit:
+    """What a run needs on each rank."""
+
     micro_batch_tokens: int  # as given, or as chosen for the device
     heaviest_pass: int  # in tokens; 0 if activations could not be measured
     footprint: Footprint
@@ -101,19 +103,19 @@ class MemoryCheck:
         try:
             if self._is_far_from_full(tokens or 0):
                 return tokens or CPU_MICRO_BATCH_TOKENS
-            verdict = self.judge(tokens)
+            fit = self.judge(tokens)
         except Unmeasurable as reason:  # it cannot even be built there, and loading it will say why if that is a fault
             return tokens or _unmeasured_size(self.setup.on_gpu, reason)
-        if verdict.advice and tokens and not settings.micro_batch_tokens:
-            verdict = self.judge(None)  # the size is that of a checkpoint from a larger device
+        if fit.advice and tokens and not settings.micro_batch_tokens:
+            fit = self.judge(None)  # the size is that of a checkpoint from a larger device
         # A loaded model may not be what its config builds.
-        if verdict.advice and settings.check_memory and source.loaded is None:
+        if fit.advice and settings.check_memory and source.loaded is None:
             where = "on each GPU, which has" if self.setup.on_gpu else "in each process, which can have"
             raise InputError(
-                f"{source.name} needs about {gigabytes(verdict.footprint.total)} {where} {gigabytes(self.capacity)}, "
-                f"so its weights were not loaded. {verdict.advice} (--set check_memory=false tries anyway)"
+                f"{source.name} needs about {gigabytes(fit.footprint.total)} {where} {gigabytes(self.capacity)}, "
+                f"so its weights were not loaded. {fit.advice} (--set check_memory=false tries anyway)"
             )
-        return verdict.micro_batch_tokens
+        return fit.micro_batch_tokens
 
     def can_keep_gathered(self, tokens: int) -> bool:
         """Whether FSDP2's ranks have ample room for the whole model's weights too."""
@@ -130,7 +132,7 @@ class MemoryCheck:
         gathered = weights // setup.tensor_ranks * DTYPES[setup.precision].itemsize
         return needed + gathered <= GATHERED_SHARE * self.capacity
 
-    def judge(self, tokens: int | None) -> Verdict:
+    def judge(self, tokens: int | None) -> Fit:
         """Estimate the run with micro-batches of `tokens`, or else of the device's own size."""
         try:
             size = tokens or (self._largest_size() if self.setup.on_gpu else CPU_MICRO_BATCH_TOKENS)
@@ -142,7 +144,7 @@ class MemoryCheck:
         advice = None
         if footprint.total > self.capacity:
             advice = self._advice(self.heaviest(SIZES[0]) if microbatches else [])
-        return Verdict(size, max((microbatch.size for microbatch in microbatches), default=0), footprint, advice)
+        return Fit(size, max((microbatch.size for microbatch in microbatches), default=0), footprint, advice)
 
     def _is_far_from_full(self, tokens: int) -> bool:
         if self.setup.on_gpu or max(tokens, self.longest) > MANY_TOKENS:
@@ -258,17 +260,17 @@ def describe_fit(run: Run, source: ModelSource, steps: StepSource | None, gibiby
     check = MemoryCheck(Estimator(source), compute, setup, int(gibibytes * 2**30), longest, heaviest)
     try:
         with waiting_for("measuring the model's activations", tell):
-            verdict = check.judge(compute.micro_batch_tokens)
+            fit = check.judge(compute.micro_batch_tokens)
     except Unmeasurable as reason:
         raise InputError(f"--estimate cannot build {source.name} from its config: {reason}") from reason
 
-    wrapper, parts = check.estimator.wrapper(setup), verdict.footprint
+    wrapper, parts = check.estimator.wrapper(setup), fit.footprint
     parameters = sum(parameter.numel() for parameter in wrapper.parameters())
     trained = sum(parameter.numel() for parameter in wrapper.trainable().values())
     if layout.tensor_parallel > 1:
         strategy += f" with --tensor-parallel {layout.tensor_parallel}"
     devices = f"{counted(processes, 'GPU' if on_gpu else 'CPU rank')} of {gibibytes:g} GiB"
-    measured = f"of {verdict.heaviest_pass:,} tokens" if verdict.heaviest_pass else "(not measured)"
+    measured = f"of {fit.heaviest_pass:,} tokens" if fit.heaviest_pass else "(not measured)"
     rows = {
         "Weights": parts.weights,
         "Gradients": parts.gradients,
@@ -277,12 +279,12 @@ def describe_fit(run: Run, source: ModelSource, steps: StepSource | None, gibiby
         f"{'CUDA' if on_gpu else 'Python'} and its libraries": parts.runtime,
         "Peak on each rank": parts.total,
     }
-    fits = f"It fits, with up to {verdict.micro_batch_tokens:,} tokens a micro-batch."
+    fits = f"It fits, with up to {fit.micro_batch_tokens:,} tokens a micro-batch."
     return [
         f"Model: {source.name}, {parameters:,} parameters, of which {trained:,} train",
         f"Compute: {strategy} on {devices} ({gigabytes(check.capacity)}), {setup.precision}, for {about}",
         *[f"  {name:32}{gigabytes(size):>11}" for name, size in rows.items()],
-        f"It does not fit. {verdict.advice}." if verdict.advice else fits,
+        f"It does not fit. {fit.advice}." if fit.advice else fits,
     ]
 
 
