@@ -5,10 +5,9 @@ import statistics
 import time
 
 from sftlib.checkpoint.locate import find_model
-from sftlib.data.batching.packing import Packer
+from sftlib.data.batching.packing import Packer, costs
 from sftlib.data.batching.sampler import BatchSampler
 from sftlib.data.corpus.prepare import prepare
-from sftlib.engine.memory.micro_batch_size import GPU_COSTS
 from sftlib.settings.data import DataSettings
 from sftlib.settings.model import ModelSettings
 
@@ -23,7 +22,7 @@ def main():
     options = parser.parse_args()
     data = DataSettings(options.data)
     dataset = prepare(data, find_model(ModelSettings(options.model)).encoder(data), 0).train
-    packer = Packer(packing="tree", micro_batch_tokens=4096, costs=GPU_COSTS)
+    packer = Packer(packing="tree", micro_batch_tokens=4096, costs=costs(on_gpu=True, sharded=False))
 
     print("| Ranks | Examples a step | One rank's time | Busiest rank over the mean, median (worst) | Repeated |")
     print("|---|---|---|---|---|")

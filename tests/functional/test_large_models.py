@@ -10,8 +10,9 @@ from functools import partial
 import psutil
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
 
-from sftlib.engine import loss, objective
+from sftlib.engine import loss
 from tests import reference, runs, tiny
 from tests.fitting import fit
 from tests.functional.test_gradients import assert_plain, errors
@@ -71,11 +72,12 @@ def test_lora_gradients_under_tensor_parallelism(tmp_path, model):
     assert all(reference.relative_error(found[0][1], expected) < 1e-4 for found in outcome.succeeded().values)
 
 
-def test_scores_and_an_adafactor_resume_across_fsdp2_and_tensor_parallelism(tmp_path):
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_scores_and_an_adafactor_resume_across_fsdp2_and_tensor_parallelism(tmp_path, ranks):
     flags = [*runs.tiny_run(tmp_path, "tied", vocab_size=260), "--optimizer", "adafactor", "--max-new-tokens", 5]
     sftlib("train", *flags, "--ckpt-folder", tmp_path / "alone", "--save-every", 2).succeeded()
     resume = ["--resume", runs.checkpoint(tmp_path / "alone", 2), "--tensor-parallel", 2]
-    sftlib("train", *flags, *resume, "--ckpt-folder", tmp_path / "spread", ranks=4).succeeded()
+    sftlib("train", *flags, *resume, "--ckpt-folder", tmp_path / "spread", ranks=ranks).succeeded()
     alone, spread = (runs.metrics(tmp_path / run, "f1")[-1] for run in ("alone", "spread"))
     assert spread == pytest.approx(alone, abs=1e-5)
 
@@ -181,8 +183,8 @@ def test_a_dead_rank_ends_the_others_with_a_message(tmp_path):
 
 
 def run_out_of_memory():
-
-    objective.summed_loss = lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
+    forward = LlamaMLP.forward
+    LlamaMLP.forward = lambda mlp, x: torch.empty(2**60, dtype=torch.uint8) if mlp.training else forward(mlp, x)
 
 
 def test_running_out_of_memory_names_the_flags_to_try(tmp_path):

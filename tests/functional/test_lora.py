@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from sftlib import InputError, load_model
 from sftlib.model.quantization import fake_quantize
 from tests import reference, runs, tiny
 from tests.fitting import fit, weights
@@ -147,13 +149,11 @@ def validation_loss(model, run):
     return reference.plain_loss(model, [(row["input_ids"], np.array(row["loss_mask"], bool)) for row in rows]).item()
 
 
-@pytest.mark.parametrize(
-    ("name", "more"),
-    [("tied", ["--lora-targets", "all-linear,lm_head"]), ("gpt2", []), ("experts", []), ("neox", []), ("mamba", [])],
-)
-def test_the_adapter_and_its_merge_are_the_trained_model(tmp_path, name, more):
+@pytest.mark.parametrize(("name", "ranks"), [("tied", 2), *product(["gpt2", "experts", "neox", "mamba"], [1, 2])])
+def test_the_adapter_and_its_merge_are_the_trained_model(tmp_path, name, ranks):
+    more = ["--lora-targets", "all-linear,lm_head"] if name == "tied" else []
     flags, run = [*runs.tiny_run(tmp_path, name), "--lora-r", 4, *more], tmp_path / "run"
-    sftlib("train", *flags, "--strategy", "fsdp2", "--ckpt-folder", run, ranks=2).succeeded()
+    sftlib("train", *flags, "--strategy", "fsdp2", "--ckpt-folder", run, ranks=ranks).succeeded()
     sftlib("export", run / "final", "--output", tmp_path / "merged").succeeded()
     sftlib("verify", run).succeeded()
 
@@ -246,7 +246,7 @@ def test_another_base_or_shape_is_refused(lora_run, tmp_path):
     for mistake, phrase in [
         (["--model", tmp_path / "changed", "--init-adapter", run], "is for another base model"),
         (["--model", tmp_path / "changed", "--lora-r", 4, "--resume", run], "fingerprint of the base model was"),
-        (["--init-adapter", tmp_path / "foreign"], "is for another base model"),
+        (["--model", tmp_path / "foreign", "--base-model", run.parent / "model"], "is for another base model"),
         (["--init-adapter", run, "--lora-r", 8], "--lora-r is 8"),
         (["--resume", run, "--lora-r", 8], "--lora-r was 4 and is now 8"),
         (["--resume", run, "--set", "lora_r=None"], "--lora-r was 4 and is now not set"),
@@ -257,6 +257,56 @@ def test_another_base_or_shape_is_refused(lora_run, tmp_path):
     ]:
         sftlib("train", *flags, *mistake).refused(phrase)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_foreign_adapter_on_a_base_of_another_name_is_refused_until_that_base_is_named(tmp_path):
+    base, adapter, run = tmp_path / "model", tmp_path / "adapter", tmp_path / "run"
+    flags = [*runs.tiny_run(tmp_path, "llama"), "--ckpt-folder", run, "--auto-resume"]
+    adapted = trained_adapter(shutil.copytree(base, tmp_path / "elsewhere"), adapter)
+    named = ["--model", adapter, "--base-model", base]
+    sftlib("train", *flags, "--init-adapter", adapter).refused("elsewhere as its base", " ".join(map(str, named)))
+    sftlib("train", *flags, *named, "--stop-at-step", 1).succeeded()
+    assert "Restore validated" in sftlib("train", *flags, *named).succeeded().out
+    assert runs.metrics(run, "val_loss")[0]["val_loss"] == pytest.approx(validation_loss(adapted, run), rel=1e-5)
+
+
+@pytest.mark.parametrize("is_peft_model", [False, True])
+def test_an_adapter_on_a_changed_base_is_refused_until_that_base_is_saved(tmp_path, is_peft_model):
+    model, rows = reference.load(tiny.save_model(tmp_path / "base")), tiny.squad_rows(1)
+    model.model.norm.weight.data *= 2
+    if is_peft_model:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2))
+    with pytest.raises(InputError, match=r"model\.norm\.weight is no longer that of .*save_pretrained"):
+        fit(model, rows, module={} if is_peft_model else {"lora_r": 2})
+
+    (model.unload() if is_peft_model else model).save_pretrained(tmp_path / "changed")
+    tiny.tokenizer().save_pretrained(tmp_path / "changed")
+    module, _ = fit(reference.load(tmp_path / "changed"), rows, module={"lora_r": 2, "lr": 0.1})
+    assert_saves_itself(module, rows, tmp_path / "adapter")
+
+
+def assert_saves_itself(module, rows, folder):
+    module.save_pretrained(folder)
+    saved, live = load_model(folder, precision="fp32"), load_model(module)
+    loss = live.evaluate(rows, max_new_tokens=0)["loss"]
+    assert saved.evaluate(rows, max_new_tokens=0)["loss"] == pytest.approx(loss, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "holds", [{}, {"trainable_token_indices": [259]}, {"modules_to_save": ["embed_tokens", "lm_head"]}], ids=str
+)
+def test_a_base_may_have_grown_by_rows_that_its_adapter_holds(tmp_path, holds):
+    model = reference.load(tiny.save_model(tmp_path / "base", "llama" if "modules_to_save" in holds else "tied"))
+    tokenizer, rows = tiny.tokenizer(), [{"prompt": "Say <new>", "response": "Yes"}]
+    tokenizer.add_tokens(["<new>"])
+    model.resize_token_embeddings(260)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, **holds))
+    train = partial(fit, model, rows, module={"tokenizer": tokenizer, "lr": 0.1})
+    if holds:
+        assert_saves_itself(train()[0], rows, tmp_path / "adapter")
+    else:
+        with pytest.raises(InputError, match=r"embed_tokens\.weight is no longer that of"):
+            train()
 
 
 def test_a_stop_token_that_was_never_trained_trains_by_its_row_or_by_an_adapter_on_the_head(tmp_path):

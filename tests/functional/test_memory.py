@@ -1,32 +1,34 @@
 """Memory known beforehand. How near the estimate comes to a real peak is shown by benchmarks/memory_estimate.py."""
 
 import re
+import resource
 from functools import partial
 from types import SimpleNamespace
 
+import lightning
 import pytest
 import torch
 import transformers
 from torch.profiler import ProfilerActivity, profile
+from transformers.models.llama import modeling_llama
 
-from sftlib import CausalLMModule, SFTDataModule
+from sftlib import CausalLMModule
 from sftlib.data.batching import tree
+from sftlib.data.batching.sampler import StepSource
 from sftlib.distributed import hardware
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
-from sftlib.engine.gradients import GradientAccumulator
-from sftlib.engine.memory import micro_batch_size
 from sftlib.engine.memory.estimate import Estimator, Setup
-from sftlib.lightning.callbacks import benchmark
-from sftlib.lightning.memory_check import micro_batch_tokens_that_fit
+from sftlib.engine.memory.fit import MemoryCheck, inference_micro_batch_tokens
+from sftlib.model.loading import load_wrapper
 from sftlib.model.source import open_model
-from sftlib.settings.execution import StrategySettings
 from sftlib.settings.lora import LoraSettings
 from sftlib.settings.model import ModelSettings
+from sftlib.settings.steps import StepSettings
 from tests import reference, runs, tiny
 from tests.fitting import fit
+from tests.prepared import prepared
 from tests.processes import run_ranks, sftlib
-from tests.unit.test_packing_check import wrapper
 
 CUDA = torch.device("cuda")
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128_256}
@@ -57,9 +59,9 @@ def test_the_state_of_an_8b_model_is_counted_and_the_advice_fits(configs):
     assert verdict.startswith("It fits") and sizes["Optimizer"] == pytest.approx(PARAMETERS_8B, rel=0.01)
 
 
-def test_the_estimate_warns_of_a_length_past_the_models_positions(configs):
-    done = sftlib("train", "--model", configs / "8b", "--estimate", 80, "--max-length", 9000).succeeded()
-    assert "--max-length 9000 is over the 8192 positions" in done.err and "up to 9,000 tokens" in done.out
+def test_the_estimate_warns_of_a_length_past_the_models_positions(tmp_path):
+    done = sftlib("train", "--model", tiny.save_model(tmp_path), "--estimate", 80, "--max-length", 9000).succeeded()
+    assert "--max-length 9000 is over the 256 positions" in done.err and "up to 9,000 tokens" in done.out
 
 
 def test_on_one_card_each_kind_of_training_that_fits_is_named(configs):
@@ -70,6 +72,10 @@ def test_on_one_card_each_kind_of_training_that_fits_is_named(configs):
     )
 
 
+def test_four_bits_are_named_where_lora_is_too_large(configs):
+    assert "or with --lora-r 16 and --load-in-4bit" in estimated(configs / "8b", 15, "--max-length", 256)[1]
+
+
 def test_the_micro_batch_size_counts_eager_attentions_square_and_fills_the_card(configs):
     for model, fewest, most in (("gemma-2b", 4096, 5632), ("8b", 6144, 8192)):
         sizes, verdict = estimated(configs / model, 80, "--lora-r", 16)
@@ -77,21 +83,16 @@ def test_the_micro_batch_size_counts_eager_attentions_square_and_fills_the_card(
         assert fewest <= tokens <= most and 0.75 < sizes["Peak"] / (80 * 2**30) <= 0.9
 
 
-def size_for_training(folder):
-    source = open_model(ModelSettings(tiny.save_model(folder, "softcap"), attn_implementation="eager"))
-    data = SFTDataModule(tiny.squad_rows(1))
-    data.prepare_for(source)
-    strategy = SimpleNamespace(
-        root_device=CUDA, parallel=ParallelLayout(CUDA), ranks=Ranks(), settings=StrategySettings()
-    )
-    settings, chosen = CausalLMModule(str(folder)).settings, {"micro_batch_tokens": None, "precision": "bf16"}
-    return micro_batch_tokens_that_fit(Estimator(source), settings, data, strategy, chosen)
+def size_for_training(source):
+    settings = CausalLMModule(source.name).settings
+    steps = StepSource(prepared(tiny.squad_rows(1)).train, StepSettings())
+    return MemoryCheck.of(settings, source, steps, ParallelLayout(CUDA), Ranks(), "bf16").micro_batch_tokens(None)
 
 
-def size_for_inference(folder):
-    model = wrapper(folder, "softcap", "bf16", "eager")
+def size_for_inference(source):
+    model = load_wrapper(source, ParallelLayout(torch.device("cpu")), "bf16")
     model.parallel = ParallelLayout(CUDA)
-    return micro_batch_size.inference_micro_batch_tokens(model)
+    return inference_micro_batch_tokens(model)
 
 
 @pytest.mark.parametrize("default_size", [size_for_training, size_for_inference])
@@ -99,9 +100,10 @@ def test_a_real_runs_micro_batch_size_follows_its_card(tmp_path, monkeypatch, de
     """At 8,192 tokens one fp32 square of this model's 4 heads is 1 GiB, and CUDA itself takes 1.5."""
     card = SimpleNamespace(total_memory=80 * 2**30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-    assert default_size(tmp_path) == 8192
+    source = open_model(ModelSettings(tiny.save_model(tmp_path, "softcap"), attn_implementation="eager"))
+    assert default_size(source) == 8192
     card.total_memory = 3 * 2**30
-    assert 1024 <= default_size(tmp_path) <= 4096
+    assert 1024 <= default_size(source) <= 4096
 
 
 @pytest.mark.parametrize("size", ["0", "-8", "nan", "inf", "80GB"])
@@ -109,37 +111,37 @@ def test_a_card_size_that_is_none_is_refused(configs, size):
     sftlib("train", "--model", configs / "8b", "--estimate", size).refused("such as 80")
 
 
-def allocated_at_peak(work):
-    """By torch's own record of a real CPU pass."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
+class Allocated(lightning.Callback):
+    """The most that the second step's passes allocate at once, by torch's own record. The first makes the gradients."""
+
+    def on_train_batch_start(self, trainer, *_):
+        self.profiler = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
+        self.profiler.start()
+
+    def on_before_optimizer_step(self, *_):
+        self.profiler.stop()
+        events = [event for event in self.profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        self.peak = int(torch.tensor(changes).cumsum(0).max())
 
 
 @pytest.mark.parametrize(("name", "checkpointing"), [("llama", False), ("llama", True), ("softcap", False)])
 def test_the_meta_device_counts_what_a_real_pass_allocates(tmp_path, name, checkpointing):
-    real = wrapper(tmp_path, name, num_hidden_layers=6).train()
-    if checkpointing:
-        real.enable_activation_checkpointing()
-    microbatch, gradients = tree.alone(reference.sequence(range(250), 100)), GradientAccumulator(real)
-    gradients.reduction.buffer.zero_()  # made on first use, and no activation
-    setup = Setup(on_gpu=True, precision="fp32", activation_checkpointing=checkpointing)
-    counted = Estimator(real.source).footprint(setup, [microbatch]).activations
-    assert counted == pytest.approx(allocated_at_peak(lambda: gradients.compute([microbatch], 100)), rel=0.1)
+    folder, sequence = tiny.save_model(tmp_path, name, num_hidden_layers=6), reference.sequence(range(250), 100)
+    settings, real = {"activation_checkpointing": checkpointing}, Allocated()
+    fit(folder, reference.as_rows([sequence]), module=settings, data={"max_steps": 2}, callbacks=[real])
+    setup = Setup(on_gpu=True, precision="fp32", **settings)
+    counted = Estimator(open_model(ModelSettings(folder))).footprint(setup, [tree.alone(sequence)]).activations
+    assert counted == pytest.approx(real.peak, rel=0.1)
 
 
-def test_a_model_that_cannot_run_on_the_meta_device_gets_a_modest_size_and_a_note(tmp_path, monkeypatch, capsys):
-    from sftlib.engine.memory.fit import judge
+def read_a_value():
+    modeling_llama.LlamaMLP.forward = lambda _, hidden: hidden * hidden.max().item()
 
-    llama = transformers.models.llama.modeling_llama.LlamaMLP
-    monkeypatch.setattr(llama, "forward", lambda _, hidden: hidden * hidden.max().item())
-    estimator = Estimator(open_model(ModelSettings(tiny.save_model(tmp_path))))
-    found = judge(
-        estimator, Setup(on_gpu=True, precision="bf16"), 2**36, None, lambda n: [micro_batch_size.full_microbatch(n)]
-    )
-    assert (found.micro_batch_tokens, found.advice) == (2048, None) and "cannot be measured" in capsys.readouterr().out
+
+def test_a_model_that_cannot_run_on_the_meta_device_gets_a_modest_size_and_a_note(tmp_path):
+    out = sftlib("train", "--model", tiny.save_model(tmp_path), "--estimate", 64, before=read_a_value).succeeded().out
+    assert "cannot be measured" in out and "It fits, with up to 2,048 tokens" in out
 
 
 def with_memory(size):
@@ -165,12 +167,15 @@ def test_a_micro_batch_size_that_is_too_large_is_named_with_one_that_fits(config
 def sizes_in_a_benchmark(flags):
     from sftlib.cli.main import main
 
-    sizes, accumulate, peak_memory = [], GradientAccumulator.accumulate, benchmark.peak_memory
-    GradientAccumulator.accumulate = lambda self, microbatches, *rest: (
-        sizes.extend(p.size for p in microbatches),
-        accumulate(self, microbatches, *rest),
-    )
-    benchmark.peak_memory = lambda device: (sizes.append("measured"), peak_memory(device))[1]
+    sizes, forward, getrusage = [], modeling_llama.LlamaMLP.forward, resource.getrusage
+
+    def watched(mlp, hidden):
+        if mlp.training:
+            sizes.append(hidden.shape[1])
+        return forward(mlp, hidden)
+
+    modeling_llama.LlamaMLP.forward = watched
+    resource.getrusage = lambda who: (sizes.append("measured"), getrusage(who))[1]
     assert main(["train", *map(str, flags), "--benchmark"]) == 0
     return sizes
 
@@ -181,7 +186,7 @@ def test_the_benchmark_runs_the_longest_example_before_it_reads_the_peak(tmp_pat
     flags = ["--model", tiny.save_model(tmp_path / "model"), "--data", tiny.save_rows(tmp_path / "rows.jsonl", rows)]
     flags += ["--global-batch-size", 2, "--shuffle", "none", "--micro-batch-tokens", 64, "--accelerator", "cpu"]
     (sizes,) = run_ranks(sizes_in_a_benchmark, flags).succeeded().values
-    assert sizes[-1] == "measured" and max(sizes[:-1]) == 250
+    assert sizes[-1] == "measured" and 250 in sizes[sizes.index("measured") :]
 
 
 def test_stacked_experts_are_not_counted_as_4_bits(tmp_path):
@@ -189,4 +194,4 @@ def test_stacked_experts_are_not_counted_as_4_bits(tmp_path):
     module, _ = fit(folder, tiny.squad_rows(1), module={"lora_r": 2, "load_in_4bit": True, "precision": "bf16"})
     setup = Setup(on_gpu=False, precision="bf16", lora=LoraSettings(lora_r=2, load_in_4bit=True))
     held = sum(parameter.nbytes for parameter in module.model.parameters())
-    assert Estimator(module.source).footprint(setup, []).weights == pytest.approx(held, rel=0.05)
+    assert Estimator(open_model(ModelSettings(folder))).footprint(setup, []).weights == pytest.approx(held, rel=0.05)

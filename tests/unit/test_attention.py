@@ -1,9 +1,11 @@
 """The kernels against dense attention. A GPU's are checked here as far as a CPU can, and in test_gpu.py in full."""
 
+import contextlib
 import random
 from dataclasses import dataclass
 from operator import methodcaller
 
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -11,18 +13,14 @@ from torch.nn.attention.flex_attention import BlockMask, create_mask
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import sftlib
 from sftlib.data.batching import tree
-from sftlib.data.batching.packing import Packer
-from sftlib.engine.gradients import GradientAccumulator
-from sftlib.engine.memory.micro_batch_size import GPU_COSTS
+from sftlib.data.batching.packing import Packer, costs
 from sftlib.model.attention import gpu, kernels
-from sftlib.model.attention.fast_mask import FastMask, Pattern
-from sftlib.model.attention.fused import Fused
-from sftlib.model.attention.masks import Reach
-from sftlib.model.attention.tiled import Tiled
+from sftlib.model.attention.cpu import Fused, Tiled
+from sftlib.model.attention.masks import FastMask, Pattern, Reach
 from tests import reference, tiny
-from tests.fitting import fit
-from tests.unit.test_packing_check import check_packing, wrapper
+from tests.fitting import QUIET, fit
 
 REACHES = [Reach(), Reach(window=40), Reach(chunk=64)]
 
@@ -158,14 +156,20 @@ def gpu_kernels(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["tied", "window"])
-def test_microbatches_that_share_little_go_to_the_variable_length_kernel(tmp_path, gpu_kernels, name):
-    folder, step = tiny.save_model(tmp_path, name), reference.awkward_step()
-    module, watch = fit(folder, reference.as_rows(step), module={"micro_batch_tokens": 80})
-    assert module.wrapper.kernels == {"tree": Tiled, "flat": gpu.VariableLength}
-    assert {microbatch.layout for microbatch in module.packer.microbatches(step)} == {"tree", "flat"}
-    assert (
-        reference.relative_error(watch.gradients[0], reference.plain_gradients(reference.load(folder), step)[1]) < 1e-4
-    )
+def test_microbatches_that_share_little_go_to_the_variable_length_kernel(tmp_path, monkeypatch, gpu_kernels, name):
+    folder, step, trained_in = tiny.save_model(tmp_path, name), reference.awkward_step(), set()
+
+    class Watch(lightning.Callback):
+        def on_train_batch_start(self, *_):
+            for kernel in (Tiled, gpu.VariableLength):
+                monkeypatch.setattr(kernel, "attend", watched(kernel.attend))
+
+    def watched(attend):
+        return lambda kernel, *heads: trained_in.add(type(kernel)) or attend(kernel, *heads)
+
+    _, watch = fit(folder, reference.as_rows(step), module={"micro_batch_tokens": 80}, callbacks=[Watch()])
+    _, plain = reference.plain_gradients(reference.load(folder), step)
+    assert trained_in == {Tiled, gpu.VariableLength} and reference.relative_error(watch.gradients[0], plain) < 1e-4
 
 
 @dataclass(frozen=True)
@@ -184,18 +188,18 @@ class Unavailable(Tiled):
 @pytest.mark.parametrize(
     ("kernel", "reason"), [(WrongBackward, "differs from dense"), (Unavailable, "no kernel image")]
 )
-def test_the_packing_check_passes_over_a_bad_kernel_and_says_why(tmp_path, monkeypatch, kernel, reason, precision):
+def test_a_run_passes_over_a_bad_kernel_and_says_why(tmp_path, monkeypatch, capsys, kernel, reason, precision):
     monkeypatch.setattr(kernels, "candidates", lambda *_: [kernel])
-    llama = wrapper(tmp_path, "llama", precision)
-    verdict = check_packing(llama)
-    assert verdict.packer.packing == "tree" and llama.kernels == {}
-    (line,) = verdict.fallbacks()
-    assert line.startswith("Not using fast attention") and reason in line
+    fit(tiny.save_model(tmp_path), tiny.squad_rows(1), module={"precision": precision})
+    out = capsys.readouterr().out
+    (line,) = [line for line in out.splitlines() if "Not using" in line]
+    assert "Not using fast attention" in line and reason in line
+    assert "prefix trees" in out and "; the model's own attention." in out
 
 
-def test_the_packing_check_says_when_a_model_does_not_reach_the_kernel(tmp_path):
-    (line,) = check_packing(wrapper(tmp_path, "llama", attention="eager")).fallbacks()
-    assert "the model computes attention in its own way" in line
+def test_a_run_says_when_a_model_does_not_reach_the_kernel(tmp_path, capsys):
+    fit(tiny.save_model(tmp_path), tiny.squad_rows(1), module={"attn_implementation": "eager"})
+    assert "the model computes attention in its own way" in capsys.readouterr().out
 
 
 def test_a_run_says_that_attention_dropout_keeps_it_from_the_kernel(tmp_path, capsys):
@@ -218,8 +222,9 @@ class Reads(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def reads_in(work):
-    """The names of all that `work` reads back. On a CPU three ways to do so dispatch no operation, so are patched."""
+@contextlib.contextmanager
+def noting_reads():
+    """The names of all that is read back. On a CPU three ways to do so dispatch no operation, so are patched."""
     reads = Reads()
 
     def recording(name):
@@ -234,26 +239,37 @@ def reads_in(work):
     with pytest.MonkeyPatch.context() as patch, reads:
         for name in ("tolist", "cpu", "numpy"):
             patch.setattr(torch.Tensor, name, recording(name))
-        work()
-    return reads.found
+        yield reads.found
 
 
 @pytest.mark.parametrize(
     "read", [float, np.asarray, *map(methodcaller, ["item", "nonzero", "tolist", "cpu", "numpy"])], ids=str
 )
 def test_each_way_to_read_a_value_is_seen(read):
-    assert reads_in(lambda: read(torch.ones(())))
+    with noting_reads() as found:
+        read(torch.ones(()))
+    assert found
 
 
-def test_a_step_of_prefix_trees_reads_back_only_its_metrics(tmp_path):
-    llama, step = wrapper(tmp_path, "window", "bf16").train(), reference.awkward_step()[:6]
-    microbatches = Packer(packing="tree", micro_batch_tokens=48).microbatches(step)
-    assert [microbatch.layout for microbatch in microbatches] == ["tree", "tree"]
-    gradients = GradientAccumulator(llama)
-    assert reads_in(lambda: gradients.accumulate(microbatches, 1)) == []
-    assert reads_in(gradients.reduce) == ["tolist"]
+class ReadsOfAStep(lightning.Callback):
+    def on_train_batch_start(self, *_):
+        self.context = contextlib.ExitStack()
+        self.found = self.context.enter_context(noting_reads())
+
+    def on_before_optimizer_step(self, *_):
+        self.context.close()
+
+
+def test_a_step_of_prefix_trees_reads_back_only_its_metrics(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "candidates", lambda *_: [])  # only the CPU's own kernels read their masks
+    rows, reads = reference.as_rows(reference.awkward_step()[:6]), ReadsOfAStep()
+    module = sftlib.CausalLMModule(tiny.save_model(tmp_path, "window"), precision="bf16", micro_batch_tokens=48)
+    strategy = sftlib.make_strategy(accelerator="cpu")
+    trainer = lightning.Trainer(strategy=strategy, callbacks=[reads], max_epochs=-1, **QUIET)
+    trainer.fit(module, datamodule=sftlib.SFTDataModule(rows, global_batch_size=6))
+    assert reads.found == ["tolist"]
 
 
 def test_a_gpu_gets_few_microbatches():
     step = [reference.sequence(np.full(200, number), 5) for number in range(32)]
-    assert len(Packer(packing="tree", micro_batch_tokens=8192, costs=GPU_COSTS).microbatches(step)) == 1
+    assert len(Packer(packing="tree", micro_batch_tokens=8192, costs=costs(True, False)).microbatches(step)) == 1

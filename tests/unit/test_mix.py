@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from sftlib.cli.config_file import read_config
-from sftlib.data.batching.mix import Mix
-from sftlib.data.batching.steps import StepSource
+from sftlib.data.batching.sampler import Mix, StepSource
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 from sftlib.settings.steps import StepSettings

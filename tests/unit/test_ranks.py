@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from sftlib.distributed.rendezvous import agree_on_attempt
+from sftlib.distributed.parallel_layout import agree_on_attempt
 
 
 def test_each_attempt_gets_a_name_of_its_own_whichever_rank_is_first(tmp_path):
