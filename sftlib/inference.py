@@ -26,10 +26,9 @@ from sftlib.data.example import Example
 from sftlib.data.readers.files import read_passage
 from sftlib.data.readers.sources import evaluation_sources
 from sftlib.distributed.hardware import count_gpus
-from sftlib.distributed.parallel_layout import ParallelLayout, require_divisible
+from sftlib.distributed.parallel_layout import ParallelLayout, keep_to_loopback, require_divisible
 from sftlib.distributed.ranks import PATIENCE, Ranks
-from sftlib.distributed.rendezvous import keep_to_loopback
-from sftlib.engine.memory.micro_batch_size import inference_micro_batch_tokens
+from sftlib.engine.memory.fit import inference_micro_batch_tokens
 from sftlib.engine.packing_check import PACKINGS, choose_packing
 from sftlib.engine.planning import first_plan
 from sftlib.errors import InputError, did_you_mean
@@ -40,8 +39,8 @@ from sftlib.generation.generator import Generator, ReplyText, room, stop_tokens
 from sftlib.generation.hf_generate import Streamer
 from sftlib.generation.tree_decoder import Prompt
 from sftlib.model.assembly import for_inference
-from sftlib.model.layout_view import describe_layout
 from sftlib.model.plan import Choices, ExecutionPlan
+from sftlib.model.sharding import describe_layout
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.data import DataSettings, StepSettings

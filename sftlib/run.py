@@ -19,10 +19,11 @@ from lightning.pytorch.loggers import WandbLogger
 
 from sftlib import config as run_config
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.locate import as_it_was
+from sftlib.checkpoint.locate import as_it_was, find_model
 from sftlib.checkpoint.record import RunRecord
 from sftlib.console import clock, counted, say, warn
 from sftlib.distributed.ranks import Ranks
+from sftlib.engine.memory.fit import describe_fit
 from sftlib.errors import InputError, SftlibError, explaining_machine_failures
 from sftlib.evaluation.evaluator import Evaluator
 from sftlib.evaluation.scores import title
@@ -51,6 +52,15 @@ def train(config: fdl.Config[Run], flags: Sequence[str] = (), earlier: RunRecord
 def benchmark(config: fdl.Config[Run]) -> int:
     """Time a few steps of the run and estimate the rest. Nothing is written."""
     return Training(config).benchmark()
+
+
+def estimate(run: Run, gibibytes: float) -> list[str]:
+    """Whether the run fits on cards of that size. It needs only the model's config, and with data its tokenizer."""
+    source, data = find_model(run.model, run.lora.init_adapter), SFTDataModule(**as_keywords(run.data, run.steps))
+    if not run.data.data:
+        return describe_fit(run, source, None, gibibytes)
+    data.prepare_for(source)
+    return describe_fit(run, source, data.step_source, gibibytes)
 
 
 class Training:

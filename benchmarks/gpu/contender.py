@@ -19,9 +19,8 @@ import torch
 from benchmarks.gpu import cases
 from benchmarks.speed import peers
 from sftlib.distributed.hardware import peak_memory
-from sftlib.engine.memory.estimate import Estimator
 from sftlib.errors import first_line, is_out_of_memory
-from sftlib.model.hub_kernels import import_bitsandbytes
+from sftlib.model.patches import import_bitsandbytes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -40,7 +39,7 @@ class Sftlib:
         import lightning
 
         import sftlib
-        from sftlib.lightning.memory_check import live_setup
+        from sftlib.engine.memory.fit import MemoryCheck
 
         job, profiler = self.job, torch.profiler.profile()
         is_profiled = job["profile"] and len(rows) // step > cases.WARM_STEPS
@@ -62,8 +61,11 @@ class Sftlib:
         if is_profiled:
             print(profiler.key_averages().table(sort_by=f"self_{DEVICE.type}_time_total", row_limit=40))
         microbatches = data.step_source.heaviest_microbatches(1, module.plan.packer, 1)
-        setup = live_setup(module.settings, module.strategy, job["precision"])
-        estimate = Estimator(module.holder.source).footprint(setup, microbatches)
+        fit = module.current_fit
+        check = MemoryCheck.of(
+            fit.settings, fit.holder.source, data.step_source, fit.wrapper.parallel, fit.ranks, job["precision"]
+        )
+        estimate = check.estimator.footprint(check.setup, microbatches)
         return {
             "computed_tokens": module.last_metrics["computed_tokens"],
             "estimate": estimate.total - (estimate.runtime if DEVICE.type == "cuda" else 0),

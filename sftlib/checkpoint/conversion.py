@@ -12,8 +12,8 @@ from sftlib.checkpoint.manifest import Manifest, read_model_settings
 from sftlib.checkpoint.portable import with_dtype, with_old_rope_keys
 from sftlib.errors import InputError
 from sftlib.model.base_files import own_dtypes
+from sftlib.model.precision import to_dtype
 from sftlib.model.quantization import fake_quantize
-from sftlib.model.rounding import to_dtype
 from sftlib.model.wrapper import DTYPES
 from sftlib.settings.model import DEFAULT_GRID, Grid
 

@@ -26,7 +26,7 @@ from sftlib.distributed.parallel_layout import local, whole
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError, SftlibError
 from sftlib.model.base_files import CONFIG
-from sftlib.model.changes import has_other_layers
+from sftlib.model.blocks import has_other_layers
 from sftlib.model.loading import load_like
 from sftlib.model.quantization import rounded
 from sftlib.model.wrapper import ModelWrapper

@@ -17,8 +17,8 @@ from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
 from sftlib.model.adapter_files import is_adapter
 from sftlib.model.assembly import for_inference
-from sftlib.model.hub_kernels import hub_kernels
 from sftlib.model.loading import quietly, require_exact_keys
+from sftlib.model.patches import hub_kernels
 from sftlib.model.source import explaining_failures
 from sftlib.settings.model import ModelSettings
 

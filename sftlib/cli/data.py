@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
         with torch_hidden(unless=model.trust_remote_code):
             from sftlib.checkpoint.locate import find_model
             from sftlib.cli.data_view import render, step_lines
-            from sftlib.data.batching.steps import StepSource
+            from sftlib.data.batching.sampler import StepSource
             from sftlib.data.encoding import PromptFormat
             from sftlib.generation.prompting import prepare_training
 

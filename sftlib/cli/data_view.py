@@ -13,7 +13,7 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
 from sftlib.console import columns, counted, printable, shortened
-from sftlib.data.batching.steps import StepSource
+from sftlib.data.batching.sampler import StepSource
 from sftlib.data.batching.tree import tree_size
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.prepare import PreparedData

@@ -14,7 +14,7 @@ from sftlib.settings.fields import S, hints
 from sftlib.settings.sources import names_objects
 
 if TYPE_CHECKING:
-    from sftlib.data.batching.steps import StepSource
+    from sftlib.data.batching.sampler import StepSource
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from sftlib.console import say, waiting_for
 from sftlib.data.batching import tree
 from sftlib.data.batching.packing import Packer
-from sftlib.data.batching.steps import StepSource
+from sftlib.data.batching.sampler import StepSource
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.example import TokenSequence
 from sftlib.distributed.hardware import missing_compiler
@@ -24,9 +24,9 @@ from sftlib.engine.gradients import GradientAccumulator, StepMetrics
 from sftlib.engine.loss import cross_entropy
 from sftlib.engine.planning import sample_text
 from sftlib.errors import InputError, first_line, is_machine_failure
-from sftlib.model import torch_versions
-from sftlib.model.attention.tiled import MOST_KEYS
+from sftlib.model.attention.cpu import MOST_KEYS
 from sftlib.model.blocks import text_blocks
+from sftlib.model.patches import reset_fsdp
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.run import ModuleSettings
@@ -61,7 +61,7 @@ def with_compiling(
     except InputError as error:
         gradients.drop()
         if wrapper.parallel.sharded:
-            torch_versions.reset_fsdp(wrapper)
+            reset_fsdp(wrapper)
         say(f"Not compiling: {str(error).removesuffix('; leave it out')}.")
         return plan
 

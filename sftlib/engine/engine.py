@@ -12,10 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from sftlib.console import warn
-from sftlib.data.batching.microbatcher import MicroBatcher, RankPlan
-from sftlib.data.batching.packing import Packer
-from sftlib.data.batching.sampler import dropout_seed
-from sftlib.data.batching.steps import StepSource
+from sftlib.data.batching.packing import MicroBatcher, Packer, RankPlan
+from sftlib.data.batching.sampler import StepSource, dropout_seed
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.distributed.hardware import peak_memory
 from sftlib.distributed.ranks import Ranks

@@ -14,7 +14,7 @@ from sftlib.engine import forking
 from sftlib.engine.objective import Objective
 from sftlib.engine.reduction import Reduction
 from sftlib.model.plan import ExecutionPlan
-from sftlib.model.tensor_parallel import PARTIAL_GRADIENT
+from sftlib.model.sharding import PARTIAL_GRADIENT
 
 
 @dataclass(frozen=True)

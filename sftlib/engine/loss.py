@@ -17,7 +17,7 @@ from torch.nn import functional
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.engine import recompute
 from sftlib.model.attention import masks
-from sftlib.model.attention.fast_mask import FastMask, Kernel, Pattern
+from sftlib.model.attention.masks import FastMask, Kernel, Pattern
 from sftlib.model.patches import replaced
 from sftlib.model.wrapper import ModelWrapper
 

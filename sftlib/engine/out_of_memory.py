@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from sftlib.console import warn
-from sftlib.data.batching.microbatcher import RankPlan
+from sftlib.data.batching.packing import RankPlan
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.gradients import GradientAccumulator

@@ -14,13 +14,12 @@ import numpy as np
 from torch import Tensor
 
 from sftlib.console import say
-from sftlib.data.batching.packing import Packer, PassLayout
+from sftlib.data.batching.packing import Packer, PassLayout, costs
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.checks import SHORT, Check, ForkChecks, ModelChecks, run_check
-from sftlib.engine.memory.micro_batch_size import costs
 from sftlib.errors import InputError
-from sftlib.model.attention import fast_mask, kernels, masks
-from sftlib.model.attention.fast_mask import Kernel
+from sftlib.model.attention import kernels, masks
+from sftlib.model.attention.masks import Kernel
 from sftlib.model.plan import EACH_ALONE, ExecutionPlan, HeadUse
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.model import Packing
@@ -235,12 +234,12 @@ class _Trials:
 
     def _kernel_failure(self, check: Check, plan: ExecutionPlan) -> str | None:
         """The kernel must pass inside the model, and then by itself in the shapes that the model called it with."""
-        with fast_mask.recording() as calls:
+        with masks.recording() as calls:
             failure = self.failure(check, plan)
         return failure or self.failure(partial(_replay, calls), plan, tf32=True)
 
 
-def _replay(calls: list[fast_mask.Call]) -> str | None:
+def _replay(calls: list[masks.Call]) -> str | None:
     """Compare the kernel with dense attention, once for each mask, which all layers of one type share."""
     if not calls:
         return "the model computes attention in its own way, not with a plain scaled_dot_product_attention"

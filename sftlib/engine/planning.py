@@ -47,7 +47,7 @@ def first_plan(settings: ComputeSettings, earlier: Choices, parallel: ParallelLa
 
 
 def spending_memory(
-    plan: ExecutionPlan, wrapper: ModelWrapper, settings: ComputeSettings, has_room: Callable[[], bool]
+    plan: ExecutionPlan, wrapper: ModelWrapper, settings: ComputeSettings, has_room: Callable[[int], bool]
 ) -> ExecutionPlan:
     """Let FSDP keep the heap and, if it `has_room`, the gathered weights, unless the run is set up to save memory.
 
@@ -58,7 +58,7 @@ def spending_memory(
         return plan
     if wrapper.parallel.device.type == "cpu":
         hardware.tune_allocator(returns_memory=False)
-    return replace(plan, keeps_gathered=has_room())
+    return replace(plan, keeps_gathered=has_room(plan.micro_batch_tokens))
 
 
 def sample_text(dataset: TokenizedDataset) -> np.ndarray:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from sftlib.console import counted, warn
-from sftlib.data.batching.microbatcher import MicroBatcher
+from sftlib.data.batching.packing import MicroBatcher
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.selection import take_balanced
 from sftlib.data.encoding.call_syntax import Call

@@ -21,9 +21,8 @@ from sftlib.checkpoint import own_optimizer
 from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.state import restore_optimizer, restore_weights
 from sftlib.console import counted
-from sftlib.distributed.parallel_layout import ParallelLayout
+from sftlib.distributed.parallel_layout import ParallelLayout, join_under_torchrun, keep_to_loopback
 from sftlib.distributed.ranks import Ranks
-from sftlib.distributed.rendezvous import join_under_torchrun, keep_to_loopback
 from sftlib.errors import InputError
 from sftlib.lightning import refusals
 from sftlib.lightning.checkpoint_io import HFCheckpointIO

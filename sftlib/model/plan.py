@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from sftlib.data.batching.packing import Packer
-from sftlib.model.attention.fast_mask import Kernel
+from sftlib.model.attention.masks import Kernel
 from sftlib.settings.model import Packing, Precision
 
 # Where logits are computed: at targets only and a chunk at a time, at targets only, or everywhere.

@@ -10,13 +10,12 @@ from torch.distributed.fsdp import FSDPModule
 
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.errors import InputError
-from sftlib.model import quantization, torch_versions
-from sftlib.model.attention.backends import sdpa_backends
+from sftlib.model import quantization
+from sftlib.model.attention.kernels import sdpa_backends
 from sftlib.model.blocks import table_of
-from sftlib.model.hub_kernels import hub_kernels
-from sftlib.model.mixed_precision import working_weights
-from sftlib.model.patches import replaced
+from sftlib.model.patches import hub_kernels, replaced, reset_fsdp
 from sftlib.model.plan import ExecutionPlan
+from sftlib.model.precision import working_weights
 from sftlib.model.source import ModelSource
 from sftlib.settings.model import Grid, Precision
 
@@ -104,7 +103,7 @@ class ModelWrapper(nn.Module):
             finally:
                 self.train(was_training)
                 if isinstance(self, FSDPModule):
-                    torch_versions.reset_fsdp(self)  # with no backward pass, the root's parameters would stay gathered
+                    reset_fsdp(self)  # with no backward pass, the root's parameters would stay gathered
 
     def enable_activation_checkpointing(self) -> None:
         """Keep only each block's input, and run the block again in the backward pass."""

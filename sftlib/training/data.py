@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sftlib.checkpoint.record import DataRecord, RunRecord
-from sftlib.data.batching.steps import StepSource
+from sftlib.data.batching.sampler import StepSource
 from sftlib.data.corpus.prepare import PreparedData
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.generation.prompting import prepare_training

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from sftlib.checkpoint.record import DataRecord, RunRecord
 from sftlib.data.batching import sampler
-from sftlib.data.batching.mix import shares
+from sftlib.data.batching.sampler import shares
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.readers.folders import is_files
 from sftlib.model import fingerprints

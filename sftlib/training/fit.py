@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +28,15 @@ from sftlib.engine import planning
 from sftlib.engine.compiling import with_compiling
 from sftlib.engine.engine import TrainEngine
 from sftlib.engine.gradients import LossScale
-from sftlib.engine.memory.estimate import Estimator
+from sftlib.engine.memory.fit import MemoryCheck
 from sftlib.engine.objective import Objective, check_user_loss
 from sftlib.errors import InputError
 from sftlib.generation.generator import stop_tokens
 from sftlib.model import assembly
 from sftlib.model.adapter_files import SavedAdapter
-from sftlib.model.layout_view import describe_layout
 from sftlib.model.new_tokens import require_learnable
 from sftlib.model.plan import EACH_ALONE, Choices, ExecutionPlan
-from sftlib.model.source import is_peft_model
+from sftlib.model.sharding import describe_layout
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.optim.schedule import Schedule
 from sftlib.reporting.model_card import model_card
@@ -66,10 +65,6 @@ class Placement:
     def accelerator(self) -> str:
         """As --accelerator spells it."""
         return "gpu" if self.parallel.device.type == "cuda" else self.parallel.device.type
-
-    @property
-    def root_device(self) -> torch.device:
-        return self.parallel.device
 
     def as_recorded(self) -> dict[str, Any]:
         return {"strategy": self.strategy, "ranks": self.ranks.size, "accelerator": self.accelerator}
@@ -127,25 +122,17 @@ class Fit:
     @waiting_for("loading the model")
     def load(self, swap_layers: Callable[[ModelWrapper], None]) -> None:
         """Make the plan, and place the model for it. `swap_layers` applies --model-accelerator."""
-        from sftlib.lightning.memory_check import can_keep_gathered, micro_batch_tokens_that_fit
-
         holder, settings, parallel = self.holder, self.settings, self.placement.parallel
         plan = self._keeping_oom_size(planning.first_plan(settings, self._earlier, parallel, self.ranks))
-        # The estimate builds the model from its config, so it can only guess at a loaded one, and refuses nothing.
-        estimated = replace(settings, check_memory=False) if holder.loaded is not None else settings
-        if is_peft_model(holder.loaded):
-            estimated = replace(estimated, lora_r=settings.lora_r or 16)
-        run = (Estimator(holder.source), estimated, self.data, self.placement)
-        chosen = {"precision": plan.precision, "micro_batch_tokens": plan.micro_batch_tokens or None}
-        chosen["micro_batch_tokens"] = tokens = micro_batch_tokens_that_fit(*run, chosen)
-        plan = replace(plan, micro_batch_tokens=tokens)
+        memory = MemoryCheck.of(settings, holder.source, self.data.step_source, parallel, self.ranks, plan.precision)
+        plan = replace(plan, micro_batch_tokens=memory.micro_batch_tokens(plan.micro_batch_tokens or None))
 
         if not holder.is_placed_for(plan.precision, self.saved):
             holder.place(self.data, parallel, self.ranks, plan.precision, self.saved, swap_layers)
         self.wrapper = holder.current()
         if self.is_training:
             self.wrapper.train()  # `from_pretrained` leaves a model in eval mode, and so would Lightning
-        plan = planning.spending_memory(plan, self.wrapper, settings, partial(can_keep_gathered, *run, chosen))
+        plan = planning.spending_memory(plan, self.wrapper, settings, memory.can_keep_gathered)
         objective = Objective(self.wrapper, settings)
         self.engine = TrainEngine(objective, plan, self.data.step_source, settings.grad_clip, self.ranks)
         if self.resumed:

@@ -124,8 +124,10 @@ class ModelHolder:
             raise InputError("--tensor-parallel splits a model as it loads; give the model's name, or drop it")
         if self.settings.lora_r and not is_peft_model(self.loaded):
             data.prepare_for(self.source, resumed)
-            tokens = _adapter_plan(resumed).tokens if resumed else unseen_tokens(self.loaded, data.prepared.train)
-            with_adapter = assembly.import_lora("own_adapter").with_adapter
+            tokens = (
+                _adapter_plan(resumed).tokens if resumed else unseen_tokens(self.source.loaded, data.prepared.train)
+            )
+            with_adapter = assembly.import_lora().with_adapter
             self.loaded = with_adapter(self.loaded, self.settings, data.settings.seed, tokens)
         if self.settings.qat4 and is_peft_model(self.loaded):
             raise InputError("--qat4 with an adapter needs the base as it is published; give the model's name")

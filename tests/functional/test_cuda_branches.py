@@ -26,8 +26,8 @@ from sftlib.engine.loss import microbatch_masks, summed_loss
 from sftlib.errors import first_line
 from sftlib.generation.decoding_check import choose_method
 from sftlib.model import wrapper as wrapper_module
-from sftlib.model.attention import backends, gpu, kernels, masks
-from sftlib.model.hub_kernels import import_bitsandbytes
+from sftlib.model.attention import gpu, kernels, masks
+from sftlib.model.patches import import_bitsandbytes
 from sftlib.model.plan import ExecutionPlan
 from tests import reference, runs, tiny
 from tests.fitting import fit
@@ -263,7 +263,7 @@ def test_sdpa_gets_no_cudnn_and_grouped_heads_only_with_flash(tmp_path, monkeypa
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(functional, "scaled_dot_product_attention", recording)
-    monkeypatch.setattr(wrapper_module, "sdpa_backends", lambda _, dtype: backends.sdpa_backends(CUDA, dtype))
+    monkeypatch.setattr(wrapper_module, "sdpa_backends", lambda _, dtype: kernels.sdpa_backends(CUDA, dtype))
     llama = wrapper(tmp_path, "llama", precision)
     with llama.evaluating(ExecutionPlan()):
         summed_loss(llama, tree.alone(reference.sequence(range(9), 3)))

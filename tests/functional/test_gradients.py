@@ -6,7 +6,7 @@ import lightning
 import pytest
 import torch
 
-from sftlib.model import mixed_precision
+from sftlib.model import precision
 from tests import reference, tiny
 from tests.fitting import fit
 from tests.processes import run_ranks
@@ -117,7 +117,7 @@ def test_a_large_weight_gets_its_bf16_gradient_in_pieces_with_the_same_bits(tmp_
     folder, rows = tiny.save_model(tmp_path, "tied"), reference.as_rows(reference.awkward_step())
     settings = {"precision": "bf16", "micro_batch_tokens": 48}
     whole = fit(folder, rows, module=settings)[1].gradients[0]
-    monkeypatch.setattr(mixed_precision, "CPU_PIECE", 100)
+    monkeypatch.setattr(precision, "CPU_PIECE", 100)
     torch.testing.assert_close(fit(folder, rows, module=settings)[1].gradients[0], whole, rtol=0, atol=0)
 
 

@@ -234,10 +234,10 @@ def saved_from_memory(folder):
 
     tuned = AutoModelForCausalLM.from_pretrained(folder / "model")
     fit(tuned, "single", rows=PAIRS)
-    first, _ = fit(tuned, "single", {"lora_r": 2}, rows=PAIRS)
-    first.save_pretrained(folder / "on-tuned")
-    with pytest.raises(sftlib.InputError, match="names no base"):
-        sftlib.load_model(folder / "on-tuned")
+    with pytest.raises(sftlib.InputError, match="is no longer that of"):
+        fit(tuned, "single", {"lora_r": 2}, rows=PAIRS)
+    tuned = AutoModelForCausalLM.from_pretrained(folder / "model")
+    fit(tuned, "single", {"lora_r": 2}, rows=PAIRS)
     logits = tuned(ids).logits
     fit(tuned, "single", {"lora_r": 2, "lr": 1e-12}, rows=PAIRS)  # as when a notebook's cell is run again
     torch.testing.assert_close(tuned(ids).logits, logits)
@@ -250,7 +250,7 @@ def saved_from_memory(folder):
 def test_an_export_of_a_loaded_model_gives_that_model_or_says_what_it_lacks(tmp_path):
     tiny.save_model(tmp_path / "model")
     err = run_ranks(saved_from_memory, tmp_path).succeeded().err
-    assert err.count("saved with no base named") == 2 and "from_pretrained will not build" in err
+    assert "from_pretrained will not build" in err
 
 
 def prompted_from(folder):

@@ -18,7 +18,7 @@ from sftlib.data.encoding.replies import Replies
 from sftlib.data.encoding.sentinels import NEXT_USER, REPLY, USER
 from sftlib.data.encoding.template import Template, no_template, with_tools_as_text
 from sftlib.data.example import BadRow
-from sftlib.distributed.node import load_from_hub_once
+from sftlib.distributed.ranks import load_from_hub_once
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import as_flag

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from sftlib.data.readers.json_rows import parse_json
 from sftlib.data.readers.rows import MAX_NESTING, TOO_DEEP, Note, Row, SourceSpec, Unreadable, as_row
-from sftlib.distributed.node import load_from_hub_once
+from sftlib.distributed.ranks import load_from_hub_once
 from sftlib.errors import InputError
 
 if TYPE_CHECKING:  # it takes seconds to import
