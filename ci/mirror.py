@@ -65,6 +65,7 @@ class SeaweedFS:
     def steps(self) -> tuple[set[int], set[int]]:
         """Those whose checkpoints are whole, and those that are partly there."""
         names = [name.split("/") for name in self.fs.find(f"{URL}/checkpoints")]
+        names = [name for name in names if len(name) > 4]  # this server lists a folder that has just been emptied
         whole = {int(name[3][5:]) for name in names if name[4] == "manifest.json"}
         return whole, {int(name[3][5:]) for name in names} - whole
 

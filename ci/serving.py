@@ -111,7 +111,7 @@ def spoiled_files_fail(file: Path, model, llama_cpp: LlamaCpp, rows: list, scrat
     for phrase, metadata in faults.items():
         llama_cpp.quantize(file, scratch / "spoiled.gguf", "copy", metadata)
         try:
-            check_gguf(scratch / "spoiled.gguf", model, llama_cpp, rows)
+            check_gguf(scratch / "spoiled.gguf", model, llama_cpp, rows, print)
         except SftlibError as error:
             assert phrase in str(error), error
             print(f"With {metadata}: {error}")

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import find_model
-from sftlib.checkpoint.manifest import Damaged, Manifest
+from sftlib.checkpoint.store import Damaged, Manifest
 from sftlib.console import say, tell, waiting_for, warn
 from sftlib.data.corpus.columns import refuse_unclear_template
 from sftlib.data.corpus.dataset import TokenizedDataset

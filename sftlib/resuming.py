@@ -4,7 +4,6 @@ A setting takes the last of these that gives it: its default, the run's record, 
 given, and the flags that are given now.
 """
 
-import contextlib
 import glob
 import os
 import shlex
@@ -16,7 +15,7 @@ import fiddle as fdl
 
 from sftlib import config as run_config
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.mirror_link import MirrorLink
+from sftlib.checkpoint.mirror import Mirror
 from sftlib.checkpoint.record import RunRecord
 from sftlib.console import tell
 from sftlib.errors import InputError
@@ -81,14 +80,8 @@ def _record_to_resume(output: OutputSettings, waits: bool) -> RunRecord | None:
     local = RunRecord.of_run(folder) if layout.checkpoints(folder) else None
     if not output.ckpt_mirror:
         return local
-    link = MirrorLink(output, folder)
-    mirrored = None
-    if waits and local is None:
-        mirrored = link.persistently(link.look)
-    else:
-        with contextlib.suppress(Exception):  # whatever is wrong with the mirror is said as the run starts
-            mirrored = link.look()
-    if mirrored is None or not link.remote.checkpoints():
+    mirrored = Mirror(output, folder).resumable_record(waits=waits and local is None)
+    if mirrored is None:
         return local
     is_later = local is None or (mirrored.owner == local.owner and mirrored.abandons_after(local) is not None)
     return mirrored if is_later else local

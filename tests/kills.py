@@ -39,10 +39,10 @@ def hold_save(checkpoint: Path) -> None:
     """In a rank: this checkpoint is written, but never renamed into place."""
     publish = atomic.publish
 
-    def held(target: Path) -> None:
+    def held(staged: Path, target: Path) -> None:
         if target.name == checkpoint.name:
             threading.Event().wait()
-        publish(target)
+        publish(staged, target)
 
     atomic.publish = held
 

@@ -1,8 +1,7 @@
-"""Make a folder appear whole or not at all, even if the process is killed or the power fails.
+"""Make a file or a folder appear whole or not at all, even if the process is killed or the power fails.
 
-A writer calls `begin`, fills the folder that it gets, and calls `publish`, or `abandon` if it fails. A rename within a
-folder is atomic, so all that a kill can leave is a hidden sibling: `.NAME.sftlib.partial` or `.NAME.sftlib.deleted`.
-A folder that exists and is empty is filled from within, with the files that make it loadable last.
+A rename within a folder is atomic, so all that a kill can leave is a hidden sibling: `.NAME.sftlib.partial` or
+`.NAME.sftlib.deleted`. A folder that exists and is empty is filled from within, as it may be a mount point.
 """
 
 import contextlib
@@ -21,59 +20,59 @@ from sftlib.errors import SftlibError
 
 # In a folder that is otherwise empty: what an export that was killed left, and what a new file system starts with.
 _NO_CONTENT = re.compile(r"\.sftlib(-\w+)?\.partial|lost\+found")
-_WRITTEN_LAST = ("config.json", "adapter_config.json", "manifest.json")  # without which nothing loads a folder
+_MOVED_LAST = {"config.json": 1, "adapter_config.json": 1, "manifest.json": 2}  # without which nothing loads a folder
 
 
 def is_empty(folder: Path) -> bool:
     return folder.is_dir() and all(_NO_CONTENT.fullmatch(path.name) for path in folder.iterdir())
 
 
-def staging_path(target: Path) -> Path:
-    """Where `target` is written before it appears. A rename cannot cross file systems, so that is close by."""
-    if is_empty(target):  # it may be a mount point, which cannot be replaced
-        return target / ".sftlib.partial"
-    return target.with_name(f".{target.name}.sftlib.partial")
-
-
 def begin(target: Path) -> Path:
-    """An empty folder to write `target` into."""
-    abandon(target)
-    staging_path(target).mkdir(parents=True)
-    return staging_path(target)
+    """Make the empty folder that `publish` turns into `target`."""
+    staged = abandon(target)
+    staged.mkdir(parents=True)
+    return staged
 
 
-def abandon(target: Path) -> None:
-    _delete(staging_path(target))
+def abandon(target: Path) -> Path:
+    """Delete the folder that `target` is written in before it appears, and give its path."""
+    staged = target / ".sftlib.partial" if is_empty(target) else target.with_name(f".{target.name}.sftlib.partial")
+    delete(staged)
+    return staged
 
 
-def publish(target: Path) -> None:
-    """Rename the staged folder, whose files are flushed, into place. What was there is deleted only afterwards."""
-    staged = staging_path(target)
-    for folder, _, _ in os.walk(staged):
-        flush(Path(folder))
+def publish(staged: Path, target: Path) -> None:
+    """Flush the `staged` folder and rename it into place. What was there is deleted only afterwards."""
+    for path in [staged, *staged.rglob("*")]:
+        if not path.is_symlink():
+            flush(path)
     if staged.parent == target:
-        _move_up(staged)
+        for path in sorted(staged.iterdir(), key=lambda path: _MOVED_LAST.get(path.name, 0)):
+            path.rename(target / path.name)
+        staged.rmdir()
+        flush(target)
         return
-    old = None
-    if target.exists():  # a rename cannot replace a folder that has files
-        old = _hide(target)
+    old = hide(target) if target.exists() else None  # a rename cannot replace a folder that has files
     staged.rename(target)
     flush(target.parent)
     if old:
-        _delete(old)
+        delete(old)
 
 
-def _move_up(staged: Path) -> None:
-    names = sorted(path.name for path in staged.iterdir())
-    for name in [name for name in names if name not in _WRITTEN_LAST] + [n for n in _WRITTEN_LAST if n in names]:
-        (staged / name).rename(staged.parent / name)
-    staged.rmdir()
-    flush(staged.parent)
+@contextlib.contextmanager
+def staging(target: Path) -> Iterator[Path]:
+    """Give a folder to fill, which becomes `target` unless the block raises."""
+    staged = begin(target)
+    try:
+        yield staged
+        publish(staged, target)
+    finally:
+        delete(staged)
 
 
 @contextlib.contextmanager
 def scratch(target: Path) -> Iterator[Path]:
-    """A temporary folder on the file system that `target` is to be on, as the system's own may be too small."""
+    """Give a temporary folder on the file system that `target` is to be on, as the system's own may be too small."""
     parent = target if is_empty(target) else target.parent
     with writing(target):
         parent.mkdir(parents=True, exist_ok=True)
@@ -81,32 +80,40 @@ def scratch(target: Path) -> Iterator[Path]:
     try:
         yield folder
     finally:
-        _delete(folder)
+        delete(folder)
 
 
 def write_text(path: Path, text: str, is_private: bool = False) -> None:
     """Replace one file, so that a reader finds either the old text or the new. It never writes through a link."""
     staged = path.with_name(f".sftlib-{secrets.token_hex(4)}.partial")
     try:
-        descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if is_private else 0o666)
-        with os.fdopen(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
+        staged.touch(0o600 if is_private else 0o666, exist_ok=False)
+        staged.write_text(text, encoding="utf-8", errors="backslashreplace")
         flush(staged)
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
 
 
-def remove(folder: Path) -> None:
-    """Delete a folder. It is renamed first, so that a kill cannot leave half of it under its name."""
-    _delete(_hide(folder))
+def hide(folder: Path) -> Path:
+    """Rename a folder that is to be deleted, so that a kill cannot leave half of it under its name."""
+    hidden = folder.with_name(f".{folder.name}.sftlib.deleted")
+    delete(hidden)
+    return folder.rename(hidden)
+
+
+def delete(folder: Path) -> None:
+    """Delete a folder if it is there. Of a link, only the link goes."""
+    if folder.is_symlink():
+        folder.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def clear_leftovers(parent: Path, names: str) -> None:
     """Delete what a killed writer left of the folders whose `names` match. Only the lock's holder may call this."""
     for path in parent.glob(".*"):
         if re.fullmatch(rf"\.({names})(\.sftlib)?\.(partial|deleted)", path.name):
-            _delete(path)
+            delete(path)
 
 
 def flush(path: Path) -> None:
@@ -134,16 +141,3 @@ def writing(target: Path) -> Iterator[None]:
             f"cannot write {target}: {cause}. Earlier checkpoints are untouched; "
             "free some space or fix the folder's permissions, then run again (with --auto-resume, for training)"
         ) from error
-
-
-def _hide(folder: Path) -> Path:
-    hidden = folder.with_name(f".{folder.name}.sftlib.deleted")
-    _delete(hidden)
-    return folder.rename(hidden)
-
-
-def _delete(folder: Path) -> None:
-    """Of a link, only the link."""
-    if folder.is_symlink():
-        folder.unlink()
-    shutil.rmtree(folder, ignore_errors=True)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
+import yaml
 from torch import Tensor
 
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.manifest import Manifest, read_model_settings
-from sftlib.checkpoint.portable import with_dtype, with_old_rope_keys
+from sftlib.checkpoint.store import Manifest
 from sftlib.errors import InputError
 from sftlib.model.base_files import own_dtypes
 from sftlib.model.precision import to_dtype
@@ -31,27 +31,35 @@ class Conversion:
     grid: Grid | None = None  # that the exported weights lie on, through this conversion or an earlier one
 
     @classmethod
-    def of(cls, source: Path) -> "Conversion":
-        """The default: a checkpoint is cast as its base model was published, and a model folder is left as it is."""
-        if not layout.is_checkpoint(source):
-            facts = Manifest.read(source).run if (source / layout.MANIFEST).exists() else {}
-            return cls(
-                own_dtypes=own_dtypes(layout.weight_files(source)),
-                precision=facts.get("precision"),
-                grid=facts.get("qat_grid", DEFAULT_GRID) if facts.get("on_grid") else None,
-            )
-        settings = read_model_settings(source)
+    def of(cls, source: Path) -> Self:
+        """By default a checkpoint is cast as its base model was published, and a model folder is left as it is."""
+        if layout.is_checkpoint(source):
+            facts = read_model_settings(source)
+            dtype, is_on_grid = getattr(torch, facts["base_dtype"]), facts["rounded"]
+            kept = facts.get("own_dtypes", {})
+        else:
+            manifest = Manifest.find(source)
+            facts = manifest.run if manifest else {}
+            dtype, is_on_grid = None, facts.get("on_grid")
+            kept = facts.get("own_dtypes", {}) | own_dtypes(layout.weight_files(source))
         return cls(
-            dtype=getattr(torch, settings["base_dtype"]),
-            own_dtypes=settings.get("own_dtypes", {}),
-            keep_in_fp32=settings["keep_in_fp32"],
-            precision=settings["precision"],
-            rounded=settings["rounded"],
-            grid=settings.get("qat_grid", DEFAULT_GRID) if settings["rounded"] else None,
+            dtype=dtype,
+            own_dtypes=kept,
+            keep_in_fp32=facts.get("keep_in_fp32", []),
+            precision=facts.get("precision"),
+            rounded=facts.get("rounded", {}),
+            grid=facts.get("qat_grid", DEFAULT_GRID) if is_on_grid else None,
         )
 
-    def to(self, dtype: torch.dtype | None) -> "Conversion":
-        """The same conversion, into the `dtype` that the user asks for. A 4-bit grid needs fp16 at least."""
+    def facts(self) -> dict[str, Any]:
+        """Give what an export's manifest keeps, so that exporting it again gives what a direct export would."""
+        # A tensor that the base keeps in fp32 no longer stands out in the files once all are in fp32.
+        in_fp32 = {name: dtype for name, dtype in self.own_dtypes.items() if dtype == "float32"}
+        facts = {"own_dtypes": in_fp32, "keep_in_fp32": self.keep_in_fp32, "precision": self.precision}
+        return facts | {"on_grid": self.grid is not None, "qat_grid": self.grid}
+
+    def to(self, dtype: torch.dtype | None) -> Self:
+        """Convert into the `dtype` that the user asks for. A 4-bit grid needs fp16 at least."""
         if self.grid and dtype == torch.bfloat16:
             raise InputError(
                 "bf16 cannot hold the 4-bit grid that this model was trained for; use --dtype fp16 or fp32"
@@ -91,8 +99,6 @@ class Conversion:
         assert self.dtype is not None
         return self.dtype
 
-    def config(self, config: dict[str, Any]) -> dict[str, Any]:
-        """The model's config.json, made to agree with the tensors."""
-        if self.rounded:
-            config = with_old_rope_keys(config)  # MLC reads no others
-        return with_dtype(config, str(self.dtype).removeprefix("torch."))
+
+def read_model_settings(checkpoint: Path) -> dict[str, Any]:
+    return yaml.safe_load((checkpoint / layout.MODEL_SETTINGS).read_text())

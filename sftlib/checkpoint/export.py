@@ -1,214 +1,199 @@
 """The one way out for weights: a plain Hugging Face folder, made a file at a time and checked before it appears.
 
-The conversion works on the files and builds no model, so it holds one file's tensors at a time on each rank.
+The conversion works on saved files and builds no model, so it holds one file's tensors at a time on each rank. A model
+that is only in memory, such as a merged adapter, is first saved as a checkpoint with no optimizer.
 """
 
-import json
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from sftlib.checkpoint import atomic, layout, published, rounding_check, shards
+from sftlib.checkpoint import atomic, layout, shards
 from sftlib.checkpoint.conversion import Conversion
 from sftlib.checkpoint.inheritance import Inheritance
-from sftlib.checkpoint.locate import remember_base
-from sftlib.checkpoint.manifest import MODEL_CARD, Files, Manifest, checksum_files
+from sftlib.checkpoint.locate import base_of
 from sftlib.checkpoint.model_files import as_published
-from sftlib.checkpoint.portable import as_bytes
-from sftlib.checkpoint.untrained import Untrained
-from sftlib.console import say, warn
+from sftlib.checkpoint.store import Draft, Manifest
+from sftlib.checkpoint.verify import Sample, load_plain, loses_too_much
+from sftlib.checkpoint.writer import CheckpointWriter, LiveState
+from sftlib.console import say
+from sftlib.data.encoding import PromptFormat
 from sftlib.distributed.parallel_layout import local, whole
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError, SftlibError
+from sftlib.model.adapter_files import is_adapter
+from sftlib.model.assembly import for_merging
 from sftlib.model.base_files import CONFIG
 from sftlib.model.blocks import has_other_layers
 from sftlib.model.loading import load_like
 from sftlib.model.quantization import rounded
 from sftlib.model.wrapper import ModelWrapper
+from sftlib.settings.model import ModelSettings
 
-
-@dataclass(frozen=True, kw_only=True)
-class Export:
-    source: Path  # a checkpoint or a model folder
-    conversion: Conversion
-    inheritance: Inheritance = field(default_factory=Inheritance)  # only rank 0 needs it
-    card: str | None = None
-    sample: rounding_check.Sample = field(default_factory=list)
-    last_step: int | None = None  # of a run which has chosen the earlier `source` as its finished model
-    trust_remote_code: bool = False
+STOCK_CONFIG = "stock_config.json"  # in place of config.json, for a model that it would not build
 
 
 def export(
-    job: Export,
+    source: Path,
     output: Path,
-    check: Callable[[Path, Conversion], object],
+    model: ModelWrapper | ModelSettings,
     ranks: Ranks = Ranks(),
     make_room: Callable[[], None] = lambda: None,
+    *,
+    card: str | None,
+    sample: Sample,
+    dtype: torch.dtype | None = None,
+    last_step: int | None = None,
 ) -> None:
-    """Write `output`, which appears only once every rank has passed `check`, and rank 0 has called `make_room`.
+    """Write the checkpoint or model folder `source` as `output`, with all ranks. An adapter stays an adapter.
 
-    Every rank must call this. If 16 bits would lose some of the training, the export is in fp32, or is refused.
+    `model` is the live one with the same weights, to compare the result with, or else says how to load the result.
+    That appears only after this check, and after rank 0 has called `make_room`. If 16 bits would lose training on the
+    `sample`, it is in fp32, or a `dtype` that was asked for is refused. `last_step` is that of a run which has chosen
+    the earlier `source` as its finished model.
     """
-    weights, conversion = layout.model_folder(job.source), job.conversion
-    folder = ranks.run_on_rank0(lambda: atomic.staging_path(output))
+    live, settings = (model, model.source.settings) if isinstance(model, ModelWrapper) else (None, model)
+    weights, trusts = layout.model_folder(source), settings.trust_remote_code
+    inheritance = Inheritance(source, settings, live.source.base_files if live else None)
+    untrained, base_dtypes = ranks.run_on_rank0(inheritance.find_base)
+    conversion = Conversion() if is_adapter(weights) else Conversion.of(source).to(dtype)
+    conversion = replace(conversion, own_dtypes=conversion.own_dtypes or base_dtypes)  # which format 1 did not keep
+    is_stock = not live or bool(live.adapter) or live.source.loaded is None or not has_other_layers(live.model)
 
-    @atomic.writing(output)
-    def publish() -> None:
-        _manifest(job, files).write(folder)
-        make_room()
-        atomic.publish(output)
+    def write_files(folder: Path) -> Iterator[Path]:
+        inheritance.write(folder, conversion, card if is_stock else None)
+        if not is_stock:  # so that no program loads it without those layers, and takes that for the trained model
+            (folder / CONFIG).rename(folder / STOCK_CONFIG)
+        return folder.rglob("*")
+
+    def write_weights(folder: Path) -> Iterator[Path]:
+        for path in layout.weight_files(weights)[ranks.rank :: ranks.size]:
+            converted = {untrained.prefix + name: conversion(name, value) for name, value in shards.read_tensors(path)}
+            is_one_of_several = untrained.names and path.name == "model.safetensors"  # a name that hides the index
+            name = "model-00001-of-00001.safetensors" if is_one_of_several else path.name
+            yield shards.write_tensors(folder / name, converted)
+
+    def checked_draft() -> Draft:
+        draft = Draft(output, ranks)
+        draft.write_on_rank0(write_files)
+        draft.write(write_weights)
+        draft.write_on_rank0(shards.write_index)
+        if live:
+            _require_same_weights(live, draft, conversion, is_stock)
+        else:
+            load_plain(draft.folder, trusts)
+        return draft
 
     try:
-        files = _write(job, output, folder, ranks)
-        check(folder, conversion)
-        lost = None
-        if conversion.rounds and not conversion.grid:
-            measure = partial(rounding_check.measure, weights, folder, job.sample, job.trust_remote_code)
-            lost = ranks.run_on_rank0(measure)
-        if lost and lost.is_too_much:
-            if conversion.is_asked_for:
-                raise InputError(f"in that dtype the model has {lost}, so nothing was exported; use --dtype fp32")
+        draft = checked_draft()
+        is_measured = conversion.rounds and not conversion.grid and is_stock
+        if is_measured and ranks.run_on_rank0(lambda: loses_too_much(weights, draft.folder, sample, trusts)):
+            if dtype:
+                raise InputError("that dtype loses too much of the training, so nothing was exported; use --dtype fp32")
             say("That is too much to lose, so the weights are saved in fp32.")
-            job = replace(job, conversion=conversion.to(torch.float32))
-            files = _write(job, output, folder, ranks)
-            check(folder, job.conversion)
-        ranks.run_on_rank0(publish)
+            conversion = conversion.to(torch.float32)
+            draft = checked_draft()
+        ranks.run_on_rank0(atomic.writing(output)(make_room))
+        draft.publish(_manifest(source, conversion, last_step))
     finally:
         if ranks.rank == 0:
             atomic.abandon(output)
-
-
-def _write(job: Export, output: Path, folder: Path, ranks: Ranks) -> Files:
-    """Fill the staging `folder`. Each rank converts its share of the weights' files."""
-    inheritance, conversion = job.inheritance, job.conversion
-    # A checkpoint of format 1 does not say which tensors its base keeps in another dtype.
-    untrained, own_dtypes = ranks.run_on_rank0(lambda: (inheritance.untrained, inheritance.own_dtypes))
-    conversion = replace(conversion, own_dtypes=conversion.own_dtypes or own_dtypes)
-
-    @atomic.writing(output)
-    def begin() -> Files:
-        atomic.begin(output)
-        published.copy_own_files(job.source, folder, job.card is not None, job.trust_remote_code)
-        inheritance.rewrite_files(folder)
-        if conversion.dtype:
-            (folder / CONFIG).write_bytes(as_bytes(conversion.config(json.loads((folder / CONFIG).read_bytes()))))
-        if base := published.make_ready(folder):
-            remember_base(layout.model_folder(job.source), base)
-        if inheritance.base and untrained.names:
-            untrained.copy(inheritance.base, folder, conversion)
-        if job.card is not None:
-            (folder / MODEL_CARD).write_text(job.card, encoding="utf-8")
-        return checksum_files(folder, folder.rglob("*"))
-
-    @atomic.writing(output)
-    def convert_own_files() -> Files:
-        own = layout.weight_files(layout.model_folder(job.source))[ranks.rank :: ranks.size]
-        return checksum_files(folder, [_convert(path, folder, conversion, untrained) for path in own])
-
-    @atomic.writing(output)
-    def write_index() -> Files:
-        return checksum_files(folder, shards.write_index(folder))
-
-    files = ranks.run_on_rank0(begin)
-    for converted in ranks.run_on_all(convert_own_files):
-        files |= converted
-    return files | ranks.run_on_rank0(write_index)
-
-
-def _convert(path: Path, folder: Path, conversion: Conversion, untrained: Untrained) -> Path:
-    converted = {untrained.prefix + name: conversion(name, tensor) for name, tensor in shards.read_tensors(path)}
-    target = folder / path.name
-    if untrained.names and path.name == "model.safetensors":  # beside which transformers would read no index
-        target = folder / "model-00001-of-00001.safetensors"
-    shards.write_tensors(target, converted)
-    return target
-
-
-def _manifest(job: Export, files: Files) -> Manifest:
-    conversion = job.conversion
-    step = Manifest.read(job.source).step if (job.source / layout.MANIFEST).exists() else None
-    facts: dict[str, Any] = {"on_grid": conversion.grid is not None, "on_base_files": True}
-    if conversion.precision:
-        facts["precision"] = conversion.precision
-    if conversion.grid:
-        facts["qat_grid"] = conversion.grid
-    if job.last_step not in (None, step):
-        facts["last_step"] = job.last_step
-    return Manifest(kind="export", step=step, run=facts, files=files)
-
-
-def export_live(
-    checkpoint: Path,
-    output: Path,
-    wrapper: ModelWrapper,
-    ranks: Ranks,
-    make_room: Callable[[], None] = lambda: None,
-    **fields: Any,
-) -> None:
-    """Export the checkpoint of a live model, and check it against that. For LoRA it is the adapter, as it is.
-
-    `fields` are those of `Export`.
-    """
-    settings = wrapper.source.settings
-    found = [Inheritance()]
-
-    def inherit() -> None:
-        base = wrapper.source.base_files
-        found.append(Inheritance.of_saved(checkpoint, settings, base))
-        if base and "auto_map" in base.json(CONFIG):
-            published.name_left_out(base.other_code)
-
-    if not wrapper.adapter:
-        ranks.run_on_rank0(inherit)
-    conversion = Conversion() if wrapper.adapter else Conversion.of(checkpoint).to(None)
-    trusts = settings.trust_remote_code
-    job = Export(source=checkpoint, conversion=conversion, inheritance=found[-1], trust_remote_code=trusts, **fields)
-    export(job, output, partial(_compare_with_live, wrapper, ranks, output), ranks, make_room)
-
-
-def _compare_with_live(wrapper: ModelWrapper, ranks: Ranks, output: Path, folder: Path, conversion: Conversion) -> None:
-    if wrapper.adapter:
-        live = wrapper.adapter.as_saved(wrapper.weights())
-        saved = dict(shards.read_folder(folder))
-    elif wrapper.source.loaded is not None and has_other_layers(wrapper.model):
-        warn(
-            f"the model has other layers than a {type(wrapper.model).__name__}, which from_pretrained will not "
-            f"build; build it as before, and load the weights in {output} into it"
+    if not is_stock:
+        say(
+            f"The model has layers of your own, so {output} has its config as {STOCK_CONFIG}, and from_pretrained "
+            "refuses it. Build the model as before, and load the weights there into it."
         )
-        live = as_published(wrapper.model, {name: whole(own) for name, own in wrapper.weights().items()})
-        saved = dict(shards.read_folder(folder))
+
+
+def _manifest(source: Path, conversion: Conversion, last_step: int | None) -> Manifest:
+    saved = Manifest.find(source) or Manifest(kind="export", step=None)
+    facts = conversion.facts() | {"on_base_files": True, "starts": saved.run.get("starts", {})}
+    if last_step not in (None, saved.step):
+        facts["last_step"] = last_step
+    return Manifest(kind="export", step=saved.step, run=facts)
+
+
+def _require_same_weights(live: ModelWrapper, draft: Draft, conversion: Conversion, is_stock: bool) -> None:
+    if live.adapter:
+        trained, saved = live.adapter.as_saved(live.weights()), dict(shards.read_tensors(draft.folder))
+    elif is_stock:
+        trained = live.weights()
+        saved = load_like(live, draft.folder, conversion.dtype or torch.float32, own_config=True).weights()
     else:
-        assert conversion.dtype is not None
-        live = wrapper.weights()
-        saved = load_like(wrapper, folder, conversion.dtype, own_config=True).weights()
+        trained = as_published(live.model, {name: whole(tensor) for name, tensor in live.weights().items()})
+        saved = dict(shards.read_tensors(draft.folder))
 
     def compare() -> None:
-        for name, tensor in live.items():
+        for name, tensor in trained.items():
             if not _is_rounding_of(local(saved[name]), local(tensor), conversion):
                 raise SftlibError(f"the exported {name} differs from the trained one; the last checkpoint is whole")
 
-    # `rounded` works in place, so meanwhile `live` holds the fake-quantized values too.
-    with rounded(wrapper.model, conversion.grid) if conversion.grid else nullcontext():
-        ranks.run_on_all(compare)
+    # `rounded` works in place, so meanwhile `trained` holds the fake-quantized values too.
+    with rounded(live.model, conversion.grid) if conversion.grid and conversion.rounded else nullcontext():
+        draft.ranks.run_on_all(compare)
 
 
-def _is_rounding_of(loaded: torch.Tensor, trained: torch.Tensor, conversion: Conversion) -> bool:
+def _is_rounding_of(loaded: Tensor, trained: Tensor, conversion: Conversion) -> bool:
     """transformers loads some tensors in fp32 whatever the file has, so either cast may be the one that was made."""
     if any(torch.equal(loaded, trained.to(cast).to(loaded)) for cast in (loaded.dtype, conversion.dtype)):
         return True
-    if not conversion.rounds and not conversion.own_dtypes:
+    if conversion.dtype is None or not (conversion.rounds or conversion.own_dtypes):
         return False
-    # Stochastic rounding gives one of a value's two neighbours, so the next step towards the value passes it.
-    dtypes = {conversion.dtype, *(getattr(torch, dtype) for dtype in conversion.own_dtypes.values())}
-    trained = trained.to(loaded.device)
-    for rounded_to in [loaded.to(dtype) for dtype in dtypes if dtype]:
-        is_below = rounded_to < trained
-        beyond = rounded_to.nextafter(torch.where(is_below, torch.inf, -torch.inf).to(rounded_to.dtype))
-        if torch.where(is_below, beyond > trained, (beyond < trained) | (rounded_to == trained)).all():
-            return True
-    return False
+    # Stochastic rounding gives one of a value's two neighbours, which is under one step away.
+    dtypes = [conversion.dtype, *(getattr(torch, name) for name in conversion.own_dtypes.values())]
+    step = max(map(torch.finfo, dtypes), key=lambda limits: limits.eps)
+    return torch.allclose(loaded.float(), trained.to(loaded.device).float(), step.eps, step.eps * step.smallest_normal)
+
+
+@contextmanager
+def merged(source: Path, output: Path, settings: ModelSettings) -> Iterator[Path]:
+    """Give `source` or, for an adapter, a temporary checkpoint near `output` of its base with it added in."""
+    adapter = layout.model_folder(source)
+    if not is_adapter(adapter):
+        yield source
+        return
+    base = base_of(adapter, settings)
+    if getattr(base.config, "quantization_config", None):
+        say(f"{base.name} is quantized, so the adapter is merged into the values that its codes stand for.")
+    tokenizer = base.tokenizer()
+    state = LiveState(
+        wrapper=_merge(for_merging(base, len(tokenizer))),  # one process holds the whole model for this, in fp32
+        optimizer=None,
+        tokenizer=tokenizer,
+        prompt_format=PromptFormat.load(adapter),
+        model_settings={"qat_grid": base.grid},
+        run_config="{}",
+    )
+    with atomic.scratch(output) as folder:
+        CheckpointWriter(Ranks()).save(folder / "merged", state, {}, Manifest(kind="checkpoint", step=None))
+        del state  # before the export's check loads the model again
+        yield folder / "merged"
+
+
+def _merge(wrapper: ModelWrapper) -> ModelWrapper:
+    """Add the adapter into the weights. A head stays tied to the embedding only if that leaves the two equal."""
+    model = wrapper.model
+    was_tied = bool(model.all_tied_weights_keys) and model.config.get_text_config().tie_word_embeddings
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    if any(hasattr(type(end), "get_delta_weight") for end in ends):  # LoRA on one of a tied pair changes only that
+        embedding, head = (getattr(end, "base_layer", end) for end in ends)
+        if head.weight is embedding.weight:
+            head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # which is dealt with here
+        model = wrapper.adapter.peft_model.merge_and_unload()
+    wrapper.model, wrapper.adapter, wrapper.grid = model, None, wrapper.source.grid
+    if was_tied:
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        is_tied = torch.equal(head.weight, embedding.weight)
+        if is_tied:
+            head.weight = embedding.weight
+        else:
+            model.all_tied_weights_keys = {}
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
+    return wrapper

@@ -1,9 +1,10 @@
-"""The names of things in a run's folder and in a checkpoint."""
+"""The names of things in a run's folder and in a checkpoint, and what a path is by its names."""
 
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from sftlib.paths import can_copy
@@ -31,7 +32,7 @@ TRAINER = "trainer.pt"  # the state of Lightning's loops and callbacks
 RUN_CONFIG = "context/io.json"
 MODEL_SETTINGS = "context/model.yaml"
 MANIFEST = "manifest.json"
-
+MODEL_CARD = "README.md"  # its owner's to edit, so a change to it is no damage
 
 # What a run writes into its folder and into a mirror, beside its checkpoints and its finished model.
 RUN_FILES = (RUN_INFO, METRICS, WORST_ROWS, SAMPLE, WANDB_RUN, REPORT, f"{ANSWERS}/step-*.jsonl")
@@ -59,6 +60,12 @@ def _by_step(paths: Iterable[Path], pattern: str) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for path in paths if (match := re.fullmatch(pattern, path.name))))
 
 
+def unused(path: Path, exists: Callable[[Path], bool] = os.path.lexists) -> Path:
+    """Give `path` or, if that is taken, the first free one of `path.1`, `path.2` and so on."""
+    numbered = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+    return next(name for name in itertools.chain([path], numbered) if not exists(name))
+
+
 def is_run(path: Path) -> bool:
     """Whether a run has trained here. A folder that was only locked, or given a place for checkpoints, is no run."""
     return (path / METRICS).exists() or (path / FINAL).exists() or any((path / CHECKPOINTS).glob("*"))
@@ -83,7 +90,8 @@ def run_of(path: Path) -> Path | None:
 
 def is_set_aside(path: Path) -> bool:
     """Whether it is a checkpoint that its run has gone back from, so that the run's files no longer describe it."""
-    return enclosing_checkpoint(path).resolve().parent.name == SET_ASIDE and is_checkpoint(enclosing_checkpoint(path))
+    checkpoint = enclosing_checkpoint(path)
+    return checkpoint.resolve().parent.name == SET_ASIDE and is_checkpoint(checkpoint)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -99,18 +107,11 @@ def enclosing_checkpoint(path: Path) -> Path:
     return path
 
 
-def weights_of(checkpoint: Path) -> Path:
-    """The subfolder with the checkpoint's adapter, or else with its whole model."""
-    if (checkpoint / ADAPTER).exists():
-        return checkpoint / ADAPTER
-    return checkpoint / WEIGHTS
-
-
 def model_folder(path: Path) -> Path:
-    """What transformers or peft would load: a checkpoint's weights, and any other folder as it is."""
-    if is_checkpoint(path):
-        return weights_of(path)
-    return path
+    """Give what transformers or peft would load: a checkpoint's adapter or weights, and any other folder as it is."""
+    if not is_checkpoint(path):
+        return path
+    return path / ADAPTER if (path / ADAPTER).exists() else path / WEIGHTS
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -10,12 +10,14 @@ from fnmatch import fnmatch
 from typing import Any
 
 from tokenizers import Tokenizer
+from transformers import PreTrainedConfig
 
 from sftlib.model.base_files import CONFIG, TEMPLATES, TOKENIZER, BaseFiles
 
 Files = dict[str, bytes]
 Json = dict[str, Any]
 
+GENERATION_CONFIG = "generation_config.json"
 RULES = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
@@ -50,7 +52,7 @@ def portable_config(saved: Json, base: BaseFiles | None, *, is_whole: bool = Fal
 
 
 def with_dtype(config: Json, dtype: str) -> Json:
-    """Under its old key too, and in nested configs such as `text_config`."""
+    """Set the dtype, under its old key too, and in nested configs such as `text_config`."""
 
     def edited(part: Json) -> Json:
         return part | {key: dtype for key in ("dtype", "torch_dtype") if key in part}
@@ -59,7 +61,7 @@ def with_dtype(config: Json, dtype: str) -> Json:
 
 
 def with_old_rope_keys(config: Json) -> Json:
-    """With the keys of transformers 4, which are all that many programs read, beside `rope_parameters`."""
+    """Add the keys of transformers 4, which are all that many programs read, beside `rope_parameters`."""
 
     def edited(part: Json) -> Json:
         rope = part.get("rope_parameters") or {}
@@ -83,7 +85,14 @@ def portable_tokenizer(saved: Files, base: BaseFiles | None) -> Files:
     return base.memo[key]
 
 
-def as_bytes(content: Any) -> bytes:
+def greedy(generation: Json) -> Json:
+    """Take all that samples, searches or penalizes a token out of a generation config. Its tokens and limit stay."""
+    kept = ("bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens", "transformers_version")
+    caching = ("use_cache", "cache_implementation", "cache_config")
+    return {name: generation[name] for name in (*kept, *caching) if name in generation} | {"do_sample": False}
+
+
+def as_bytes(content: Json) -> bytes:
     return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
 
 
@@ -154,7 +163,7 @@ def _with_old_names(settings: Json) -> Json:
 
 
 def _with_changes(own: Json, before: Json, after: Json) -> Json:
-    """`own`, changed as `before` was to give `after`."""
+    """Change `own` as `before` was to give `after`."""
     result = _without(own, *(before.keys() - after.keys() - _INCIDENTAL))
     for key, value in after.items():
         if key in _INCIDENTAL or (key in before and before[key] == value):
@@ -170,7 +179,7 @@ def _with_changes(own: Json, before: Json, after: Json) -> Json:
 
 
 def _with_changed_parts(own: Json, before: Json, after: Json) -> Json:
-    """Like `_with_changes`, but a part that differs is taken whole, as two kinds of rule cannot be mixed."""
+    """Do as `_with_changes` does, but a part that differs is taken whole, as kinds of rule cannot be mixed."""
     return own | {key: part for key, part in after.items() if key not in _INCIDENTAL and part != before.get(key)}
 
 
@@ -178,7 +187,7 @@ def _templates(files: Files) -> Files:
     return {name: content for name, content in files.items() if any(fnmatch(name, kind) for kind in TEMPLATES)}
 
 
-def _as_saved(config: Any) -> Json:
+def _as_saved(config: PreTrainedConfig) -> Json:
     return json.loads(config.to_json_string())
 
 

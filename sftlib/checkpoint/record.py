@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from sftlib.checkpoint import atomic, layout, upgrade
-from sftlib.checkpoint.manifest import FORMAT_VERSION, Manifest
+from sftlib.checkpoint.store import FORMAT_VERSION, Manifest
 from sftlib.checkpoint.upgrade import Read
 from sftlib.console import counted
 from sftlib.errors import InputError

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -28,12 +28,8 @@ class Shard:
     tensors: Tensors
     rename: Callable[[Tensors], Tensors] = dict  # from the names in memory to those in the file
 
-    @property
-    def size(self) -> int:
-        return size_of(self.tensors)
-
-    def collect(self, keep: bool, copy: bool) -> "Shard | None":
-        """Whole tensors on the host, for the one rank that keeps them. Every rank must call this.
+    def collect(self, keep: bool, copy: bool) -> "Shard":
+        """Gather whole tensors to the host of the one rank that keeps them. Every rank must call this.
 
         With `copy` they share no memory with the live tensors, so training may go on while they are written.
         """
@@ -42,95 +38,61 @@ class Shard:
             tensor = whole(tensor)
             if keep:
                 collected[name] = tensor.to("cpu", copy=copy)
-        if not keep:
-            return None
-        return Shard(self.path, collected, self.rename)
+        return replace(self, tensors=collected)
 
     def write(self, folder: Path) -> Path:
-        write_tensors(folder / self.path, self.rename(self.tensors))
-        return folder / self.path
+        return write_tensors(folder / self.path, self.rename(self.tensors))
 
 
 def size_of(tensors: Mapping[str, Tensor]) -> int:
-    """In bytes. A tensor that is spread over the ranks counts in full."""
+    """Count their bytes. A tensor that is spread over the ranks counts in full."""
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
 
 
 def split(tensors: Tensors, stem: str, ranks: int, rename: Callable[[Tensors], Tensors] = dict) -> list[Shard]:
-    """Files named as transformers names them. A block is never split, as renaming may join or cut its tensors."""
+    """Cut them into files named as transformers names them. A block stays whole, as renaming may join its tensors."""
+    blocks: dict[str, Tensors] = {}  # by a name up to its first number, such as `model.layers.3.`
+    for name, tensor in tensors.items():
+        match = re.match(r".*?\.\d+\.", name)
+        blocks.setdefault(match.group() if match else name, {})[name] = tensor
     limit = min(max(size_of(tensors) // ranks, SMALLEST_LIMIT), LARGEST_LIMIT)
     files: list[Tensors] = []
-    for block in _by_block(tensors):
+    for block in blocks.values():
         if not files or size_of(files[-1]) + size_of(block) > limit:
             files.append({})
         files[-1] |= block
-    return [Shard(_file_name(stem, number, len(files)), file, rename) for number, file in enumerate(files, 1)]
+    if len(files) == 1:
+        return [Shard(f"{stem}.safetensors", files[0], rename)]
+    return [Shard(f"{stem}-{n:05d}-of-{len(files):05d}.safetensors", file, rename) for n, file in enumerate(files, 1)]
 
 
-def _by_block(tensors: Tensors) -> list[Tensors]:
-    """Group the names that agree up to their first number, such as `model.layers.3.`. Any other stands alone."""
-    blocks: dict[str, Tensors] = {}
-    for name, tensor in tensors.items():
-        match = re.match(r".*?\.\d+\.", name)
-        prefix = match.group() if match else name
-        blocks.setdefault(prefix, {})[name] = tensor
-    return list(blocks.values())
-
-
-def _file_name(stem: str, number: int, count: int) -> str:
-    if count == 1:
-        return f"{stem}.safetensors"
-    return f"{stem}-{number:05d}-of-{count:05d}.safetensors"
-
-
-def owners(shards: list[Shard], ranks: int) -> list[int]:
-    """The rank that writes each file, so that the ranks hold about the same."""
-    held_bytes = [0] * ranks
-    chosen = []
-    for shard in shards:
-        lightest = held_bytes.index(min(held_bytes))
-        held_bytes[lightest] += shard.size
-        chosen.append(lightest)
-    return chosen
-
-
-def write_tensors(path: Path, tensors: Tensors) -> None:
-    own = {name: _in_own_memory(tensor) for name, tensor in tensors.items()}
-    save_file(own, path, metadata={"format": "pt"})
+def write_tensors(path: Path, tensors: Tensors) -> Path:
+    separate = dict(tensors)
+    for name, tensor in tensors.items():  # pieces cut from one tensor share its memory, which safetensors refuses
+        if not tensor.is_contiguous() or tensor.untyped_storage().nbytes() != tensor.nbytes:
+            separate[name] = tensor.clone(memory_format=torch.contiguous_format)
+    save_file(separate, path, metadata={"format": "pt"})
     path.chmod(path.parent.stat().st_mode & 0o666)  # it is made as a private temporary file
+    return path
 
 
 def write_index(folder: Path) -> list[Path]:
-    """Write the index that `from_pretrained` needs where there are several files. Gives what it wrote, if anything."""
-    files = sorted(folder.glob("model-*-of-*.safetensors"))
-    if not files:
-        return []
-    weight_map = {}
-    size = 0
-    for path in files:
+    """Write the index that `from_pretrained` needs where there are several files. Give what it wrote, if anything."""
+    weight_map, size = {}, 0
+    for path in sorted(folder.glob("model-*-of-*.safetensors")):
         for name, tensor in read_tensors(path):
             weight_map[name] = path.name
-            size += size_of({name: tensor})
+            size += tensor.nbytes
+    if not weight_map:
+        return []
     index = folder / "model.safetensors.index.json"
     index.write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2))
     return [index]
 
 
-def read_tensors(*paths: Path) -> Iterator[tuple[str, Tensor]]:
-    """The files' tensors with their names. They are memory-mapped, so that only what is used is read."""
-    for path in paths:
-        with safe_open(path, "pt") as file:
+def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """Yield those of a file, or of all files in a folder. They are memory-mapped, so only what is used is read."""
+    for file_path in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
+        with safe_open(file_path, "pt") as file:
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 yield name, file.get_tensor(name)
-
-
-def read_folder(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """`read_tensors` for all the files in a folder."""
-    return read_tensors(*sorted(folder.glob("*.safetensors")))
-
-
-def _in_own_memory(tensor: Tensor) -> Tensor:
-    """Pieces cut from one tensor share its memory, which safetensors refuses. Only such views are copied."""
-    if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,20 +1,28 @@
-"""Check that a checkpoint or an export is complete, undamaged and loadable."""
+"""Check saved weights by loading them: that they are whole, and how much their rounding to 16 bits has lost."""
 
-import pickle
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import psutil
 import torch
-from transformers import AutoModelForCausalLM
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from sftlib.checkpoint import layout, shards
 from sftlib.checkpoint.locate import find_model
-from sftlib.checkpoint.manifest import Damaged, Manifest, read_verified
+from sftlib.checkpoint.portable import PROBES
+from sftlib.checkpoint.restore import read_loop_state
+from sftlib.checkpoint.store import Damaged, Manifest, read_verified
+from sftlib.console import counted, say
+from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.encoding import load_tokenizer
 from sftlib.distributed.checksums import differences, tensor_checksums
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
+from sftlib.errors import first_line
 from sftlib.model.adapter_files import is_adapter
 from sftlib.model.assembly import for_inference
 from sftlib.model.loading import quietly, require_exact_keys
@@ -22,44 +30,40 @@ from sftlib.model.patches import hub_kernels
 from sftlib.model.source import explaining_failures
 from sftlib.settings.model import ModelSettings
 
+Sample = list[tuple[list[int], list[int]]]  # each sequence's ids, and the places of its targets
+
+EXAMPLES = 16
+LONGEST = 512  # tokens of one sequence, from its end
+MOST_WORK = 3e11  # weights times tokens, after which no further sequence is run; a few seconds on a CPU
+ALLOWED_SHARE, ALLOWED_NATS = 0.02, 0.01  # the loss may rise by the larger of these, beyond chance
+
 
 def verify(folder: Path, settings: ModelSettings) -> Manifest:
-    """The folder's manifest, once its files match it and the model loads.
+    """Give the folder's manifest, once its files match it, the model loads, and a checkpoint's tensors match theirs.
 
     `settings` say only how to load: whether to trust the model's code, and where an adapter's base is.
     """
-    manifest = read_verified(folder)
-    source = layout.weights_of(folder) if manifest.kind == "checkpoint" else folder
-    weights = _load_weights(source, settings)
-    if manifest.kind != "export":  # an export has no loop state, and no checksums of its tensors
-        read_loop_state(folder)
-        _require_saved_tensors(folder, weights, manifest)
+    manifest, source = read_verified(folder), layout.model_folder(folder)
+    if is_adapter(source):
+        found, cpu = find_model(replace(settings, model=str(source))), ParallelLayout(torch.device("cpu"))
+        weights = for_inference(found, len(found.tokenizer()), cpu, "bf16", None, Ranks()).weights()
+    else:
+        weights = load_plain(source, settings.trust_remote_code).state_dict()
+    if manifest.kind == "export":
+        return manifest
+    read_loop_state(folder)
+    loaded = {
+        # A state dict also has the second name of a tied weight, which is not saved.
+        "weights": {name: tensor for name, tensor in weights.items() if name in manifest.tensors["weights"]},
+        "optimizer": dict(shards.read_tensors(folder / layout.OPTIMIZER)),
+    }
+    for part, tensors in loaded.items():
+        if wrong := differences(tensor_checksums(tensors, Ranks()), manifest.tensors[part]):
+            raise Damaged(f"{folder} does not load as it was saved: {wrong[0]}")
     return manifest
 
 
-def _load_weights(source: Path, settings: ModelSettings) -> shards.Tensors:
-    if not is_adapter(source):
-        return load_plain(source, settings.trust_remote_code).state_dict()
-    found = find_model(replace(settings, model=str(source)))
-    return for_inference(
-        found, len(found.tokenizer()), ParallelLayout(torch.device("cpu")), "bf16", None, Ranks()
-    ).weights()
-
-
-def _require_saved_tensors(checkpoint: Path, weights: shards.Tensors, manifest: Manifest) -> None:
-    """Compare what was loaded with the checksums that were taken of the live tensors at the save."""
-    found = {
-        # A state dict also has the second name of a tied weight, which is not saved.
-        "weights": {name: tensor for name, tensor in weights.items() if name in manifest.tensors["weights"]},
-        "optimizer": dict(shards.read_folder(checkpoint / layout.OPTIMIZER)),
-    }
-    for part, tensors in found.items():
-        wrong = differences(tensor_checksums(tensors, Ranks()), manifest.tensors[part])
-        if wrong:
-            raise Damaged(f"{checkpoint} does not load as it was saved: {wrong[0]}")
-
-
-def load_plain(folder: Path, trust_remote_code: bool = False, dtype: torch.dtype | str = "auto") -> Any:
+def load_plain(folder: Path, trust_remote_code: bool, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
     """Load the tokenizer and the model as any user of transformers would. The weights stay memory-mapped."""
     load_tokenizer(str(folder), trust_remote_code=trust_remote_code, offline=True)
     with quietly(), explaining_failures(ModelSettings(str(folder))), hub_kernels(allowed=trust_remote_code):
@@ -76,9 +80,60 @@ def load_plain(folder: Path, trust_remote_code: bool = False, dtype: torch.dtype
     return model
 
 
-def read_loop_state(checkpoint: Path) -> dict[str, Any]:
-    """The state of Lightning's loops and callbacks. `weights_only` keeps the file from running code as it loads."""
+def sample_of(dataset: TokenizedDataset) -> Sample:
+    """Take the examples on which an export's rounding is measured."""
+    sample = []
+    for index in np.unique(np.linspace(0, len(dataset) - 1, EXAMPLES).astype(int)):
+        ids, mask = dataset.sequences(index)[0]
+        end = np.flatnonzero(mask)[-1] + 1
+        start = max(0, end - LONGEST)
+        sample.append((ids[start:end].tolist(), (np.flatnonzero(mask[start + 1 : end]) + 1).tolist()))
+    return sample
+
+
+def saved_sample(source: Path) -> Sample:
+    """Read the sample of the run that `source` lies in. It is empty if there is none."""
+    run = layout.run_of(source)
     try:
-        return torch.load(checkpoint / layout.TRAINER, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise Damaged(f"{checkpoint / layout.TRAINER} holds more than plain data, so it was not opened") from None
+        return json.loads((run / layout.SAMPLE).read_bytes()) if run else []
+    except (OSError, ValueError):
+        return []
+
+
+def loses_too_much(trained: Path, exported: Path, sample: Sample, trust_remote_code: bool) -> bool:
+    """Run both model folders in fp32 on the CPU, and say what their losses are, or why they are not known."""
+    weights = sum(path.stat().st_size for path in layout.weight_files(exported)) // 2
+    if 5 * weights > psutil.virtual_memory().available:
+        say("What the rounding has lost is not measured, as the host's memory does not hold the model in fp32.")
+        return False
+    what = "the run's own rows" if sample else "test texts"
+    if not sample:
+        tokenizer = load_tokenizer(str(exported), trust_remote_code=trust_remote_code, offline=True)
+        sample = [(ids, list(range(1, len(ids)))) for ids in tokenizer(list(PROBES))["input_ids"]]
+    try:
+        before = _losses(load_plain(trained, trust_remote_code, torch.float32), sample, MOST_WORK / weights)
+        after = _losses(load_plain(exported, trust_remote_code, torch.float32), sample, MOST_WORK / weights)
+    except Exception as error:  # a model's own code may need a GPU, and that must not cost the export
+        say(f"What the rounding has lost is not measured, as the model does not run on the CPU ({first_line(error)}).")
+        return False
+    say(
+        f"Rounded to 16 bits, the model has a loss of {after.mean():.4f}, against {before.mean():.4f} as trained, "
+        f"on {counted(len(before), 'token')} of {what}."
+    )
+    chance = 3 * (after - before).std(correction=0) / len(before) ** 0.5  # three standard errors
+    allowed = max(ALLOWED_SHARE * before.mean().item(), ALLOWED_NATS) + chance
+    return not after.mean() - before.mean() <= allowed  # so that a loss which is no number is too much
+
+
+@torch.no_grad()
+def _losses(model: PreTrainedModel, sample: Sample, tokens_left: float) -> Tensor:
+    """Give the loss of each target."""
+    losses = []
+    for ids, places in sample:
+        tokens, targets = torch.tensor(ids), torch.tensor(places)
+        logits = model(input_ids=tokens[None], use_cache=False).logits[0, targets - 1]
+        losses.append(torch.nn.functional.cross_entropy(logits.float(), tokens[targets], reduction="none"))
+        tokens_left -= len(ids)
+        if tokens_left <= 0:
+            break
+    return torch.cat(losses)

@@ -1,40 +1,123 @@
-"""Write a checkpoint with all ranks: into a sibling folder, flushed to disk, then renamed.
+"""Write a checkpoint of a live model with all ranks.
 
-Tensors are saved whole, not as each rank's slices, so a checkpoint loads under any parallel layout and its weights are
-a plain model folder. Each file is gathered to one rank, which spreads the host memory and the writing over the ranks.
+Tensors are saved whole and by name, not as each rank's slices, so a checkpoint loads under any parallel layout and its
+weights are a plain model folder. Each file is gathered to one rank, which spreads the host memory and the writing.
 """
 
 import io
+import json
 import pickle
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
+from transformers import PreTrainedTokenizerBase
 
-from sftlib.checkpoint import atomic, layout, shards, store
-from sftlib.checkpoint.manifest import Files, Manifest, checksum_files
-from sftlib.checkpoint.shards import Shard
-from sftlib.checkpoint.state import LiveState
+from sftlib.checkpoint import atomic, layout, model_files, shards
+from sftlib.checkpoint.model_files import Untrained
+from sftlib.checkpoint.shards import Shard, Tensors, size_of
+from sftlib.checkpoint.store import Draft, Manifest
+from sftlib.data.encoding import PromptFormat
 from sftlib.distributed.checksums import COPIES_DIFFER, tensor_checksums
 from sftlib.distributed.hardware import can_spare
 from sftlib.distributed.parallel_layout import local
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError, SftlibError
+from sftlib.model import adapter_files
+from sftlib.model.wrapper import ModelWrapper
+from sftlib.optim import adamw8bit
+from sftlib.optim.optimizer import OPTIMIZERS
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiveState:
+    """What a checkpoint is written from. It refers to the run's own objects, and copies nothing."""
+
+    wrapper: ModelWrapper
+    optimizer: torch.optim.Optimizer | None
+    tokenizer: PreTrainedTokenizerBase
+    prompt_format: PromptFormat | None
+    model_settings: dict[str, Any]
+    run_config: str  # the text of context/io.json
+
+    def write_descriptions(self, folder: Path) -> Iterator[Path]:
+        """Make the checkpoint's subfolders, and write everything but the tensors and the loop's state."""
+        adapter = self.wrapper.adapter
+        weights = folder / (layout.ADAPTER if adapter else layout.WEIGHTS)
+        for part in (weights.name, layout.OPTIMIZER, Path(layout.RUN_CONFIG).parent):
+            (folder / part).mkdir()
+        if not adapter:
+            model_files.write_config(weights, self.wrapper)
+        model_files.write_prompting_files(weights, self.wrapper, self.tokenizer, self.prompt_format)
+        if adapter:
+            adapter.save_config(weights)
+        (folder / layout.RUN_CONFIG).write_text(self.run_config)
+        (folder / layout.MODEL_SETTINGS).write_text(yaml.safe_dump(self._describe_model(), sort_keys=False))
+        (folder / layout.OPTIMIZER_INDEX).write_text(json.dumps(self._describe_optimizer(), indent=1, default=str))
+        return folder.rglob("*")
+
+    def _describe_model(self) -> dict[str, Any]:
+        """Give the content of model.yaml. An export reads its last five keys, as it builds no model."""
+        model, source, grid = self.wrapper.model, self.wrapper.source, self.wrapper.grid
+        own_dtypes, rounded, untrained = {}, {}, Untrained()
+        if not self.wrapper.adapter:
+            own_dtypes = source.own_dtypes
+            rounded = model_files.published_rounding(model, grid) if grid else {}
+            untrained = Untrained.find(model, source.base_files, is_loaded=source.loaded is not None)
+        settings = json.loads(json.dumps(self.model_settings))  # in JSON's types alone, for `yaml.safe_dump`
+        return settings | {
+            "architecture": type(model).__name__,
+            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            "base_dtype": str(source.dtype).removeprefix("torch."),
+            "own_dtypes": own_dtypes,
+            "keep_in_fp32": sorted(model._keep_in_fp32_modules_strict or ()),
+            "rounded": rounded,
+            "base": {"name": source.lasting_name, "revision": source.settings.revision, "untrained": asdict(untrained)},
+        }
+
+    def _describe_optimizer(self) -> dict[str, Any]:
+        if self.optimizer is None:
+            return {"optimizer": None, "groups": []}
+        return {"optimizer": type(self.optimizer).__name__, "groups": named_groups(self.wrapper, self.optimizer)}
+
+
+def named_groups(wrapper: ModelWrapper, optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """Give the optimizer's parameter groups, with the name of each parameter that trains in its place."""
+    names = {parameter: name for name, parameter in wrapper.trainable().items()}
+    return [group | {"params": [names[p] for p in group["params"] if p in names]} for group in optimizer.param_groups]
+
+
+def optimizer_tensors(wrapper: ModelWrapper, optimizer: torch.optim.Optimizer | None) -> Tensors:
+    """Give the optimizer's state, named `<parameter>.<key>`, such as `lm_head.weight.exp_avg`."""
+    if optimizer is None:
+        return {}
+    tensors = {}
+    for name, parameter in wrapper.trainable().items():
+        # A parameter that never had a gradient has no state, and indexing this defaultdict would add one.
+        for key, value in adamw8bit.plain_state(optimizer.state.get(parameter, {})).items():
+            if isinstance(value, torch.Tensor):  # an optimizer of the user's may keep numbers too
+                tensors[f"{name}.{key}"] = value
+    return tensors
+
+
+def checkpoint_size(wrapper: ModelWrapper, optimizer: str) -> int:
+    """Estimate the bytes of the weights and the optimizer's state, before the first step has made that."""
+    trained = sum(parameter.numel() for parameter in wrapper.trainable().values())
+    return size_of(wrapper.weights()) + OPTIMIZERS[optimizer].state_bytes * trained
 
 
 class CheckpointWriter:
-    """Every rank must make the same calls. Each gathers, writes and checksums only its own files."""
+    """Every rank must make the same calls. The files are dealt in turn, and each rank writes only its own."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self._background_ranks = ranks
-        if ranks.size > 1:  # a channel of the thread's own, so that its collectives do not mix with training's
-            self._background_ranks = Ranks.connect(ranks.patience)
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        # A channel of the thread's own, so that its collectives do not mix with training's.
+        self._background_ranks = Ranks.connect(ranks.patience) if ranks.size > 1 else ranks
         self._pending: Future[None] | None = None
 
     @property
@@ -46,13 +129,10 @@ class CheckpointWriter:
         """Return once the last checkpoint is whole, or raise why it is not."""
         pending, self._pending = self._pending, None
         if pending:
+            self._thread.shutdown()
             pending.result()
 
-    def close(self) -> None:
-        """`wait`, and end the thread. A later save starts another."""
-        thread, self._thread = self._thread, ThreadPoolExecutor(1, "checkpoint")
-        thread.shutdown()
-        self.wait()
+    close = wait
 
     def save(
         self,
@@ -69,97 +149,58 @@ class CheckpointWriter:
         With `overlap`, and host memory for a copy of the tensors, this returns early and a thread does the writing.
         """
         self.wait()
-        ranks = self.ranks
-        tensors = state.tensors()
-        manifest = replace(manifest, tensors={part: tensor_checksums(tensors[part], ranks) for part in tensors})
-        ranks.run_on_all(lambda: _require_sound(tensors["weights"], manifest))
+        ranks, weights = self.ranks, state.wrapper.weights()
+        moments = optimizer_tensors(state.wrapper, state.optimizer)
+        checksums = {"weights": tensor_checksums(weights, ranks), "optimizer": tensor_checksums(moments, ranks)}
+        manifest = replace(manifest, tensors=checksums)
+        ranks.run_on_all(lambda: _require_sound(weights, manifest))
+        ranks.run_on_rank0(lambda: _require_replaceable(target))
 
-        files = state.shards(ranks.size)
-        assigned = list(zip(files, shards.owners(files, ranks.size), strict=True))
-        own_bytes = sum(file.size for file, owner in assigned if owner == ranks.rank)
-        in_background = overlap and can_spare(own_bytes, ranks)
+        if adapter := state.wrapper.adapter:  # which is always one file, as peft expects
+            files = [Shard(f"{layout.ADAPTER}/{adapter_files.WEIGHTS}", weights, adapter.as_saved)]
+        else:
+            rename = partial(model_files.as_published, state.wrapper.model)
+            files = shards.split(weights, f"{layout.WEIGHTS}/model", ranks.size, rename)
+        files += shards.split(moments, f"{layout.OPTIMIZER}/state", ranks.size)
 
-        job = _Job(target, manifest, then)
-        job.begin(state, loop_state, ranks)
-        if in_background:
-            self._pending = self._thread.submit(job.finish, self._collect(assigned, copy=True), self._background_ranks)
+        def describe(folder: Path) -> Iterator[Path]:
+            (folder / layout.TRAINER).write_bytes(as_plain_data(loop_state))
+            return state.write_descriptions(folder)
+
+        def finish(held: list[Shard]) -> None:
+            draft.write(partial(_write, held))
+            draft.write_on_rank0(lambda folder: shards.write_index(layout.model_folder(folder)))
+            draft.publish(manifest)
+            draft.ranks.run_on_rank0(atomic.writing(target)(then))
+
+        draft = Draft(target, ranks)
+        draft.write_on_rank0(describe)
+        if overlap and can_spare(sum(size_of(file.tensors) for file in files[ranks.rank :: ranks.size]), ranks):
+            draft.ranks, self._thread = self._background_ranks, ThreadPoolExecutor(1, "checkpoint")
+            self._pending = self._thread.submit(finish, self._collect(files, copy=True))
             return
-        # In rounds of about one file a rank, which they write side by side, so that none holds much in host memory.
-        while len(assigned) >= ranks.size:
-            job.write(self._collect(assigned[: ranks.size], copy=False), ranks)
-            assigned = assigned[ranks.size :]
-        job.finish(self._collect(assigned, copy=False), ranks)
+        # In rounds of one file a rank, which they write side by side, so that none holds much in host memory.
+        for first in range(0, len(files), ranks.size):
+            draft.write(partial(_write, self._collect(files[first : first + ranks.size], copy=False)))
+        finish([])
 
-    def _collect(self, assigned: list[tuple[Shard, int]], copy: bool) -> list[Shard]:
-        """Gather each file's tensors to the rank that owns it, and give this rank's files."""
-        collected = [file.collect(keep=owner == self.ranks.rank, copy=copy) for file, owner in assigned]
-        return [file for file in collected if file is not None]
-
-
-class _Job:
-    """One checkpoint on its way to the disk: `begin`, any number of `write`s, then `finish`, each by every rank.
-
-    Each takes `ranks`, as a job may begin in the main thread and finish in the background.
-    """
-
-    def __init__(self, target: Path, manifest: Manifest, then: Callable[[], None]) -> None:
-        self.target = target
-        self.manifest = manifest
-        self.then = then
-        self.folder = atomic.staging_path(target)
-        self.files: Files = {}  # the manifest's entries for what this rank has written
-
-    def begin(self, state: LiveState, loop_state: dict[str, Any], ranks: Ranks) -> None:
-        """Rank 0 makes the staging folder, with all but the tensors in it."""
-        with self._abandoning_on_failure(ranks):
-            ranks.run_on_rank0(lambda: self._write_descriptions(state, loop_state))
-
-    def write(self, held: list[Shard], ranks: Ranks) -> None:
-        """Each rank writes the files that it holds."""
-        with self._abandoning_on_failure(ranks):
-            ranks.run_on_all(lambda: self._write_shards(held))
-
-    def finish(self, held: list[Shard], ranks: Ranks) -> None:
-        """Write the last files. Then rank 0 publishes the checkpoint, with every rank's entries in its manifest."""
-        self.write(held, ranks)
-        files: Files = {}
-        for written in ranks.gather(self.files):
-            files |= written
-        with self._abandoning_on_failure(ranks):
-            ranks.run_on_rank0(lambda: self._publish(files))
-
-    @contextmanager
-    def _abandoning_on_failure(self, ranks: Ranks) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            if ranks.rank == 0:
-                atomic.abandon(self.target)
-            raise
-
-    def _write_descriptions(self, state: LiveState, loop_state: dict[str, Any]) -> None:
-        with atomic.writing(self.target):
-            if self.target.exists() and not store.is_own(self.target) and not atomic.is_empty(self.target):
-                raise InputError(f"{self.target} exists and is not a checkpoint of sftlib's; save to another path")
-            atomic.begin(self.target)
-            state.write_descriptions(self.folder)
-            (self.folder / layout.TRAINER).write_bytes(as_plain_data(loop_state))
-            self.files |= checksum_files(self.folder, self.folder.rglob("*"))
-
-    def _write_shards(self, held: list[Shard]) -> None:
-        with atomic.writing(self.target):
-            while held:  # popped, so that each file's memory is freed once it is written
-                path = held.pop().write(self.folder)
-                self.files |= checksum_files(self.folder, [path])
-
-    def _publish(self, files: Files) -> None:
-        with atomic.writing(self.target):
-            files |= checksum_files(self.folder, shards.write_index(layout.weights_of(self.folder)))
-            store.publish(self.target, replace(self.manifest, files=dict(sorted(files.items()))))
-            self.then()
+    def _collect(self, files: list[Shard], copy: bool) -> list[Shard]:
+        """Gather each file's tensors to the rank whose turn it is, and give this rank's files."""
+        rank, size = self.ranks.rank, self.ranks.size
+        return [file.collect(keep=number % size == rank, copy=copy) for number, file in enumerate(files)][rank::size]
 
 
-def _require_sound(weights: shards.Tensors, manifest: Manifest) -> None:
+def _write(held: list[Shard], folder: Path) -> Iterator[Path]:
+    while held:  # popped, so that each file's memory is freed once it is written
+        yield held.pop().write(folder)
+
+
+def _require_replaceable(target: Path) -> None:
+    if target.exists() and not Manifest.find(target) and not atomic.is_empty(target):
+        raise InputError(f"{target} exists and is not a checkpoint of sftlib's; save to another path")
+
+
+def _require_sound(weights: Tensors, manifest: Manifest) -> None:
     """A broken state must not be saved, or pruning would replace good checkpoints with it."""
     for name, tensor in weights.items():
         if tensor.requires_grad and not local(tensor).sum().isfinite():
@@ -167,14 +208,13 @@ def _require_sound(weights: shards.Tensors, manifest: Manifest) -> None:
                 f"{name} is not finite after step {manifest.step}, so no checkpoint was saved; "
                 "start again, or from an earlier one if there is one, with a lower --lr"
             )
-    for checksums in manifest.tensors.values():
-        for name, checksum in checksums.items():
-            if checksum == COPIES_DIFFER:
-                raise SftlibError(f"{name} is {COPIES_DIFFER} after step {manifest.step}, so no checkpoint was saved")
+    for name, checksum in (manifest.tensors["weights"] | manifest.tensors["optimizer"]).items():
+        if checksum == COPIES_DIFFER:
+            raise SftlibError(f"{name} is {COPIES_DIFFER} after step {manifest.step}, so no checkpoint was saved")
 
 
 def as_plain_data(loop_state: dict[str, Any]) -> bytes:
-    """The bytes of trainer.pt. They are loaded once here, so that what a resume would refuse fails at the save."""
+    """Give the bytes of trainer.pt. They are loaded once here, so that what a resume would refuse fails at the save."""
     buffer = io.BytesIO()
     torch.save(loop_state, buffer)
     try:

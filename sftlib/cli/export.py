@@ -7,12 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sftlib.checkpoint import layout
+from sftlib.checkpoint import atomic, layout
 from sftlib.cli.flags import add_flags, settings_from
 from sftlib.cli.output import loading_libraries
 from sftlib.console import say, waiting_for, warn
 from sftlib.errors import InputError
-from sftlib.model.adapter_files import is_adapter
 from sftlib.paths import can_copy, require_folder_name
 from sftlib.settings.fields import as_flag
 from sftlib.settings.model import ModelSettings
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 CHECKED_PROMPTS = 500
-_ONLY_FOR_GGUF = ("quantize", "llama_cpp", "data")
+_ONLY_FOR_GGUF = ("quantize", "llama_cpp", "data", "allow_differences")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +54,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE",
         help="prompts to check the file on (default: the run's own)",
     )
+    gguf.add_argument(
+        "--allow-differences",
+        action="store_true",
+        help="export although llama.cpp or Ollama would frame a chat otherwise than training did, or answer otherwise",
+    )
     add_flags(parser, ModelSettings, {"base_model", "revision", "trust_remote_code", "offline"})
 
 
@@ -79,8 +83,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _require_free(output: Path) -> None:
-    from sftlib.checkpoint import atomic
-
     if output.exists() and not atomic.is_empty(output):
         raise InputError(f"--output {output} exists and is not empty; choose a new folder")
     for file in filter(Path.is_file, output.parents):
@@ -91,41 +93,23 @@ def _require_free(output: Path) -> None:
 
 @waiting_for("exporting")
 def _to_folder(given: Path, output: Path, settings: ModelSettings, dtype_name: str | None) -> str:
-    """Gives what was exported, in words."""
+    """Export a plain model, and say in words what it was made of."""
     import torch  # only now, as it takes seconds
 
-    from sftlib.checkpoint.conversion import Conversion
-    from sftlib.checkpoint.export import Export, export
-    from sftlib.checkpoint.inheritance import Inheritance
-    from sftlib.checkpoint.locate import base_of, exportable
-    from sftlib.checkpoint.merge import merged
-    from sftlib.checkpoint.rounding_check import saved_sample
-    from sftlib.checkpoint.verify import load_plain
+    from sftlib.checkpoint.export import export, merged
+    from sftlib.checkpoint.locate import exportable
+    from sftlib.checkpoint.verify import saved_sample
     from sftlib.model.base_files import TOKENIZER
     from sftlib.reporting.model_card import card_for_export
 
-    source, trusts = exportable(given), settings.trust_remote_code
+    source, dtype = exportable(given), getattr(torch, dtype_name) if dtype_name else None
     weights = layout.model_folder(source)
     if not all(can_copy(path, weights) for pattern in TOKENIZER for path in weights.glob(pattern)):
         raise InputError(f"a file of the tokenizer in {weights} is a link out of it, so nothing was exported")
-
-    def write(folder: Path, conversion: Conversion, inheritance: Inheritance) -> None:
-        job = Export(
-            source=folder,
-            conversion=conversion.to(getattr(torch, dtype_name) if dtype_name else None),
-            inheritance=inheritance,
-            card=card_for_export(source, layout.model_folder(folder), trusts),
-            sample=saved_sample(source),
-            trust_remote_code=trusts,
-        )
-        export(job, output.resolve(), lambda staged, _: load_plain(staged, trusts))
-
-    if is_adapter(weights):
-        with merged(base_of(weights, settings), output.resolve()) as parts:
-            write(*parts)
-        return f"{source}, merged into its base,"
-    write(source, Conversion.of(source), Inheritance.of_saved(source, settings))
-    return str(source)
+    with merged(source, output.resolve(), settings) as model:
+        card = card_for_export(source, layout.model_folder(model), settings.trust_remote_code)
+        export(model, output.resolve(), settings, dtype=dtype, card=card, sample=saved_sample(source))
+    return str(source) if model == source else f"{source}, merged into its base,"
 
 
 def _to_gguf(arguments: argparse.Namespace, settings: ModelSettings, dtype: str) -> None:
@@ -136,7 +120,6 @@ def _to_gguf(arguments: argparse.Namespace, settings: ModelSettings, dtype: str)
         tools.require_type(arguments.quantize)
 
     with loading_libraries():
-        from sftlib.checkpoint import atomic
         from sftlib.checkpoint.conversion import Conversion
         from sftlib.inference import LoadedModel
         from sftlib.serving.gguf import UNQUANTIZED, export_gguf
@@ -150,13 +133,13 @@ def _to_gguf(arguments: argparse.Namespace, settings: ModelSettings, dtype: str)
         grid = Conversion.of(folder).grid
         kind = arguments.quantize or ("q4_0" if grid == "q4_0" else UNQUANTIZED[dtype])
         if grid and kind not in (grid, "q8_0", *UNQUANTIZED.values()):
-            warn(f"the model was trained for {grid}, and --quantize {kind} rounds it again to another grid")
+            say(f"The model was trained for {grid}. As you asked, --quantize {kind} rounds it again to another grid.")
         # bf16 would change answers by itself, and could not hold a 4-bit grid.
         loading = InferenceSettings(str(folder), precision="fp32", trust_remote_code=settings.trust_remote_code)
         model = LoadedModel(loading, DataSettings())
         examples = _examples(source, arguments.data, model, settings.offline)
         with waiting_for("making and checking the GGUF file"):
-            name = export_gguf(model, output.resolve(), kind, tools, examples)
+            name = export_gguf(model, output.resolve(), kind, tools, examples, arguments.allow_differences)
     say(f"Exported {exported} to {output / name}, and checked it in llama.cpp. To serve it, run one of:")
     say(f"  llama-server --model {shlex.quote(str(output / name))}")
     say(f"  ollama create my-model --file {shlex.quote(str(output / 'Modelfile'))} && ollama run my-model")
@@ -165,7 +148,7 @@ def _to_gguf(arguments: argparse.Namespace, settings: ModelSettings, dtype: str)
 
 
 def _examples(source: Path, given: list[str] | None, model: "LoadedModel", offline: bool) -> "list[Example]":
-    """The first rows of --data or else of the run's training data, with an equal share from each source."""
+    """Read the first rows of --data or else of the run's training data, with an equal share from each source."""
     from sftlib.data.corpus.examples import examples_of
     from sftlib.data.readers.sources import training_sources
     from sftlib.evaluation.own_validation import recorded_data

@@ -19,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     tell(f"sftlib {__version__}: drawing the report.")
-    from sftlib.reporting.comparison import comparison
-    from sftlib.reporting.page import is_report, write_report
+    from sftlib.reporting.page import comparison, is_report, write_report
 
     runs = [folder.expanduser() for folder in arguments.runs]
     if arguments.output:

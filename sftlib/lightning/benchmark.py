@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import Callback, Trainer
 
-from sftlib.checkpoint.state import checkpoint_size
+from sftlib.checkpoint.writer import checkpoint_size
 from sftlib.console import clock, say
 from sftlib.data.batching.tree import tree_size
 from sftlib.data.corpus.dataset import TokenizedDataset

@@ -7,8 +7,8 @@ from typing import Any
 from lightning.pytorch.plugins import CheckpointIO
 
 from sftlib.checkpoint import layout, store, upgrade
-from sftlib.checkpoint.manifest import Manifest, read_verified
-from sftlib.checkpoint.verify import read_loop_state
+from sftlib.checkpoint.restore import read_loop_state
+from sftlib.checkpoint.store import Manifest, read_verified
 from sftlib.checkpoint.writer import CheckpointWriter
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError

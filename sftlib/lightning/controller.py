@@ -15,15 +15,16 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.loops import _TrainingEpochLoop
 
 from sftlib.checkpoint import atomic, layout
-from sftlib.checkpoint.best import Validations, is_loss
-from sftlib.checkpoint.export import export_live
-from sftlib.checkpoint.manifest import MODEL_CARD, Damaged, read_verified
-from sftlib.checkpoint.metrics import read_metrics, save_answers
+from sftlib.checkpoint.export import export
+from sftlib.checkpoint.layout import MODEL_CARD
+from sftlib.checkpoint.metrics import Validations, is_loss, read_metrics, save_answers
 from sftlib.checkpoint.record import CHOICES, LAYOUT, UPDATE, RunRecord
-from sftlib.checkpoint.rounding_check import sample_of
+from sftlib.checkpoint.restore import restore_weights
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.checkpoint.shards import size_of
-from sftlib.checkpoint.state import checkpoint_size, restore_weights
+from sftlib.checkpoint.store import Damaged, read_verified
+from sftlib.checkpoint.verify import sample_of
+from sftlib.checkpoint.writer import checkpoint_size
 from sftlib.console import counted, say, waiting_for, warn
 from sftlib.data.corpus.prepare import SAMPLE_NOTE
 from sftlib.errors import InputError, SftlibError
@@ -358,7 +359,7 @@ class RunController(Checkpoint):
 
         if self._stands(final, step, is_only_copy=kept[step] == final):
             return
-        export_live(
+        export(
             kept[step],
             final,
             fit.wrapper,

@@ -17,7 +17,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from transformers import PreTrainedTokenizerBase
 
-from sftlib.checkpoint import own_optimizer
+from sftlib.checkpoint.restore import describe_optimizer
 from sftlib.console import say, warn
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.engine.engine import Step, StepResult
@@ -213,7 +213,7 @@ class CausalLMModule(LightningModule):
         had_state = bool(optimizer.state)
         self.optimizers().step()  # type: ignore[union-attr]  # through Lightning, which calls hooks and counts the step
         if fit.has_user_optimizer and not had_state:  # so that what cannot be saved is refused now, and not hours on
-            own_optimizer.describe(fit.wrapper, optimizer)
+            describe_optimizer(fit.wrapper, optimizer)
         for config in self.trainer.lr_scheduler_configs:
             # Lightning's one epoch is the whole run, so an interval of an epoch is a pass over the data.
             steps = config.frequency * (fit.data.step_source.steps_in(1) if config.interval == "epoch" else 1)

@@ -15,8 +15,8 @@ from lightning.pytorch.callbacks import (
 )
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from sftlib.checkpoint import own_optimizer
-from sftlib.checkpoint.best import is_loss
+from sftlib.checkpoint.metrics import is_loss
+from sftlib.checkpoint.restore import describe_optimizer
 from sftlib.console import warn
 from sftlib.engine.engine import OWN_LOSS
 from sftlib.engine.objective import term_weights
@@ -260,7 +260,7 @@ def check_optimizer(fit: Fit, trainer: Trainer) -> None:
             raise InputError(f"{kind} lacks {name}, which requires a gradient; add it, or freeze it in a loaded model")
     if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers):
         raise InputError("ReduceLROnPlateau needs a metric, which sftlib does not pass; use a schedule by steps")
-    own_optimizer.describe(fit.wrapper, optimizer)
+    describe_optimizer(fit.wrapper, optimizer)
     _warn_of_unused_settings(fit.settings, optimizer)
 
 

@@ -2,9 +2,9 @@
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from sftlib.checkpoint.manifest import Manifest
 from sftlib.checkpoint.record import UPDATE
-from sftlib.checkpoint.state import optimizer_tensors
+from sftlib.checkpoint.store import Manifest
+from sftlib.checkpoint.writer import optimizer_tensors
 from sftlib.console import say
 from sftlib.distributed.checksums import differences, tensor_checksums
 from sftlib.errors import SftlibError

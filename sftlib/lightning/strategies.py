@@ -17,9 +17,8 @@ from lightning.pytorch.strategies import (
     Strategy,
 )
 
-from sftlib.checkpoint import own_optimizer
 from sftlib.checkpoint.record import RunRecord
-from sftlib.checkpoint.state import restore_optimizer, restore_weights
+from sftlib.checkpoint.restore import describe_optimizer, restore_optimizer, restore_weights
 from sftlib.console import counted
 from sftlib.distributed.parallel_layout import ParallelLayout, join_under_torchrun, keep_to_loopback
 from sftlib.distributed.ranks import Ranks
@@ -192,7 +191,7 @@ class SFTStrategy(Strategy):
         checkpoint["validation"] = asdict(fit.validation.history)
         checkpoint["live_state"] = fit.live_state(self.module.run_config, with_optimizer)
         if with_optimizer and fit.has_user_optimizer:
-            checkpoint["own_optimizer"] = own_optimizer.describe(fit.wrapper, self.optimizers[0])
+            checkpoint["own_optimizer"] = describe_optimizer(fit.wrapper, self.optimizers[0])
         path = self.ranks.gather(filepath)[0]  # rank 0's, so that all write to one folder
         self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options)
 
@@ -210,10 +209,7 @@ class SFTStrategy(Strategy):
             raise InputError(
                 f"cannot resume from {folder}, which was trained with {then}; use the same configure_optimizers"
             )
-        if saved:
-            own_optimizer.restore(fit.wrapper, self.optimizers[0], saved, folder)
-        else:
-            restore_optimizer(fit.wrapper, self.optimizers[0], OPTIMIZERS[fit.settings.optimizer], folder)
+        restore_optimizer(fit.wrapper, self.optimizers[0], saved or OPTIMIZERS[fit.settings.optimizer], folder)
 
     def teardown(self) -> None:
         """The model stays where it is: moving every rank's copy to the host could exhaust its memory."""

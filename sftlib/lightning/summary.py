@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.best import Validations
+from sftlib.checkpoint.metrics import Validations
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.console import counted
 from sftlib.evaluation.scores import count_note, figure, number, of_each_source, shown_names, title, with_note

@@ -1,8 +1,6 @@
 """Curves as inline SVG. Titles and legends are the page's, so no text from a run passes through matplotlib."""
 
 import io
-import itertools
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,12 +12,11 @@ COLOURS = ("#2563eb", "#ea580c", "#059669", "#c026d3", "#a16207", "#0891b2", "#d
 MOST_POINTS = 400  # of one curve, so that a long run's page stays small
 MOST_MARKERS = 30  # a score with more points is drawn as a bare line
 
-# metric: (title, the factor that it is shown with)
-_CURVES = {
-    "lr": ("Learning rate", 1.0),
-    "grad_norm": ("Gradient norm, before clipping", 1.0),
-    "tokens_per_second": ("Tokens a second", 1.0),
-    "peak_memory": ("Peak memory, GB", 1e-9),
+_OF_STEPS = {
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm, before clipping",
+    "tokens_per_second": "Tokens a second",
+    "peak_gigabytes": "Peak memory, GB",
 }
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, not outlines
@@ -41,41 +38,28 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class Chart:
-    metric: str
-    title: str
-    svg: str
-
-
 def colour(run: int) -> str:
     return COLOURS[run % len(COLOURS)]
 
 
-def charts(runs: list[History]) -> list[Chart]:
-    """One for each metric that any of the runs has, with a curve for each run."""
-    last_step = max(run.step for run in runs)
-    made = []
+def charts(runs: list[History]) -> list[tuple[str, str, str]]:
+    """Give the name, the title and the SVG of each metric that any of the runs has, with a curve for each run."""
     measured = {"loss": "Training loss"} | {name: heading(name) for name in score_names(runs)}
-    wanted = {name: (title, 1.0) for name, title in measured.items()}
+    titles = dict(measured)
     for source in dict.fromkeys(source for run in runs for source in run.sources):
-        wanted |= {f"{name}/{source}": (f"{title}, {source}", 1.0) for name, title in measured.items()}
-    for metric, (title, factor) in (wanted | _CURVES).items():
-        curves = [_scaled(run.series(metric), factor) for run in runs]
-        if not any(curves):
-            continue
+        titles |= {f"{name}/{source}": f"{title}, {source}" for name, title in measured.items()}
+    made, last_step = [], max(run.step for run in runs)
+    for metric, title in (titles | _OF_STEPS).items():
+        curves = [run.series(metric) for run in runs]
         if any(len(curve) > MOST_POINTS for curve in curves):
             title += ", averaged"
-        made.append(Chart(metric, title, _draw(metric.partition("/")[0], curves, last_step)))
+        if any(curves):
+            made.append((metric, title, _draw(metric.partition("/")[0], list(map(thinned, curves)), last_step)))
     return made
 
 
-def _scaled(series: Series, factor: float) -> Series:
-    return [(step, value * factor) for step, value in series]
-
-
 def thinned(series: Series, most: int = MOST_POINTS) -> Series:
-    """Means of consecutive points, each at its last step.
+    """Take the means of consecutive points, each at its last step.
 
     [(1, 4), (2, 2), (3, 1), (4, 1)], 2  ->  [(2, 3), (4, 1)]
     """
@@ -86,7 +70,7 @@ def thinned(series: Series, most: int = MOST_POINTS) -> Series:
 
 
 def _draw(metric: str, curves: list[Series], last_step: int) -> str:
-    """An <svg> element with one curve for each run. A run that lacks the metric has an empty one."""
+    """Draw an <svg> element with one curve for each run. A run that lacks the metric has an empty one."""
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -95,12 +79,16 @@ def _draw(metric: str, curves: list[Series], last_step: int) -> str:
         figure = Figure(figsize=(3.6, 2.2))
         axes = figure.add_axes((0.17, 0.11, 0.78, 0.8))
         for run, curve in enumerate(curves):
+            is_sparse_score = metric not in ("loss", *_OF_STEPS) and len(curve) <= MOST_MARKERS
+            marker = "o" if is_sparse_score or len(curve) == 1 else ""  # a line through one point is invisible
+            style: dict[str, Any] = {"color": colour(run), "linewidth": 1.3, "marker": marker, "markersize": 3.5}
             if curve:
-                _plot(axes, metric, run, curve)
+                axes.plot(*zip(*curve, strict=True), gid=f"{metric}-{run}", clip_on=False, **style)
         axes.set_xlim(0, max(last_step, 1))
         # The losses and a user's own scores keep matplotlib's own range, which fits the curve.
-        if (metric in TITLES or metric in _CURVES) and not metric.endswith("loss"):
-            axes.set_ylim(0, _top_of_axis(metric, curves))
+        if (metric in TITLES or metric in _OF_STEPS) and not metric.endswith("loss"):
+            highest = max(value for curve in curves for _, value in curve)
+            axes.set_ylim(0, 1.08 * highest or (100 if metric in TITLES else 1))
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         file = io.StringIO()
@@ -108,24 +96,3 @@ def _draw(metric: str, curves: list[Series], last_step: int) -> str:
         figure.savefig(file, format="svg", metadata=no_metadata)
     document = file.getvalue()
     return document[document.index("<svg") :]  # without the XML declaration and doctype, to go inside HTML
-
-
-def _plot(axes: Any, metric: str, run: int, curve: Series) -> None:
-    is_sparse_score = metric not in ("loss", *_CURVES) and len(curve) <= MOST_MARKERS
-    marker = ""
-    if is_sparse_score or len(curve) == 1:  # a line through one point is invisible
-        marker = "o"
-    steps, values = zip(*thinned(curve), strict=True)
-    style = {"color": colour(run), "linewidth": 1.3, "marker": marker, "markersize": 3.5}
-    axes.plot(steps, values, gid=f"{metric}-{run}", clip_on=False, **style)
-
-
-def _top_of_axis(metric: str, curves: list[Series]) -> float:
-    """A little above the highest point. Where all are zero, a score's full range, or 1."""
-    points = itertools.chain.from_iterable(thinned(curve) for curve in curves)
-    highest = max(value for _, value in points)
-    if highest:
-        return 1.08 * highest
-    if metric in TITLES:
-        return 100
-    return 1

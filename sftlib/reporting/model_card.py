@@ -2,23 +2,28 @@
 
 import json
 import re
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import jinja2
 import yaml
 
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.manifest import MODEL_CARD, Manifest, is_as_written
-from sftlib.checkpoint.metrics import read_metrics
-from sftlib.checkpoint.model_files import GENERATION_CONFIG
+from sftlib.checkpoint.metrics import Row, read_metrics
+from sftlib.checkpoint.portable import GENERATION_CONFIG
 from sftlib.checkpoint.record import RunRecord
+from sftlib.checkpoint.store import Manifest
 from sftlib.console import counted, printable
 from sftlib.data.encoding import Encoder, PromptFormat, load_tokenizer
-from sftlib.data.encoding.prompt_format import NO_PREAMBLE
+from sftlib.data.encoding.prompt_format import NO_PREAMBLE, plain_prompt, squad_prompt
+from sftlib.data.example import Example
 from sftlib.evaluation.scores import TITLES, heading, shown_names, with_note
-from sftlib.reporting.usage import Usage
 from sftlib.settings.data import DEFAULT_MAX_LENGTH, DataSettings
+
+UNSCORED_NEW_TOKENS = 256  # in the snippet of a model whose run generated no answers
 
 # The settings that shape the weights or name the hardware. Every setting is in the run's own folder.
 _SHOWN_SETTINGS = {
@@ -34,19 +39,38 @@ _WINDOWS_NOTE = (
 )
 
 
-def model_card(run: RunRecord, rows: list[dict[str, Any]], usage: Usage, step: int) -> str:
-    """The card of the model at `step`, in Markdown. `rows` are the run's metrics."""
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What the card's Python snippet depends on, beside the run."""
+
+    prompt_format: PromptFormat
+    stops: Sequence[int]
+    is_adapter: bool
+    trust_remote_code: bool = False
+    whole_class: str | None = None  # that an adapter's keys fit, where AutoModelForCausalLM would load another
+    start: list[int] | None = None  # the ids before a plain prompt, where the tokenizer's own call would also end it
+
+    @classmethod
+    def of(cls, encoder: Encoder, prompt_format: PromptFormat, **fields: Any) -> Self:
+        """A tokenizer that makes `<s> a </s>` of "a" would end the prompt. Training fed `<s> a`, so `<s>` starts it."""
+        tokenizer, as_trained = encoder.tokenizer, encoder.prompt_ids(Example(kind="text", response="a"))
+        start = None
+        if tokenizer.encode("a") != as_trained:
+            start = as_trained[: -len(tokenizer.encode("a", add_special_tokens=False))]
+        return cls(prompt_format=prompt_format, start=start, **fields)
+
+
+def model_card(run: RunRecord, rows: list[Row], usage: Usage, step: int) -> str:
+    """Write the card of the model at `step`, in Markdown. `rows` are the run's metrics."""
     is_early = step != run.chosen["steps"]
     if is_early:
         run = replace(run, chosen=run.chosen | {"steps": f"{step} of {run.chosen['steps']}"})
-    has_local_base = usage.is_adapter and not _hub_base(run)
-    usage = replace(usage, has_local_base=has_local_base, max_new_tokens=run.chosen.get("max_new_tokens"))
     parts = [
         f"---\n{yaml.safe_dump(_front_matter(run, usage.is_adapter), sort_keys=False)}---",
         f"# {_code(_base_name(run))}, fine-tuned",
         _introduction(run, usage.is_adapter),
         "## Use",
-        _block(usage.snippet(), "python"),
+        _block(_snippet(run, usage), "python"),
         *[_WINDOWS_NOTE] * usage.prompt_format.windows,
         "## Scores",
         *_scores(run, rows, step),
@@ -60,7 +84,7 @@ def model_card(run: RunRecord, rows: list[dict[str, Any]], usage: Usage, step: i
 
 
 def for_gguf(card: str, file: str) -> str:
-    """sftlib's card of a model folder, for the GGUF `file` that is made of it. Another's card stays as it is."""
+    """Turn sftlib's card of a model folder into that of its GGUF `file`. Another's card stays as it is."""
     use = [
         f"{_code(file)} is for llama.cpp and Ollama. The scores are from before its conversion. In this folder:",
         _block(f"llama-server --model {file}", "bash"),
@@ -77,18 +101,17 @@ def for_gguf(card: str, file: str) -> str:
 
 
 def card_for_export(source: Path, weights: Path, trust_remote_code: bool) -> str | None:
-    """For `sftlib export` of `source`, whose model is in the folder `weights`.
+    """Write the card for `sftlib export` of `source`, whose model is in the folder `weights`.
 
     There is none if `weights` have a card of the user's, or if `source` does not lie in the run that could describe it.
     """
-    prompt_format, run = PromptFormat.load(weights), layout.run_of(source)
-    has_own_card = (weights / MODEL_CARD).exists() and not is_as_written(weights, MODEL_CARD)
-    if has_own_card or prompt_format is None or run is None or not (source / layout.MANIFEST).exists():
+    prompt_format, run, manifest = PromptFormat.load(weights), layout.run_of(source), Manifest.find(source)
+    if prompt_format is None or run is None or manifest is None:
         return None
-    step, record = Manifest.read(source).step or 0, RunRecord.of_run(run)
-    is_in_place = any(
-        source.resolve() == own.resolve() for own in (layout.checkpoint_path(run, step), run / layout.FINAL)
-    )
+    if (weights / layout.MODEL_CARD).exists() and not manifest.has_as_written(weights, layout.MODEL_CARD):
+        return None
+    step, record = manifest.step or 0, RunRecord.of_run(run)
+    is_in_place = source.resolve() in (layout.checkpoint_path(run, step).resolve(), (run / layout.FINAL).resolve())
     if not is_in_place or record is None or "data" not in record.settings:
         return None
     tokenizer = load_tokenizer(str(weights), trust_remote_code=trust_remote_code)
@@ -101,7 +124,7 @@ def card_for_export(source: Path, weights: Path, trust_remote_code: bool) -> str
 
 
 def _hub_base(run: RunRecord) -> str | None:
-    """The base's id, if it is on the hub. A folder is recorded by its absolute path."""
+    """Give the base's id, if it is on the hub. A folder is recorded by its absolute path."""
     name = run.base or ""
     is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not Path(name).exists()
     return name if is_id or (run.chosen.get("revision") and not Path(name).is_absolute()) else None
@@ -114,7 +137,7 @@ def _base_name(run: RunRecord) -> str:
 
 
 def _front_matter(run: RunRecord, is_adapter: bool) -> dict[str, Any]:
-    """The hub's metadata. It refuses a card whose base model or data set is not one of its ids."""
+    """Give the hub's metadata. The hub refuses a card whose base model or data set is not one of its ids."""
     fields: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation"}
     if base := _hub_base(run):
         fields["base_model"] = base
@@ -136,8 +159,22 @@ def _introduction(run: RunRecord, is_adapter: bool) -> str:
     return f"{made} {origin}, trained with {libraries}. The licences of the base model and the data apply."
 
 
-def _scores(run: RunRecord, rows: list[dict[str, Any]], step: int) -> list[str]:
-    """A table of the first validation and that of `step`, and a note on how they were measured."""
+def _snippet(run: RunRecord, usage: Usage) -> str:
+    template = jinja2.Template(Path(__file__).with_name("snippet.py.jinja").read_text(), trim_blocks=True)
+    return template.render(
+        usage=usage,
+        saved=usage.prompt_format,
+        has_local_base=not _hub_base(run),  # which an adapter's files do not name
+        max_new_tokens=run.chosen.get("max_new_tokens") or UNSCORED_NEW_TOKENS,
+        literal=partial(json.dumps, ensure_ascii=False),
+        # Training's own functions, given placeholders, write the snippet's f-string.
+        squad_in_chat=squad_prompt("{context}", "{question}"),
+        squad_plain=plain_prompt(Example(kind="squad", passage="{context}", prompt="{question}")),
+    )
+
+
+def _scores(run: RunRecord, rows: list[Row], step: int) -> list[str]:
+    """Give a table of the first validation and that of `step`, and a note on how they were measured."""
     rows = [row for row in rows if "val_loss" in row]
     if not rows and not run.validation:
         return ["The run had no validation data, so nothing was measured."]
@@ -188,13 +225,13 @@ def _settings(run: RunRecord, is_adapter: bool) -> dict[str, Any]:
 
 
 def _fence(text: str, shortest: int) -> str:
-    """More backticks than `text` has in a row, so that it cannot close its own quotation."""
+    """Give more backticks than `text` has in a row, so that it cannot close its own quotation."""
     longest = max((len(backticks) for backticks in re.findall("`+", text)), default=0)
     return "`" * max(shortest, longest + 1)
 
 
 def _code(text: str) -> str:
-    """`text` as inline code. The spaces keep a backtick at either end of it from joining the fence."""
+    """Quote `text` as inline code. The spaces keep a backtick at either end of it from joining the fence."""
     text = re.sub(r"[\r\n]+", " ", text)  # a blank line would end the code, and let HTML in
     if "`" not in text:
         return f"`{text}`"

@@ -1,34 +1,24 @@
-"""One self-contained HTML page for a run, or for several side by side."""
+"""One self-contained HTML page for a run or for several side by side, and its first table for the terminal."""
 
 import itertools
 import json
 import os
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from sftlib.checkpoint import atomic, layout
-from sftlib.console import clock, printable
+from sftlib.checkpoint.metrics import Row
+from sftlib.console import clock, columns, printable
 from sftlib.evaluation.scores import heading, number
 from sftlib.paths import are_private
 from sftlib.reporting.charts import charts, colour
 from sftlib.reporting.history import History, score_names
-from sftlib.reporting.spikes import Blame
 
 MOST_ANSWERS = 50
-MOST_CHARACTERS = 600  # of one prompt or answer
 
-
-@dataclass(frozen=True)
-class _Column:
-    """A run's answers at one step."""
-
-    run: int  # its place among the page's runs
-    step: int
-    answers: dict[tuple[str, str], dict[str, Any]]  # by id and prompt, as two data sets may share an id
+Answers = dict[tuple[str, str], Row]  # by id and prompt, as two data sets may share an id
 
 
 def is_report(path: Path) -> bool:
@@ -39,14 +29,50 @@ def is_report(path: Path) -> bool:
 def write_report(folders: list[Path], output: Path) -> list[History]:
     """Write the page. It reads only the runs' files, so it also serves a run that is live or was killed."""
     runs = [History.read(folder) for folder in folders]
+    answers = _answers(runs)
+    questions = {key: answer for column in answers.values() for key, answer in column.items()}
+    settings = [run.info.in_use() for run in runs]
+    values = {name: [of_run.get(name) for of_run in settings] for name in itertools.chain.from_iterable(settings)}
+    page = template().render(
+        runs=runs,
+        labels=_labels(runs),
+        scores={name: heading(name) for name in score_names(runs)},
+        charts=charts(runs),
+        columns=answers,
+        questions=list(questions.items())[:MOST_ANSWERS],
+        question_count=len(questions),
+        settings=settings,
+        given=[name for name, row in values.items() if any(value not in (None, []) for value in row)],
+        differing=[name for name, row in values.items() if any(value != row[0] for value in row)],
+    )
     quoted = [path for folder in folders for path in (folder / layout.RUN_INFO, *layout.answers(folder).values())]
-    atomic.write_text(output, render(runs), are_private(quoted, output.parent))
+    atomic.write_text(output, printable(page), are_private(quoted, output.parent))
     return runs
+
+
+def comparison(runs: list[History]) -> str:
+    """Give a plain table of the validation of each run's model, and of its best."""
+    names = score_names(runs)
+    rows = [["Run", "State", *map(heading, names), "Best"]]
+    for label, run in zip(_labels(runs), runs, strict=True):
+        rows.append([label, run.state, *(_last_value(run, name) for name in names), run.best])
+        for source in run.sources:
+            if any(values := [_last_value(run, f"{name}/{source}") for name in names]):
+                rows.append([f"  {source}", "", *values, ""])
+    return columns(rows)
+
+
+def _last_value(run: History, key: str) -> str:
+    if not run.scores(key):
+        return ""
+    step, value = run.scores(key)[-1]
+    cell = number(key.partition("/")[0], value) + run.note(key, step)
+    return cell if step == run.model_step else f"{cell} at step {step}"
 
 
 @cache
 def template() -> jinja2.Template:
-    """The page's template. It escapes every value, as prompts, answers and folders' names may hold markup."""
+    """Load the page's template. It escapes every value, as prompts, answers and folders' names may hold markup."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -54,69 +80,27 @@ def template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"shortened": _shortened, "setting": _setting, "clock": clock}
-    return environment.get_template("page.html.jinja")
+    environment.filters |= {"setting": _setting, "clock": clock}
+    return environment.get_template("page.html.jinja", globals={"colour": colour, "number": number})
 
 
-def render(runs: list[History]) -> str:
-    columns = _answer_columns(runs)
-    questions: dict[tuple[str, str], dict[str, Any]] = {}  # any one answer to each, for its prompt and references
-    for column in columns:
-        questions |= column.answers
-    settings = [run.info.in_use() for run in runs]
-    given, differing = _setting_names(settings)
-    page = template().render(
-        runs=runs,
-        labels=labels([run.folder for run in runs]),
-        colour=colour,
-        scores={name: heading(name) for name in score_names(runs)},
-        number=number,
-        blames=[Blame(run) for run in runs],
-        charts=charts(runs),
-        columns=columns,
-        questions=list(questions.items())[:MOST_ANSWERS],
-        question_count=len(questions),
-        settings=settings,
-        given=given,
-        differing=differing,
-    )
-    return printable(page)
-
-
-def _setting_names(settings: list[dict[str, Any]]) -> tuple[list[str], list[str]]:
-    """The settings that any run has a value for, and those that differ between the runs."""
-    given = []
-    differing = []
-    for name in dict.fromkeys(itertools.chain.from_iterable(settings)):
-        values = [of_run.get(name) for of_run in settings]
-        if any(value not in (None, []) for value in values):
-            given.append(name)
-        if any(value != values[0] for value in values):
-            differing.append(name)
-    return given, differing
-
-
-def _answer_columns(runs: list[History]) -> list[_Column]:
-    """One run's first and last answers, or the last of each of several."""
-    columns = []
+def _answers(runs: list[History]) -> dict[tuple[int, int], Answers]:
+    """Read one run's first and last answers, or the last of each of several, by the run's place and the step."""
+    found = {}
     for index, run in enumerate(runs):
-        steps = run.answered_steps()
-        shown = set(steps[-1:])
-        if len(runs) == 1:
-            shown.update(steps[:1])
-        for step in sorted(shown):
-            answers = {(str(answer.get("id")), str(answer.get("prompt"))): answer for answer in run.answers(step)}
-            if answers:
-                columns.append(_Column(index, step, answers))
-    return columns
+        steps = [step for step in layout.answers(run.folder) if step <= run.model_step]
+        for step in sorted({*steps[:1], *steps[-1:]}) if len(runs) == 1 else steps[-1:]:
+            if answers := run.answers(step):
+                found[index, step] = {(str(answer.get("id")), str(answer.get("prompt"))): answer for answer in answers}
+    return found
 
 
-def labels(folders: list[Path]) -> list[str]:
-    """The folders' names, with as much of their paths as tells them apart.
+def _labels(runs: list[History]) -> list[str]:
+    """Give the folders' names, with as much of their paths as tells them apart.
 
     runs/a, runs/b  ->  a, b        runs/a/lora, runs/b/lora  ->  a/lora, b/lora
     """
-    paths = [folder.resolve() for folder in folders]
+    paths = [run.folder.resolve() for run in runs]
     names = [path.name for path in paths]
     if len(set(names)) == len(set(paths)):
         return names
@@ -124,19 +108,10 @@ def labels(folders: list[Path]) -> list[str]:
     return [str(path.relative_to(shared)) for path in paths]
 
 
-def _shortened(value: Any) -> str:
-    text = str(value)
-    if len(text) <= MOST_CHARACTERS:
-        return text
-    return text[:MOST_CHARACTERS] + " …"
-
-
-def _setting(value: Any) -> str:
-    """A setting's value for a table's cell: text and lists of text without quotes, and anything else as JSON."""
-    if value is None:
-        return ""
-    if isinstance(value, str):
-        return value
+def _setting(value: object) -> str:
+    """Show text and lists of text without quotes, and anything else as JSON."""
+    if value is None or isinstance(value, str):
+        return value or ""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return ", ".join(value)
     return json.dumps(value, ensure_ascii=False)

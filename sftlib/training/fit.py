@@ -14,12 +14,11 @@ from typing import Any
 import torch
 
 from sftlib.checkpoint import atomic, layout
-from sftlib.checkpoint.export import export_live
-from sftlib.checkpoint.manifest import Manifest, has_foreign_work
+from sftlib.checkpoint.export import export
 from sftlib.checkpoint.record import CHOICES, RunRecord
-from sftlib.checkpoint.rounding_check import sample_of
-from sftlib.checkpoint.state import LiveState
-from sftlib.checkpoint.writer import CheckpointWriter
+from sftlib.checkpoint.store import Manifest, has_foreign_work
+from sftlib.checkpoint.verify import sample_of
+from sftlib.checkpoint.writer import CheckpointWriter, LiveState
 from sftlib.console import counted, say, waiting_for, warn
 from sftlib.data.batching.tree import dummy_microbatch
 from sftlib.distributed.parallel_layout import ParallelLayout
@@ -39,8 +38,7 @@ from sftlib.model.plan import EACH_ALONE, Choices, ExecutionPlan
 from sftlib.model.sharding import describe_layout
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.optim.schedule import Schedule
-from sftlib.reporting.model_card import model_card
-from sftlib.reporting.usage import Usage
+from sftlib.reporting.model_card import Usage, model_card
 from sftlib.settings.fields import as_flag, as_keywords, as_plain
 from sftlib.settings.model import StrategySettings
 from sftlib.training.data import RunData
@@ -322,7 +320,7 @@ class Fit:
             weights = ranks.run_on_rank0(lambda: stack.enter_context(atomic.scratch(folder))) / "checkpoint"
             CheckpointWriter(ranks).save(weights, state, {}, Manifest(kind="checkpoint", step=step))
             card = self.card(self.record(), self.validation.rows, step)
-            export_live(weights, folder, wrapper, ranks, card=card, sample=sample_of(prepared.val or prepared.train))
+            export(weights, folder, wrapper, ranks, card=card, sample=sample_of(prepared.val or prepared.train))
 
 
 def _require_free(folder: Path) -> None:

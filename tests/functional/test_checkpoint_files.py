@@ -15,7 +15,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sftlib.checkpoint import manifest, shards
+from sftlib.checkpoint import shards, store
 from sftlib.lightning.module import CausalLMModule
 from tests import reference, runs, tiny
 from tests.processes import sftlib
@@ -148,8 +148,8 @@ class Touch:
 def test_opening_a_checkpoint_runs_no_code_from_it(finished, tmp_path):
     folder = shutil.copytree(runs.checkpoint(finished[1], 3), tmp_path / "checkpoint")
     torch.save({"global_step": Touch(tmp_path / "ran")}, folder / "trainer.pt")
-    saved = manifest.Manifest.read(folder)
-    saved.files.update(manifest.checksum_files(folder, [folder / "trainer.pt"]))
+    saved = store.Manifest.read(folder)
+    saved.files.update(store.checksum_files(folder, [folder / "trainer.pt"]))
     saved.write(folder)
     sftlib("verify", folder).refused("more than plain data")
     sftlib("train", *finished[0], "--resume", folder, "--ckpt-folder", tmp_path / "run").refused("more than plain data")
@@ -170,6 +170,10 @@ def test_export_casts_the_master_weights(finished, tmp_path, flags, dtype):
         is_neighbour = (exported[name] == nearest) | ((exported[name] == other) & (master != nearest))
         assert exported[name].dtype == dtype and is_neighbour.all()
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == dtype
+
+
+def test_an_export_verifies_until_it_is_changed_and_is_never_written_over(finished, tmp_path):
+    sftlib("export", finished[1], "--output", tmp_path / "out").succeeded()
     sftlib("verify", tmp_path / "out").succeeded()
     sftlib("export", finished[1], "--output", tmp_path / "out").refused("not empty")
     (tmp_path / "out/tokenizer.json").write_text("{}")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from sftlib.checkpoint.manifest import Manifest
+from sftlib.checkpoint.store import Manifest
 from sftlib.engine import compiling
 from tests import reference, runs, tiny
 from tests.fitting import fit

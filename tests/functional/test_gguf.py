@@ -1,31 +1,39 @@
-"""What needs no llama.cpp: finding its tools, the checks' verdicts, and the Modelfile. `make serving` runs the rest."""
+"""A GGUF export against a stand-in for llama.cpp, and the Modelfile. `make serving` runs the real programs."""
 
 import contextlib
 import json
 import re
+from functools import partial
 
 import jinja2
 import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sftlib.data.encoding import Encoder
 from sftlib.data.encoding.prompt_format import Preamble
 from sftlib.errors import SftlibError
 from sftlib.reporting.model_card import for_gguf
-from sftlib.serving import gguf_check
-from sftlib.serving.modelfile import modelfile
+from sftlib.serving.llama_cpp import LlamaCpp
+from sftlib.serving.modelfile import Modelfile
 from sftlib.settings.data import DataSettings
 from tests import runs, tiny
 from tests.functional.test_portable_exports import CHATML
-from tests.processes import sftlib
+from tests.processes import printed_commands, sftlib
 
+NUMBERED = CHATML.replace("{{ m.role }}", "{{ m.role }}{{ loop.index if m.role == 'user' }}")
 QUOTING = (
     '{{ bos_token }}{% for m in messages %}{{ \'{{\' }}{{ m.role }}"""\n{{ m.content }}</s>{% endfor %}'
     '{% if add_generation_prompt %}{{ \'{{\' }}assistant"""\n{% endif %}'
 )
 
 
-def encoder_with(template, system=None):
-    return Encoder(tiny.tokenizer(chat_template=template), DataSettings(), 256).with_preamble(Preamble(system=system))
+def encoder_with(template, **preamble):
+    return Encoder(tiny.tokenizer(chat_template=template), DataSettings(), 256).with_preamble(Preamble(**preamble))
+
+
+def modelfile(encoder, generation):
+    return Modelfile(encoder, None, pytest.fail).text("m.gguf", generation, "<s>")
 
 
 def test_missing_tools_and_idle_flags_get_a_message(tmp_path, monkeypatch):
@@ -38,37 +46,112 @@ def test_missing_tools_and_idle_flags_get_a_message(tmp_path, monkeypatch):
 
 
 class StandIn:
-    """A server that tokenizes as `tokenize` says, and stops at the tokens `stops`, of which it names the first."""
+    """llama.cpp's programs and its server in one. It runs the model's folder in transformers, but for one `fault`."""
 
-    def __init__(self, tokenizer, tokenize, stops):
-        self.tokenizer, self.stops = tokenizer, stops
-        self.tokenize = lambda text, add_special: tokenize(
-            tokenizer.encode(text, add_special_tokens=False), add_special
-        )
+    def __init__(self, fault):
+        self.fault = fault
 
-    def complete(self, ids, most, logit_bias):
-        return [logit_bias[0][0]], logit_bias[0][0] in self.stops
+    def require_type(self, name):
+        pass
 
-    def ask(self, path):
-        return {"eos_token": self.tokenizer.decode(self.stops[:1])}
+    def convert(self, folder, output, *_):
+        self.tokenizer, self.model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+        self.stops = {"no stop": [257], "early stop": [64, 259, 257]}.get(self.fault, [259, 257])
+        output.touch()
+
+    def quantize(self, source, output, *_):
+        output.touch()
+
+    def serve(self, *_):
+        return contextlib.nullcontext(self)
+
+    def tokenize(self, text, add_special):
+        ids = self.tokenizer.encode(text, add_special_tokens=False)
+        if self.fault == "drops spaces":
+            return [token for token in ids if token != 220]
+        return [256] * (add_special and self.fault == "adds a start") + ids
+
+    def complete(self, ids, most, logit_bias=None):
+        if logit_bias:
+            return [logit_bias[0][0]], logit_bias[0][0] in self.stops
+        first = self.model.float()(torch.tensor([ids])).logits[0, -1].argmax().item()
+        return [first + (self.fault == "other answers")], False
+
+    def ask(self, path, messages=None, **_):
+        if path == "props":
+            return {"eos_token": self.tokenizer.decode(self.stops[:1])}
+        if self.fault == "no template":
+            raise SftlibError("llama.cpp's server refused /apply-template")
+        text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return {"prompt": text.replace("\n", " ") if self.fault == "other template" else text}
+
+
+def use_stand_in(fault):
+    LlamaCpp.find = lambda _: StandIn(fault)
+
+
+def export(*arguments, fault=None):
+    return sftlib(*arguments, before=partial(use_stand_in, fault))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """It has trained for the 4-bit grid q4_0, under a chat template whose end of a turn is a new token."""
+    folder = tmp_path_factory.mktemp("gguf")
+    (folder / "chatml.jinja").write_text(CHATML)
+    flags = [*runs.tiny_run(folder, "llama", passages=1), "--chat-template", folder / "chatml.jinja", "--max-steps", 1]
+    sftlib("train", *flags, "--qat4", "--qat-grid", "q4_0", "--ckpt-folder", folder / "run").succeeded()
+    return folder / "run"
 
 
 @pytest.mark.parametrize(
-    ("tokenize", "stops", "phrase"),
+    ("fault", "phrase"),
     [
-        (lambda ids, _: ids, [259, 257], None),
-        (lambda ids, adds: [256] * adds + ids, [259, 257], r"tokenizes a prompt as \['<s>'"),
-        (lambda ids, _: [token for token in ids if token != 220], [259, 257], "tokenizes"),  # which drops spaces
-        (lambda ids, _: ids, [257], r"does not stop at \['<\|im_end"),
-        (lambda ids, _: ids, [64, 259, 257], "stops at 'a'"),
+        ("adds a start", "tokenizes a prompt as ['<s>'"),
+        ("drops spaces", "tokenizes"),
+        ("no stop", "does not stop at ['<|im_end"),
+        ("early stop", "stops at 'a'"),
     ],
 )
-def test_other_ids_or_another_stop_fail_the_check(tokenize, stops, phrase):
-    encoder = encoder_with(CHATML)
-    server, prompts = StandIn(encoder.tokenizer, tokenize, stops), gguf_check.probes(encoder)
-    with pytest.raises(SftlibError, match=phrase) if phrase else contextlib.nullcontext():
-        gguf_check.require_same_ids(server, prompts, encoder)
-        gguf_check.require_same_stop(server, prompts[0], encoder, encoder.stop_token_ids)
+def test_other_ids_or_another_stop_fail_the_export_whatever_is_allowed(run, tmp_path, fault, phrase):
+    flags = ["--format", "gguf", "--allow-differences", "--output", tmp_path / "out"]
+    export("export", run, *flags, fault=fault).refused(phrase, status=1)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("fault", "phrase"),
+    [("other template", "template writes"), ("no template", "refused"), ("other answers", "most answers differ")],
+)
+def test_another_template_or_other_answers_stop_the_export_until_they_are_allowed(run, tmp_path, fault, phrase):
+    refusal = export("export", run, "--format", "gguf", "--output", tmp_path / "out", fault=fault).refused(phrase)
+    assert not list(tmp_path.iterdir())
+    if fault == "other template":
+        assert phrase in export(*printed_commands(refusal)[0], fault=fault).succeeded().out
+        assert (tmp_path / "out/Modelfile").exists()
+
+
+def test_a_chat_that_the_modelfile_cannot_frame_stops_the_export(tmp_path):
+    model = tiny.save_model(tmp_path / "model", chat_template=NUMBERED.replace("<|im_end|>", "</s>"))
+    refusal = export("export", model, "--format", "gguf", "--output", tmp_path / "out").refused("by its place")
+    assert "--allow-differences" in printed_commands(refusal)[0] and not (tmp_path / "out").exists()
+    differences, tools = [], ({"type": "function", "function": {"name": "look"}},)
+    Modelfile(encoder_with("{{ tools }}" + CHATML, tools=tools), None, differences.append)
+    assert len(differences) == 1 and "`tools` do not work" in differences[0]
+
+
+def test_the_file_has_the_trained_grid_unless_another_is_asked_for_and_its_card_has_its_commands(run, tmp_path):
+    export("export", run, "--format", "gguf", "--output", tmp_path / "default").succeeded()
+    assert (tmp_path / "default/model-q4_0.gguf").exists()
+    asked = export("export", run, "--format", "gguf", "--quantize", "q4_k_m", "--output", tmp_path / "out").succeeded()
+    assert "trained for q4_0" in asked.out and (tmp_path / "out/model-q4_k_m.gguf").exists()
+
+    card, own = (tmp_path / "out/README.md").read_text(), (run / "final/README.md").read_text()
+    assert "from_pretrained" not in card and str(run) not in card
+    assert "llama-server --model model-q4_k_m.gguf" in card and "library_name: gguf" in card
+    assert card.endswith(own[own.rindex("\n## Scores\n") :])
+    foreign = "# Mine\n\n## Use\n\n```python\nprint()\n```\n"
+    assert for_gguf(foreign, "m.gguf") == foreign
 
 
 def run_go_template(template, system, messages):
@@ -98,8 +181,8 @@ def run_go_template(template, system, messages):
 @pytest.mark.parametrize("system", [None, "Be brief.", 'Say """{{ .Prompt }}"'])
 @pytest.mark.parametrize("template", [CHATML, QUOTING])
 def test_the_modelfile_frames_a_chat_as_the_trained_template_does(template, system):
-    encoder = encoder_with(template, system)
-    quoted = dict(re.findall(r'(?ms)^(TEMPLATE|SYSTEM) """(.*?)"""$', modelfile("m.gguf", encoder, None, {}, "<s>")))
+    encoder = encoder_with(template, system=system)
+    quoted = dict(re.findall(r'(?ms)^(TEMPLATE|SYSTEM) """(.*?)"""$', modelfile(encoder, {})))
     assert not any('"""' in text for text in quoted.values())
     chat = [{"role": "system", "content": system}] * bool(system)
     for number, role in enumerate(["user", "assistant"] * 2 + ["user"]):
@@ -111,17 +194,5 @@ def test_the_modelfile_frames_a_chat_as_the_trained_template_does(template, syst
 
 @pytest.mark.parametrize(("given", "written"), [({}, 50), ({"top_k": 0}, 0), ({"top_k": 20}, 20)])
 def test_the_modelfile_samples_as_the_generation_config_does(given, written):
-    text = modelfile("m.gguf", encoder_with(CHATML, None), None, {"do_sample": True} | given, "")
+    text = modelfile(encoder_with(CHATML), {"do_sample": True} | given)
     assert f"PARAMETER top_k {written}\n" in text
-
-
-def test_the_card_of_a_gguf_file_has_its_commands_and_keeps_the_rest(tmp_path):
-    flags = [*runs.tiny_run(tmp_path), "--ckpt-folder", tmp_path / "run"]
-    sftlib("train", *flags).succeeded()
-    own = (tmp_path / "run/final/README.md").read_text()
-    card = for_gguf(own, "model-q8_0.gguf")
-    assert "from_pretrained" not in card and str(tmp_path / "run") not in card
-    assert "llama-server --model model-q8_0.gguf" in card and "library_name: gguf" in card
-    assert card.endswith(own[own.rindex("\n## Scores\n") :])
-    foreign = "# Mine\n\n## Use\n\n```python\nprint()\n```\n"
-    assert for_gguf(foreign, "m.gguf") == foreign

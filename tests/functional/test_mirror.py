@@ -9,7 +9,7 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from sftlib.checkpoint import mirror, mirror_link, mirror_restore
+from sftlib.checkpoint import mirror
 from tests import runs
 from tests.processes import sftlib
 
@@ -34,8 +34,7 @@ def flaky_store(root, down_while=None, die_at=None):
             return super()._open(path, mode, **options)
 
     fsspec.register_implementation("flaky", Flaky, clobber=True)
-    mirror.LONGEST_PAUSE = mirror_link.LONGEST_PAUSE = 0.1
-    mirror_restore.FIRST_PAUSES = (0,)
+    mirror.LONGEST_PAUSE = mirror.FIRST_WAIT = 0.1
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +84,14 @@ def test_a_run_whose_disk_goes_with_it_ends_bit_identical_and_its_mirror_is_a_ru
     outcome = train(unbroken, tmp_path, "--auto-resume", ranks=2).succeeded()
     assert "passed over" in outcome.err and "step-000005" in outcome.out
     sftlib("verify", store).succeeded()
+
+
+def test_an_upload_that_was_cut_short_goes_even_if_the_run_then_ends_before_its_step(unbroken, tmp_path):
+    train(unbroken, tmp_path, "--stop-at-step", 1).succeeded()
+    cut_short = shutil.copytree(runs.checkpoint(tmp_path / "store", 1), runs.checkpoint(tmp_path / "store", 5))
+    (cut_short / "manifest.json").rename(cut_short / "manifest.unfinished.json")
+    train(unbroken, tmp_path, "--auto-resume", "--stop-at-step", 2).succeeded()
+    assert runs.saved_steps(tmp_path / "store") == [1, 2]
 
 
 def test_a_store_that_is_down_stops_no_training_but_the_run_is_no_success_without_its_copy(unbroken, tmp_path):

@@ -10,8 +10,7 @@ from tokenizers.processors import TemplateProcessing
 
 from sftlib.checkpoint.record import RunRecord
 from sftlib.data.encoding import Encoder, PromptFormat
-from sftlib.reporting.model_card import model_card
-from sftlib.reporting.usage import Usage
+from sftlib.reporting.model_card import Usage, model_card
 from sftlib.settings.data import DataSettings
 from tests import runs, tiny
 from tests.processes import sftlib

@@ -249,8 +249,7 @@ def saved_from_memory(folder):
 
 def test_an_export_of_a_loaded_model_gives_that_model_or_says_what_it_lacks(tmp_path):
     tiny.save_model(tmp_path / "model")
-    err = run_ranks(saved_from_memory, tmp_path).succeeded().err
-    assert "from_pretrained will not build" in err
+    assert "from_pretrained refuses it" in run_ranks(saved_from_memory, tmp_path).succeeded().out
 
 
 def prompted_from(folder):

@@ -158,6 +158,9 @@ def test_a_tensor_that_the_base_keeps_in_fp32_stays_so(tmp_path, lora):
     flags = ["--model", base, "--data", tiny.save_rows(tmp_path / "rows.jsonl", PAIRS), *CPU, *lora]
     sftlib("train", *flags, "--precision", "fp32", "--ckpt-folder", run).succeeded()
     sftlib("export", run, "--output", tmp_path / "out").succeeded()
+    sftlib("export", run, "--output", tmp_path / "wide", "--dtype", "fp32").succeeded()
+    sftlib("export", tmp_path / "wide", "--output", tmp_path / "again", "--dtype", "bf16").succeeded()
+    runs.assert_identical(tmp_path / "again", tmp_path / "out")
     sftlib("export", tmp_path / "out", "--output", tmp_path / "half", "--dtype", "fp16").succeeded()
     trained = weights if lora else runs.tensors(runs.checkpoint(run, 1) / "hf_weights")
     for folder in [tmp_path / "out", tmp_path / "half", *[run / "final"] * (not lora)]:
@@ -284,6 +287,50 @@ def test_final_is_the_best_step_after_a_divergence_and_else_the_last(tmp_path, a
 
     sftlib(*flags, "--ckpt-folder", (run := tmp_path / "level"), "--lr", 0).succeeded()
     assert step_in_final() == 6  # though step 2 is the best, as the first of equals
+
+
+def test_final_best_finds_a_final_that_was_set_aside_but_not_one_of_a_way_that_was_abandoned(tmp_path):
+    run = tmp_path / "run"
+    flags = ["train", *runs.tiny_run(tmp_path, dtype=torch.bfloat16), "--ckpt-folder", run, "--max-steps", 3]
+    flags += ["--lr-schedule", "constant", "--warmup-steps", 0, "--eval-every", 1, "--keep-last", "all"]
+
+    def finish_with_step_2_the_best(*start):
+        sftlib(*flags, *start, "--stop-at-step", 2).succeeded()
+        sftlib(*flags, "--auto-resume", "--lr", 1, "--final", "best").succeeded()
+
+    def rerun(final):
+        sftlib("train", "--ckpt-folder", run, "--auto-resume", "--final", final).succeeded()
+        return json.loads((run / "final/manifest.json").read_text())["step"]
+
+    finish_with_step_2_the_best()
+    best = shutil.copytree(run / "final", tmp_path / "best")
+    shutil.rmtree(runs.checkpoint(run, 2))
+    assert (rerun("last"), rerun("best")) == (3, 2)
+    runs.assert_identical(run / "final", best)
+
+    finish_with_step_2_the_best("--resume", runs.checkpoint(run, 1), "--lr", 0.005)
+    shutil.rmtree(runs.checkpoint(run, 2)), shutil.rmtree(run / "final")
+    assert rerun("best") != 2
+
+
+def train_with_an_added_layer(folder):
+    import sftlib
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny.save_model(folder / "base", dtype=torch.bfloat16))
+    width = model.config.hidden_size
+    model.model.norm = torch.nn.Sequential(model.model.norm, torch.nn.Linear(width, width, dtype=torch.bfloat16))
+    sftlib.train(model, PAIRS, precision="fp32", accelerator="cpu", ckpt_folder=folder / "run")
+    return model.model.norm[1].weight.detach()
+
+
+def test_no_program_takes_a_model_without_the_users_own_layers_for_the_trained_one(tmp_path):
+    outcome, final = run_ranks(train_with_an_added_layer, tmp_path).succeeded(), tmp_path / "run/final"
+    assert torch.equal(runs.tensors(final)["model.norm.1.weight"], outcome.values[0])
+    with pytest.raises((OSError, ValueError)):
+        transformers.AutoModelForCausalLM.from_pretrained(final)
+    assert transformers.AutoConfig.from_pretrained(final / "stock_config.json").model_type == "llama"
+    for source in (final, tmp_path / "run"):
+        sftlib("export", source, "--output", tmp_path / "out").refused()
 
 
 def test_a_tuned_model_trains_further_on_its_prompt_template_unless_flags_give_another(tmp_path):

@@ -7,7 +7,7 @@ import sacrebleu
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sftlib.checkpoint.best import Validations
+from sftlib.checkpoint.metrics import Validations
 from sftlib.lightning.loggers import MetricsFile
 from sftlib.lightning.summary import validation_lines
 from tests import runs, tiny

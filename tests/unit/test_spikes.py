@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sftlib.reporting.spikes import spiking_steps
+from sftlib.reporting.history import spiking_steps
 
 
 def falling(seed, steps=200):
