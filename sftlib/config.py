@@ -21,6 +21,10 @@ from sftlib.settings.run import EXTRAS, GROUP_OF, GROUPS, TYPE_OF, Run, setting_
 
 # Names such as `api_key`, `hf_token` and `password`.
 _SECRET = re.compile(r"(^|_)(key|token|secret|password|credentials?|auth)s?$", re.IGNORECASE)
+_EXAMPLES = {
+    "loggers": "{class: lightning.pytorch.loggers.CSVLogger, save_dir: logs}",
+    "callbacks": "{class: lightning.pytorch.callbacks.EarlyStopping, monitor: val_loss}",
+}
 
 
 def default_config() -> fdl.Config[Run]:
@@ -82,7 +86,7 @@ def _extra(field: str, item: Any) -> Any:
     if not isinstance(item, dict) or "." not in str(item.get("class")):
         raise InputError(
             f"each of {field} must be a Lightning {kind}, or a class with its package and its arguments, as in "
-            f"{{class: package.Name, argument: 1}}; {item!r:.60} is neither"
+            f"{_EXAMPLES[field]}; {item!r:.60} is neither"
         )
     arguments = dict(item)
     name = arguments.pop("class")

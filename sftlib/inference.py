@@ -339,10 +339,9 @@ class LoadedModel:
         return [ids for index in sorted(some) for ids, _ in dataset.sequences(index)]
 
     def close(self) -> None:
-        """Leave the other ranks. A launcher ends them all when one exits, so this waits until each has finished."""
+        """Leave the other ranks, once each has finished."""
         if self.ranks.size > 1:
-            self.ranks.gather(None)
-            dist.destroy_process_group()
+            self.ranks.leave()
 
     def generator_for(self, texts: Sequence[Prompt]) -> Generator:
         """A generator with the packing that the model gets right on sequences as long as these."""

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import fiddle as fdl
-import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
@@ -198,9 +197,10 @@ class Training:
             agreed = as_plain(as_keywords(self.run.output, self.run.evaluation))
             require_same_on_all({as_flag(name): agreed[name] for name in agreed}, self.strategy.ranks)
             work()
-            self.strategy.ranks.gather(None)  # a launcher ends all ranks when one exits, so rank 0 must have spoken
-            if dist.is_initialized() and self.owns_process:
-                dist.destroy_process_group()
+            if self.owns_process:
+                self.strategy.ranks.leave()
+            else:
+                self.strategy.ranks.gather(None)  # a launcher ends all ranks when one exits, so rank 0 must have spoken
 
         with explaining_machine_failures():
             if self.strategy.launcher:

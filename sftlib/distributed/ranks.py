@@ -48,6 +48,16 @@ class Ranks:
         group = dist.new_group(backend="gloo", timeout=patience)
         return cls(dist.get_rank(), dist.get_world_size(), group, patience)
 
+    def leave(self) -> None:
+        """End all process groups, once every rank has got here: a launcher ends all ranks when one exits."""
+        import torch.distributed as dist
+
+        self.gather(None)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        # Only dropping the group joins its threads. One that frees a tensor as Python exits would abort the process.
+        object.__setattr__(self, "group", None)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in the order of the ranks. It travels as a pickle."""
         values = [value] * self.size

@@ -169,7 +169,7 @@ def test_the_resume_test_passes_and_fails_on_a_damaged_or_missing_checkpoint(fol
 
 
 def test_the_format_of_ones_own_gives_what_the_same_pair_gives(folder):
-    show = f"import sftlib; data.prepare_for(sftlib.CausalLMModule({BASE!r}).source)\n"
+    show = f"import sftlib; data.prepare_for(sftlib.CausalLMModule({BASE!r}).holder.source)\n"
     show += "print(data.prepared.train.sequences(0)[0].input_ids.tolist())"
     ours = run_ranks(run_block, folder, blocks_of(ROOT / "docs/data.md")[0], show).succeeded().out
     pair = tiny.save_rows(folder / "pair.jsonl", [{"prompt": "cat? (chat, chien)", "completion": "chat"}])

@@ -94,7 +94,7 @@ REFUSED = {
     "a further backward": (lambda: fit(overrides={"training_step": lambda m, _: m.manual_backward(0)}), "be lost"),
     "an unloaded adapter": (saved_after_unloading, "adapter is unloaded"),
     "TRL's loss": (lambda: fit(loss=lambda outputs, labels, items: 0), "must take logits of"),
-    "TRL's name": (lambda: sftlib.train(learning_rate=1), "has no setting learning_rate"),
+    "TRL's name": (lambda: sftlib.train(learning_rate=1), "there is no setting learning_rate"),
     "a logger's name": (lambda: sftlib.train(loggers="wandb"), "must be a Lightning Logger"),
     "a collator": (lambda: setattr(sftlib.SFTDataModule(), "collate_fn", print), "packs the rows itself"),
     "a returned loss": (lambda: fit(overrides={"training_step": own_step}), r"CausalLMModule\(loss=...\)"),

@@ -18,7 +18,7 @@ import xxhash
 import yaml
 
 import sftlib as package
-from sftlib.checkpoint import record
+from sftlib.checkpoint import record, upgrade
 from sftlib.checkpoint.record import DataRecord, RunRecord
 from sftlib.data.corpus import prepare
 from tests import reference, runs, tiny, wandb_files
@@ -73,7 +73,8 @@ def stored_keys(checkpoint):
     contents = {path.name: json.loads(path.read_text()) for path in files}
     contents["manifest.json"].pop("run")  # whose upgrade the tests of the identity check
     contents["model.yaml"] = yaml.safe_load((checkpoint / "context/model.yaml").read_text())
-    contents["callbacks"] = torch.load(checkpoint / "trainer.pt")["callbacks"]
+    loop_state = upgrade.loop_state(torch.load(checkpoint / "trainer.pt"))
+    contents |= {name: loop_state[name] for name in ("callbacks", "validation", "wandb_id")}
     contents["metrics"] = {key: None for row in runs.metrics(run) for key in row}
     return key_paths(contents)
 

@@ -94,7 +94,7 @@ def test_the_model_card_gives_the_system_prompt(run):
 @pytest.mark.parametrize("role", ["system", "developer"])
 def test_only_what_every_source_shares_is_saved(role, tmp_path, command, prompts):
     folder = tiny.save_model(tmp_path / "model", chat_template=TEMPLATE)
-    source = CausalLMModule(folder).source
+    source = CausalLMModule(folder).holder.source
 
     def saved(*sources):
         data = SFTDataModule(sources)
@@ -193,7 +193,7 @@ def test_choices_are_labelled_as_in_training(run, command, prompts, tmp_path, an
     row = {"question": "Which?", "choices": ["brick", "cork"]}
     folder = shutil.copytree(run.parent / "model", tmp_path / "tuned")
     data = SFTDataModule([row | {"answer": answer} for answer in answers])
-    data.prepare_for(CausalLMModule(str(folder)).source)
+    data.prepare_for(CausalLMModule(str(folder)).holder.source)
     data.prompt_format.save(folder)
     command("generate", folder, rows=[row])
     command("generate", folder, "--prompt-column", "question", rows=[row | {"answer": answers[0]}])
@@ -230,7 +230,7 @@ def second_run(run, command, tmp_path):
         if "chat_template_kwargs" in keywords:
             keywords["chat_template_kwargs"] = json.loads(keywords["chat_template_kwargs"])
         data = SFTDataModule(str(tmp_path / "new.jsonl"), **keywords)
-        data.prepare_for(CausalLMModule(str(folder)).source)
+        data.prepare_for(CausalLMModule(str(folder)).holder.source)
         train = data.prepared.train
         for index, line in zip(range(len(train)), shown.out.splitlines(), strict=True):
             sequences = [{"input_ids": list(ids), "loss_mask": list(mask)} for ids, mask in train.sequences(index)]
