@@ -15,7 +15,7 @@ GPU_PYTHON := $(BIN)/python
 GPU_NEEDS := $(VENV)/.installed-dev
 endif
 
-.PHONY: demo test test-all test-oldest wheels test-gpu bench-gpu bench sharing limits serving kills mirror slurm lint check
+.PHONY: demo test test-all test-oldest test-newest wheels test-gpu bench-gpu bench sharing limits serving kills mirror slurm lint check
 
 demo: $(VENV)/.installed  ## fine-tune the default model on the bundled sample, with scores before and after
 	$(BIN)/python recipes/sft.py
@@ -29,6 +29,10 @@ test-all:  ## also the further models and layouts in tests/long.txt
 
 test-oldest:  ## the whole suite on the oldest versions admitted, in an environment of its own
 	$(MAKE) test-all VENV=.venv-oldest PINS=ci/oldest.txt
+
+test-newest:  ## the same on what a fresh install gets today
+	rm -rf .venv-newest
+	$(MAKE) test-all VENV=.venv-newest PINS=/dev/null
 
 wheels:  ## for a GPU host with no network; MORE=bitsandbytes adds QLoRA
 	ci/gather_wheels.sh $(PYTHON) $(WHEELS) $(MORE)

@@ -21,7 +21,7 @@ if ! torchrun --help | grep -q -e --shutdown-timeout; then
         "upgrade to torch 2.13, or give --save-every" >&2
 fi
 
-srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
+srun --kill-on-bad-exit torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
     --rdzv-backend c10d --rdzv-endpoint "$main_node:${MAIN_PORT:-29500}" --rdzv-id "$SLURM_JOB_ID" \
     --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGUSR1 \
     -m sftlib train "$@" --auto-resume &

@@ -16,6 +16,8 @@ _LOST_PEER = re.compile(
 )
 # What gloo says when it has taken an address that the other nodes cannot reach, or finds none.
 _NO_ROUTE = re.compile(r"connectFullMesh|Unable to find (address|interface) for|gloo.*(SO_ERROR|Connect timeout)")
+# What the CPU's allocator says, and CUDA itself, Triton, NCCL, cuBLAS and cuDNN.
+_NO_MEMORY = re.compile(r"can't allocate memory|out of memory|_STATUS_ALLOC_FAILED|Failed to CUDA \w*alloc")
 _TO_TRAIN_IN_LESS = "--activation-checkpointing, --strategy fsdp2 on more devices, --optimizer adafactor, --lora-r 16"
 
 
@@ -32,6 +34,10 @@ class SftlibError(Exception):
 
 class RankError(SftlibError):
     """A failure that only this rank may know of, so it must report it whichever rank it is."""
+
+
+class OtherRankError(RankError):
+    """What a rank knows of another's failure. It is shown only if that one shows nothing itself."""
 
 
 class InputError(SftlibError, ValueError):
@@ -89,9 +95,7 @@ def is_machine_failure(error: BaseException) -> bool:
 
 def first_line(error: BaseException) -> str:
     """Give the error's cause in one line, as `Type: text`."""
-    # torch's compiler wraps the cause in an error of its own.
-    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
-        error = inner
+    error = _unwrapped(error)
     first, *rest = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
     if rest and first.endswith((":", "compile error")):  # only a heading; Triton gives the cause after the source code
         first += " " + next((line for line in rest if "error" in line.lower()), rest[-1])
@@ -99,8 +103,18 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Recognise Python's MemoryError, torch's OutOfMemoryError for a GPU, and its CPU allocator's RuntimeError."""
-    return type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error)
+    """Recognise it from Python, from torch's allocators, and from libraries that allocate on a GPU by themselves."""
+    error = _unwrapped(error)
+    if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)):
+        return True
+    return type(error).__name__.endswith("MemoryError")
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """torch's compiler wraps the cause in an error of its own."""
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    return error
 
 
 @contextmanager
@@ -124,5 +138,5 @@ def explaining_machine_failures(is_training: bool = True) -> Iterator[None]:
             message = "another rank has died or stopped answering, and its own log says why"
             if is_training:
                 message += "; run again with --auto-resume, which goes on from the last checkpoint if there is one"
-            raise RankError(message) from error
+            raise OtherRankError(message) from error
         raise

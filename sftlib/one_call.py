@@ -111,7 +111,8 @@ def _leaving_the_process_as_it_is() -> Iterator[None]:
     levels = [logger.level for logger in loggers]
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng([]):  # each step seeds the generator
+        # Each step seeds the generators of the CPU and of every GPU.
+        with warnings.catch_warnings(), torch.random.fork_rng(range(torch.cuda.device_count())):
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

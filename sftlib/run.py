@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import shlex
+import signal
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import as_it_was, find_model
 from sftlib.checkpoint.record import RunRecord
 from sftlib.console import clock, counted, say, warn
+from sftlib.distributed.failures import leaving_stacks
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.memory.fit import describe_fit
 from sftlib.errors import InputError, SftlibError, explaining_machine_failures
@@ -30,7 +32,7 @@ from sftlib.lightning import summary
 from sftlib.lightning.benchmark import Benchmark
 from sftlib.lightning.controller import RunController, ScheduledEpochLoop, choose_best_metric
 from sftlib.lightning.datamodule import SFTDataModule
-from sftlib.lightning.loggers import MetricsFile
+from sftlib.lightning.loggers import MetricsFile, in_sweep
 from sftlib.lightning.module import CausalLMModule
 from sftlib.lightning.progress import Progress
 from sftlib.lightning.restore_check import ValidateCheckpointRestoreCallback
@@ -45,7 +47,13 @@ from sftlib.training.fit import require_same_on_all
 
 def train(config: fdl.Config[Run], flags: Sequence[str] = (), earlier: RunRecord | None = None) -> int:
     """The exit status: 0, or 128 plus the signal that stopped the run."""
-    return Training(config, None, flags, earlier).train()
+    status = Training(config, None, flags, earlier).train()
+    if status and in_sweep():
+        # An agent counts any status but 0 as a failure, and gives up after a few. Death by its signal is none.
+        number = signal.Signals(status - 128)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    return status
 
 
 def benchmark(config: fdl.Config[Run]) -> int:
@@ -282,8 +290,9 @@ class Training:
     def _fit_and_mirror(self, trainer: Trainer) -> None:
         controller, ranks = self.controller, self.strategy.ranks
         needed, optional = [*self.run.callbacks, controller.metrics_file], [*self.run.loggers, self.progress]
+        stacks = self.folder.path / layout.STACKS.format(ranks.rank)
         try:
-            with controller.guard.watching(needed, optional):
+            with leaving_stacks(stacks, lambda: trainer.global_step), controller.guard.watching(needed, optional):
                 trainer.fit(self.module, datamodule=self.data, ckpt_path=self.folder.resume_from)
         except Exception:
             with contextlib.suppress(SftlibError), self.signals.holding_off():  # it must not hide why the run failed

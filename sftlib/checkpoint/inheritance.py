@@ -127,6 +127,8 @@ class Inheritance:
             if path.exists():
                 _rewrite(path, json.loads(path.read_bytes(), object_hook=_without_paths))
         prompt_format = PromptFormat.load(folder)
+        if prompt_format:
+            portable.serve_as_trained(folder, self._tokenizer(), prompt_format)
         if prompt_format and prompt_format.greedy and (folder / GENERATION_CONFIG).exists():
             _rewrite(folder / GENERATION_CONFIG, portable.greedy(_read(folder / GENERATION_CONFIG)))
 

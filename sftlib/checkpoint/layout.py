@@ -17,6 +17,7 @@ REPORT = "report.html"
 WANDB_RUN = "wandb-run.json"
 SAMPLE = "sample-rows.json"  # the ids of a few examples, on which an export measures what its rounding has lost
 ANSWERS = "answers"
+STACKS = "stacks-rank-{}.txt"  # only after a crash or a hang
 LOCK = ".lock"
 FINAL = "final"
 CHECKPOINTS = "checkpoints"

@@ -19,7 +19,7 @@ import tenacity
 from sftlib.checkpoint import atomic, layout, store
 from sftlib.checkpoint.metrics import LOGS, set_aside_after
 from sftlib.checkpoint.record import UPDATE, RunRecord, changes
-from sftlib.checkpoint.remote import RemoteFolder
+from sftlib.checkpoint.remote import RemoteFolder, is_denied
 from sftlib.checkpoint.store import Damaged, Manifest, read_verified
 from sftlib.console import say, warn
 from sftlib.errors import InputError, SftlibError
@@ -78,8 +78,7 @@ class Mirror:
                 raise
             except Exception as error:  # the stores' clients have no common base for theirs
                 cause = self.remote.explain(error)
-                is_denied = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
-                if is_denied and self._asked is None:
+                if is_denied(error) and self._asked is None:
                     raise InputError(f"--ckpt-mirror {self.remote.shown}: {cause}; check the credentials") from None
                 if self._failure is None:
                     warn(f"the mirror {self.remote.shown} cannot be used ({cause}); {meanwhile}")

@@ -7,12 +7,17 @@ base too, and comparing.
 
 import json
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from sftlib.model.base_files import CONFIG, TEMPLATES, TOKENIZER, BaseFiles
+from sftlib.data.encoding import PromptFormat
+from sftlib.data.encoding.served_template import SET_BY_SERVERS, passing_on, with_defaults
+from sftlib.data.encoding.template import UNUSED_TEMPLATE, restore_own_template
+from sftlib.data.encoding.tokens import start_ids
+from sftlib.model.base_files import CONFIG, TEMPLATES, TOKENIZER, BaseFiles, write_files
 
 Files = dict[str, bytes]
 Json = dict[str, Any]
@@ -83,6 +88,35 @@ def portable_tokenizer(saved: Files, base: BaseFiles | None) -> Files:
     if key not in base.memo:
         base.memo[key] = _from_base(saved, base)
     return base.memo[key]
+
+
+def serve_as_trained(
+    folder: Path, tokenizer: PreTrainedTokenizerBase, trained: PromptFormat, for_llama_cpp: bool = False
+) -> None:
+    """Give the model in `folder` the template with which a server prompts it as training did.
+
+    A model that has learnt plain text keeps its own, as it had no prompts, but a GGUF file of it continues text.
+    """
+    restore_own_template(tokenizer)
+    own, settings = tokenizer.chat_template, json.loads((folder / SETTINGS).read_bytes())
+    if trained.style == "chat" and trained.has_prompts:
+        fixed = SET_BY_SERVERS if for_llama_cpp else ()
+        sources = own if isinstance(own, dict) else {"default": own}
+        served = {name: with_defaults(source, trained, fixed) for name, source in sources.items()}
+        if served == sources:
+            return
+    elif trained.has_prompts or for_llama_cpp:
+        start = "" if for_llama_cpp else "".join(tokenizer.convert_ids_to_tokens(start_ids(tokenizer)))
+        served = {"default": passing_on(trained, start)}
+        settings |= {UNUSED_TEMPLATE: own} if own else {}
+    else:
+        return
+    for path in [path for pattern in TEMPLATES for path in folder.glob(pattern)]:
+        path.unlink()
+    settings["chat_template"] = served["default"]  # for readers that know no such file
+    files = {TEMPLATE: served.pop("default").encode(), SETTINGS: as_bytes(settings)}
+    files |= {f"additional_chat_templates/{name}.jinja": source.encode() for name, source in served.items()}
+    write_files(folder, files)
 
 
 def greedy(generation: Json) -> Json:

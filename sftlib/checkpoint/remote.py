@@ -7,7 +7,6 @@ another name says which files are sftlib's own.
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -20,8 +19,15 @@ from sftlib.checkpoint.store import Damaged, Manifest, read_verified
 from sftlib.errors import InputError, first_line
 from sftlib.paths import HIDDEN, belongs_to, is_url, stays_inside, without_credentials
 
-_BLOCK_BYTES = 2**24
+_FILES_AT_ONCE = 4  # to an object store. s3fs sends ten parts of each at once, and holds 50 MB for each part
 _UNFINISHED = "manifest.unfinished.json"
+
+
+def is_denied(error: Exception) -> bool:
+    """Whether a store has refused the login, which no waiting mends. gcsfs has no type of error for that."""
+    if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+        return True
+    return getattr(error, "code", None) in (401, 403) or str(error).startswith("Forbidden")
 
 
 class RemoteFolder:
@@ -115,7 +121,7 @@ class RemoteFolder:
         """Send a checkpoint or an export, or raise `Damaged`. `confirm` lists the store again before it is whole."""
         manifest, content = Manifest.read(folder), (folder / layout.MANIFEST).read_bytes()
         with ExitStack() as stack:
-            # Not `put`: all files are opened first, so that pruning cannot take them from under a slow upload.
+            # The files are sent by their descriptors' paths, so that pruning cannot take them from under a slow upload.
             sources = {}
             for file, entry in manifest.files.items():
                 if (folder / file).is_file() and belongs_to(folder / file, folder):
@@ -125,9 +131,9 @@ class RemoteFolder:
                     raise Damaged(f"{file} is missing or has changed")
             self.remove(name)
             self.write(f"{name}/{_UNFINISHED}", content)
-            for file, source in sources.items():
-                with self._fs.open(self._prepared(f"{name}/{file}"), "wb") as target:
-                    shutil.copyfileobj(source, target, _BLOCK_BYTES)
+            opened = [f"/dev/fd/{source.fileno()}" for source in sources.values()]
+            together = {"batch_size": _FILES_AT_ONCE} if self._fs.async_impl else {}
+            self._fs.put(opened, [self._prepared(f"{name}/{file}") for file in sources], **together)
         confirm()
         if not self._has_files(name, manifest):
             raise OSError(f"it does not keep {name}")

@@ -143,8 +143,6 @@ def _to_gguf(arguments: argparse.Namespace, settings: ModelSettings, dtype: str)
     say(f"Exported {exported} to {output / name}, and checked it in llama.cpp. To serve it, run one of:")
     say(f"  llama-server --model {shlex.quote(str(output / name))}")
     say(f"  ollama create my-model --file {shlex.quote(str(output / 'Modelfile'))} && ollama run my-model")
-    if described := model.encoder.preamble.describe():
-        say(f"The model was trained with the {described}. The Modelfile has that; llama-server's clients must send it.")
 
 
 def _examples(source: Path, given: list[str] | None, model: "LoadedModel", offline: bool) -> "list[Example]":

@@ -1,18 +1,17 @@
 """The entry point: choose a subcommand, and turn a known failure into one message and an exit status."""
 
-import contextlib
-import fcntl
 import importlib
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from sftlib.cli.flags import Parser, with_settings
 from sftlib.console import is_first_rank, show
-from sftlib.errors import InputError, RankError, SftlibError, did_you_mean
+from sftlib.distributed.failures import shared_report, show_if_first
+from sftlib.errors import InputError, OtherRankError, RankError, SftlibError, did_you_mean
 from sftlib.version import __version__
 
 # Each is a module of this folder, with `add_arguments(parser)` and `run(arguments)`. Only the chosen one is imported.
@@ -65,24 +64,24 @@ def exit_status_of(command: Callable[[], int | None], words: list[str]) -> int:
         return command() or 0
     except SftlibError as error:
         message = error.with_ways(partial(with_settings, words)) if isinstance(error, InputError) else error
-        _report_once(f"error: {message}", is_of_one_rank=isinstance(error, RankError))
+        _report_once(f"error: {message}", error)
         return error.exit_status
     except KeyboardInterrupt:
         return 130  # 128 + SIGINT, as a shell reports it
+    except Exception as error:
+        if shared_report() is None:
+            raise
+        _report_once(traceback.format_exc().rstrip(), error)
+        return 1
 
 
-def _report_once(message: str, is_of_one_rank: bool) -> None:
-    """One rank prints a failure. The others wait for that, since a launcher kills every rank when one exits."""
-    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun's <attempt>/<local rank>/error.json
-        # The first rank of the node to meet it speaks, as rank 0 may be slower or unaffected.
-        with contextlib.suppress(OSError), (Path(error_file).parents[1] / "sftlib-errors").open("a+") as reported:
-            fcntl.flock(reported, fcntl.LOCK_EX)
-            reported.seek(0)
-            if ascii(message) not in reported.read():
-                show(message, sys.stderr)
-                reported.write(ascii(message))
-            return
-    if is_first_rank() or is_of_one_rank:
+def _report_once(message: str, error: Exception) -> None:
+    """Of all the ranks that fail, one prints the first cause."""
+    if report := shared_report():
+        if isinstance(error, OtherRankError):
+            time.sleep(1)  # so that the other rank comes first
+        show_if_first(message, report)
+    elif is_first_rank() or isinstance(error, RankError):
         show(message, sys.stderr)
-    else:
-        time.sleep(2)
+    if not is_first_rank() and "TORCHELASTIC_ERROR_FILE" not in os.environ:
+        time.sleep(2)  # Lightning and srun kill rank 0 when another rank exits, and it may have yet to speak

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from sftlib.errors import InputError, SftlibError
@@ -48,8 +47,9 @@ class ParallelLayout:
         shards = dist.get_world_size() // replicas // tensor_ranks
         shape = (replicas, shards, tensor_ranks)
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicas", "shards", "tensor"))
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # public from 2.14
         for group in mesh.get_all_groups():
-            _set_pg_timeout(timeout, group)  # a new group gets the backend's default, which is 10 minutes for NCCL
+            set_timeout(timeout, group)  # a new group gets the backend's default, which is 10 minutes for NCCL
         return cls(device, mesh, sharded, offloaded)
 
     def _size(self, axis: str) -> int:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import psutil
 import xxhash
 
-from sftlib.errors import SftlibError
+from sftlib.errors import OtherRankError, SftlibError
 from sftlib.locks import lock_for
 from sftlib.settings.model import StrategySettings
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# A dead process is noticed at once, by its closed socket. This bounds the wait for a slow one, such as a writer.
+# gloo notices a dead process at once, by its closed socket. This bounds the wait for a slow one, such as a writer.
 PATIENCE = timedelta(minutes=StrategySettings.timeout_minutes)
 
 
@@ -91,7 +91,7 @@ class Ranks:
             failure = report = error
         except Exception as error:
             failure = error
-            report = SftlibError(f"rank {self.rank} failed: {type(error).__name__}: {error}")
+            report = OtherRankError(f"rank {self.rank} failed: {type(error).__name__}: {error}")
         outcomes = self.gather((result, report))
         if failure is not None:
             raise failure

@@ -26,7 +26,7 @@ from sftlib.engine.planning import sample_text
 from sftlib.errors import InputError, first_line, is_machine_failure
 from sftlib.model.attention.cpu import MOST_KEYS
 from sftlib.model.blocks import text_blocks
-from sftlib.model.patches import reset_fsdp
+from sftlib.model.patches import clear_active_kernels, reset_fsdp
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.run import ModuleSettings
@@ -120,9 +120,15 @@ def _compile(wrapper: ModelWrapper, block: Any) -> None:
     plain = block.forward
     is_checkpointed = getattr(block, "gradient_checkpointing", False)
     # With torch's own random numbers, dropout draws what it draws uncompiled.
-    compiled = torch.compile(plain, dynamic=True, options={"fallback_random": True})
+    traced = torch.compile(plain, dynamic=True, options={"fallback_random": True})
     if is_checkpointed:
         block.gradient_checkpointing = False  # done below, as the compiler gives up on a block that does it itself
+
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return traced(*args, **kwargs)
+        finally:
+            clear_active_kernels()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if not block.training:
@@ -148,15 +154,17 @@ def _compiled(
     compile_blocks(wrapper)
     started = time.monotonic()
     say("Compiling the model's layers, which can take minutes the first time.")
-    for microbatch in _one_of_each_layout(plan.packer, data, wrapper.parallel.device.type == "cuda"):
+    for microbatch in _one_of_each_layout(plan.packer, data, plan.on_gpu):
         plain = _trial_step(plan, gradients, microbatch, ranks)
+        graphs = counters["stats"]["unique_graphs"]  # an uncompiled model on a GPU compiles its attention too
         compiled = _trial_step(compiled_plan, gradients, microbatch, ranks)
+        counters["sftlib"]["graphs"] += counters["stats"]["unique_graphs"] - graphs
         if plain.is_finite:
             _require_close(wrapper, "loss", plain.loss, compiled.loss)
             _require_close(wrapper, "grad_norm", plain.grad_norm, compiled.grad_norm)
     gradients.drop()
     graphs_of_loss = 0 if gradients.objective.user_loss else 1
-    if counters["stats"]["unique_graphs"] <= graphs_of_loss:
+    if counters["sftlib"]["graphs"] <= graphs_of_loss:  # in the whole process, as a later fit reuses them
         raise InputError(f"--compile can trace no part of the blocks of {wrapper.source.name}; leave it out")
     say(f"Compiled in {time.monotonic() - started:.0f} s. It passed the check against the uncompiled model.")
     return compiled_plan

@@ -5,6 +5,7 @@ soft-capping, still happens. `logits_to_keep` does the same, but not on every mo
 a time. The packing check tries both uses on the live model.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ from sftlib.model.patches import replaced
 from sftlib.model.wrapper import ModelWrapper
 
 CHUNK_LOGITS = 2**26  # logits held at once: 256 MB in fp32, or 262 targets of a 256,000-token vocabulary
+# Each chunk writes a whole gradient of the head, which on a GPU takes longer than a small chunk's products. So there a
+# chunk has up to a quarter of its micro-batch, and shrinks with that where memory is short.
+GPU_CHUNK_LOGITS = 2**29
 ROUTER_FLAG = "output_router_logits"  # with which a mixture of experts returns its load-balancing loss
 
 
@@ -53,7 +57,7 @@ def summed_loss(
     `scale` is what the caller will multiply the sum by for its backward pass. With it, no chunk's logits are kept.
     """
     plan = wrapper.plan
-    size = chunk or max(1, CHUNK_LOGITS // wrapper.model.config.get_text_config().vocab_size)
+    size = chunk or _chunk_size(wrapper, microbatch)
 
     def loss(wrapper: ModelWrapper) -> Tensor:
         inputs = model_inputs(wrapper, microbatch) | more_inputs
@@ -73,6 +77,14 @@ def summed_loss(
     is_lean = plan.recomputes and not plan.is_compiled and microbatch.size > recompute.ABOVE_TOKENS
     with recompute.cheap_activations() if is_lean else nullcontext():
         return wrapper(loss).sum()
+
+
+def _chunk_size(wrapper: ModelWrapper, microbatch: MicroBatch) -> int:
+    vocabulary = wrapper.model.config.get_text_config().vocab_size
+    size = max(1, CHUNK_LOGITS // vocabulary)
+    if wrapper.plan.on_gpu:
+        return max(size, min(GPU_CHUNK_LOGITS // vocabulary, math.ceil(microbatch.size / 4)))
+    return size
 
 
 def _backward_in_chunks(loss_of: TargetLoss, hidden: Tensor, chunks: list[Targets], scale: float) -> Tensor:

@@ -17,6 +17,7 @@ from sftlib.distributed.ranks import Ranks
 from sftlib.engine.checks import CheckMemoryError
 from sftlib.engine.packing_check import PACKINGS, choose_packing
 from sftlib.errors import InputError
+from sftlib.model.patches import noting_missing_kernels
 from sftlib.model.plan import Choices, ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.model import ComputeSettings, Packing
@@ -36,6 +37,7 @@ def first_plan(settings: ComputeSettings, earlier: Choices, parallel: ParallelLa
         precision=precision if settings.precision == "auto" else settings.precision,
         threads=settings.threads or earlier.threads or threads,
         micro_batch_tokens=settings.micro_batch_tokens or earlier.micro_batch_tokens or 0,
+        on_gpu=not on_cpu,
         recomputes=on_cpu and not parallel.sharded,  # on a GPU that would be a larger share of the time
     )
     torch.set_num_threads(plan.threads)
@@ -87,7 +89,8 @@ def with_packing(
     say("Checking on the model itself how its examples can be packed.")
     while True:
         try:
-            verdict = choose_packing(wrapper, plan, candidates, text, longest, ranks, no_forks=no_forks)
+            with noting_missing_kernels() as missing:
+                verdict = choose_packing(wrapper, plan, candidates, text, longest, ranks, no_forks=no_forks)
             break
         except CheckMemoryError:
             if plan.micro_batch_tokens <= SMALLEST_CHECK:
@@ -101,4 +104,6 @@ def with_packing(
         )
     for line in verdict.in_words(wrapper):
         say(line)
+    if missing and plan.on_gpu:  # they have no kernels for a CPU
+        say(f"  Some layers run slow reference code; for their kernels, run: pip install {' '.join(sorted(missing))}")
     return verdict.plan

@@ -170,9 +170,18 @@ def room(wrapper: ModelWrapper, encoder: Encoder, prompt: Prompt, max_new_tokens
 def _in_lockstep(wrapper: ModelWrapper, ranks: Ranks) -> Iterator[None]:
     """FSDP gathers each block in every pass, so a rank that has finished runs dummy passes while another works.
 
-    Before each pass the ranks tell each other whether any of them still has work.
+    Before each pass the ranks tell each other whether any of them still has work. If the blocks stay gathered, one
+    dummy pass together is enough.
     """
+
+    def dummy_pass() -> None:
+        logits_at(wrapper, [0], {"input_ids": on_device(wrapper, [[0, 0]]), "use_cache": False})
+
     if not wrapper.parallel.sharded or ranks.size == 1:
+        yield
+        return
+    if wrapper.plan.keeps_gathered:
+        dummy_pass()
         yield
         return
 
@@ -182,4 +191,4 @@ def _in_lockstep(wrapper: ModelWrapper, ranks: Ranks) -> Iterator[None]:
     with wrapper.model.register_forward_pre_hook(announce, prepend=True):
         yield
     while ranks.all_reduce_max([False])[0]:
-        logits_at(wrapper, [0], {"input_ids": on_device(wrapper, [[0, 0]]), "use_cache": False})
+        dummy_pass()

@@ -158,7 +158,7 @@ class RunController(Checkpoint):
             self._export()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish(trainer.global_step, exit_code=0)
+        self._finish(trainer.global_step, exit_code=128 + self.signals.agreed if self.signals.agreed else 0)
 
     def on_exception(self, trainer: Trainer, *_: Any) -> None:
         self._finish(trainer.global_step, exit_code=1)
@@ -428,6 +428,9 @@ class ScheduledEpochLoop(_TrainingEpochLoop):
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         return self._controller.is_validation_due
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        pass  # the ranks agree on signals on the host, and this would make each step wait for the device once more
 
 
 def announce(fit: Fit) -> None:

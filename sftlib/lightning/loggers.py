@@ -6,6 +6,7 @@ import os
 import queue
 import secrets
 import shlex
+import signal
 import textwrap
 import threading
 from collections.abc import Mapping
@@ -89,29 +90,34 @@ class WandbRun:
         self.project, self.folder, self.config = project, folder, config
         self.run_id: str | None = None  # as the checkpoint has it, until `start`
         self.logger: _Logger | None = None
+        self._is_own = False  # whether sftlib has opened it, and so is to finish it
 
     def start(self, fit: Fit) -> str:
         """Gives the id. That is in checkpoints, which may be moved, and in a file, for a run that dies before one."""
         kept = _Kept.read(self.folder.path) or _Kept.read(self.folder.resumed_run or self.folder.path)
-        run_id = os.environ.get("WANDB_RUN_ID") or (kept and kept.id) or self.run_id or secrets.token_hex(4)
-        placement = fit.placement
-        name = f"{Path(fit.settings.model).name}-{fit.ranks.size}x{placement.accelerator}-{placement.strategy}"
-        run = _open(
-            offline=fit.settings.offline,
-            sends_answers=fit.settings.wandb_answers,
-            project=self.project,
-            id=run_id,
-            name=os.environ.get("WANDB_NAME") or name,
-            dir=os.environ.get("WANDB_DIR") or self.folder.path,
-            config=self.config | {"chosen": fit.record().chosen},
-            resume=None if "WANDB_RESUME" in os.environ else "allow",  # None leaves it to that variable
-            allow_val_change=True,
-        )
+        config = self.config | {"chosen": fit.record().chosen}
+        if run := _active_run():
+            run.config.update(config, allow_val_change=True)  # W&B keeps the values that a sweep has set
+            say(f"W&B: logging to the run that is open, {run.id}, which stays open.")
+        else:
+            placement, self._is_own = fit.placement, True
+            name = f"{Path(fit.settings.model).name}-{fit.ranks.size}x{placement.accelerator}-{placement.strategy}"
+            run = _open(
+                offline=fit.settings.offline,
+                sends_answers=fit.settings.wandb_answers,
+                project=self.project,
+                id=os.environ.get("WANDB_RUN_ID") or (kept and kept.id) or self.run_id or secrets.token_hex(4),
+                name=os.environ.get("WANDB_NAME") or (None if in_sweep() else name),
+                dir=os.environ.get("WANDB_DIR") or self.folder.path,
+                config=config,
+                resume=None if "WANDB_RESUME" in os.environ else "allow",  # None leaves it to that variable
+                allow_val_change=True,
+            )
         run.define_metric(AXIS)
         run.define_metric("*", step_metric=AXIS, step_sync=True)
         self.logger = _Logger(experiment=run)
-        self._catch_up(self.logger, run_id, kept, fit.engine.steps_done)
-        return run_id
+        self._catch_up(self.logger, run.id, kept, fit.engine.steps_done)
+        return run.id
 
     def _catch_up(self, logger: "_Logger", run_id: str, kept: "_Kept | None", step: int) -> None:
         """A killed client loses what it has buffered, so rows that it may not have stored are logged again."""
@@ -130,11 +136,14 @@ class WandbRun:
                 logger.log_metrics(row, row["step"])
 
     def finish(self, step: int, exit_code: int) -> None:
+        """An `exit_code` over 128 is a signal's. A run that is marked as pre-empted is queued again by its sweep."""
         logger, self.logger = self.logger, None
-        if logger is None:
+        if logger is None or not self._is_own:
             return
         run = logger.experiment
         try:
+            if exit_code > 128 and exit_code != 128 + signal.SIGINT:
+                run.mark_preempting()
             run.finish(exit_code)
             if self.run_id and not logger.has_failed:
                 _Kept(self.run_id, step).write(self.folder.path)
@@ -203,6 +212,17 @@ class _Logger(WandbLogger):
         if problem:
             self.tables_failed = True
             warn(f"W&B did not take the table {key} ({problem}); the run's folder keeps it and later ones")
+
+
+def in_sweep() -> bool:
+    return bool(os.environ.get("WANDB_SWEEP_ID"))
+
+
+def _active_run() -> Any:
+    """The one that the user's own `wandb.init` has opened, which a second call would give back unchanged."""
+    import wandb
+
+    return wandb.run
 
 
 def _open(offline: bool, sends_answers: bool, **arguments: Any) -> Any:

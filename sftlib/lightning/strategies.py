@@ -1,5 +1,7 @@
 """Strategies for one device, DDP and FSDP2. All of them save and load through `HFCheckpointIO`."""
 
+import atexit
+import threading
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -20,6 +22,7 @@ from lightning.pytorch.strategies import (
 from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.restore import describe_optimizer, restore_optimizer, restore_weights
 from sftlib.console import counted
+from sftlib.distributed.failures import announce_launch, end_with_rank0
 from sftlib.distributed.parallel_layout import ParallelLayout, join_under_torchrun, keep_to_loopback
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
@@ -247,7 +250,27 @@ class _Parallel(SFTStrategy, ParallelStrategy):
         self.num_nodes = max(self.num_nodes, self.devices.nodes)  # the Trainer sets it to its own default of 1
         super().set_world_ranks()  # type: ignore[misc]
 
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        self._is_over = threading.Event()
+        if len(self.parallel_devices or ()) > 1 and self.local_rank == 0 and not self.devices.launcher:
+            announce_launch()
+
+    def on_exception(self, exception: BaseException) -> None:
+        """Lightning ends the ranks that it has started only on Ctrl-C, and rank 0 at once if one of them fails."""
+        super().on_exception(exception)
+        started = getattr(self.launcher, "procs", [])
+        while started and not isinstance(exception, KeyboardInterrupt):
+            atexit.register(started.pop().kill)  # before the process group is closed, which could wait for them
+
+    def teardown(self) -> None:
+        super().teardown()
+        self._is_over.set()  # the user's script may have more to do on each rank
+
     def setup_environment(self) -> None:
+        if self.local_rank > 0 and not self.devices.launcher:
+            self._is_over.clear()
+            end_with_rank0(self._is_over)
         if self.num_nodes == 1:
             keep_to_loopback()
         Strategy.setup_environment(self)

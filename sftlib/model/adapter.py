@@ -107,6 +107,14 @@ class Adapter:
         return {name: module for name, module in tuned.items() if not name.endswith(".token_adapter")}
 
     @property
+    def plain_rank(self) -> int | None:
+        """The highest rank, if the adapter is LoRA's pairs of matrices and nothing more."""
+        config = self.config
+        if config.peft_type != "LORA" or self.tokens or self.tables or extras_of(config):
+            return None
+        return max([config.r, *config.rank_pattern.values()])
+
+    @property
     def tokens(self) -> list[int]:
         """The tokens whose rows of the embedding and the head it trains."""
         return trained_tokens(self.config)
@@ -163,3 +171,9 @@ def _moved(name: str, paths: dict[str, str]) -> str:
         if f"{name}.".startswith(f"{start}{old}."):
             return start + new + name.removeprefix(start + old)
     return name
+
+
+def extras_of(config: Any) -> list[str]:
+    """The options of peft's in use that go beyond a plain pair of matrices."""
+    options = ("use_dora", "bias", "modules_to_save", "target_parameters", "lora_bias")
+    return [option for option in options if (getattr(config, option, None) or "none") != "none"]

@@ -44,6 +44,7 @@ class AdapterPlan:
 
     tokens: list[int]  # whose rows of the embedding and the head train
     rounds_base: bool  # as in `BaseNote`
+    adapts_experts: bool = False  # whether stacked experts have adapters, as format 1 gave them beside shared ones
 
 
 def for_training(
@@ -65,7 +66,8 @@ def for_training(
         if resumed:
             rounds_base = resumed.rounds_base
         wrapper, note = _frozen_base(source, settings, parallel, precision, ranks, len(tokenizer), rounds_base)
-        import_lora().add_adapter(wrapper, settings, note, seed, _tokens_to_train(wrapper, settings, data, resumed))
+        tokens = _tokens_to_train(wrapper, settings, data, resumed)
+        import_lora().add_adapter(wrapper, settings, note, seed, tokens, bool(resumed and resumed.adapts_experts))
         if wrapper.adapter.tokens:
             names = " ".join(tokenizer.convert_ids_to_tokens(wrapper.adapter.tokens))
             say(f"The adapter also trains the embeddings of tokens that the base has not learnt: {names}")

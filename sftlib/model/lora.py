@@ -21,7 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from sftlib.console import say
 from sftlib.errors import InputError, did_you_mean
 from sftlib.model import quantization, sharding
-from sftlib.model.adapter import Adapter, Renaming, trained_tokens
+from sftlib.model.adapter import Adapter, Renaming, extras_of, trained_tokens
 from sftlib.model.adapter_files import PREFIX, BaseNote
 from sftlib.model.base_files import weight_files
 from sftlib.model.blocks import is_quantized, is_within, name_of, other_modalities, text_blocks
@@ -31,18 +31,24 @@ from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.model import ALL_LINEAR, LoraSettings, ModelSettings
 
 ROWS_COMPARED = 4  # of each weight of a loaded base. Tuning or merging changes them all, and so little is read
-# Options of peft's that go beyond a plain pair of matrices. Only an adapter from another trainer can have them.
-_EXTRAS = ("use_dora", "bias", "modules_to_save", "target_parameters", "lora_bias")
+_OF_EXPERTS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")  # ways to start LoRA, which peft repeats as it loads one
 
 
 def add_adapter(
-    wrapper: ModelWrapper, settings: LoraSettings, note: BaseNote, seed: int = 0, tokens: Sequence[int] = ()
+    wrapper: ModelWrapper,
+    settings: LoraSettings,
+    note: BaseNote,
+    seed: int = 0,
+    tokens: Sequence[int] = (),
+    adapts_experts: bool = False,
 ) -> None:
     """Put on the source's saved adapter, or else a new one that also trains `tokens`. `note` describes the base."""
     model, parallel, saved = wrapper.model, wrapper.parallel, wrapper.source.adapter
     renaming = Renaming.of(model, wrapper.source.config)
     config = _config(wrapper, settings, renaming, tokens)
+    if adapts_experts and not saved:
+        config.target_modules = set(map(_last_part, config.target_modules))
     tables = _fit_saved(wrapper, settings, config, renaming, saved.folder, tokens) if saved else {}
     if config.trainable_token_indices and (settings.qat4 or parallel.tensor_ranks > 1):
         raise InputError(
@@ -135,12 +141,23 @@ def _target_modules(model: PreTrainedModel, asked: str) -> list[str]:
         blocks = text_blocks(model)  # if none are found, it takes all but the head
         layers = [name for name in text_linear if (not blocks or is_within(name, blocks)) and _can_adapt(model, name)]
         ambiguous = set(map(_last_part, modules.keys() - layers))
-        return [name if _last_part(name) in ambiguous else _last_part(name) for name in layers]
+        return [name if _last_part(name) in ambiguous else _short_name(model, name) for name in layers]
     layers = [name for name in text_linear if _matches(asked, name)]
     if not layers:
         hint = did_you_mean(asked, dict.fromkeys(map(_last_part, text_linear)))
         raise InputError(f"--lora-targets: the language model has no linear layer named {asked}; {hint}")
-    return [asked] if layers == [name for name in linear if _matches(asked, name)] else layers
+    if layers != [name for name in linear if _matches(asked, name)]:
+        return layers
+    return [asked] if "." in asked else [_short_name(model, name) for name in layers]
+
+
+def _short_name(model: PreTrainedModel, name: str) -> str:
+    """The name's last part, or its last two where peft would take the last for the stacked experts' weights too."""
+    parts = name.split(".")
+    has_stacks = parts[-1] in _OF_EXPERTS and any(
+        weight.ndim == 3 and "experts" in own for own, weight in model.named_parameters()
+    )
+    return ".".join(parts[-2:]) if has_stacks else parts[-1]
 
 
 def _can_adapt(model: PreTrainedModel, name: str) -> bool:
@@ -179,7 +196,7 @@ def _fit_saved(
         )
     trained = tuple(config.modules_to_save or ())
     frozen = {key: table.clone() for key, table in tables.items() if not keys[key].endswith(trained)}
-    extras = [option for option in _EXTRAS if (getattr(config, option, None) or "none") != "none"]
+    extras = extras_of(config)
     if (extras or frozen) and (wrapper.parallel.sharded or wrapper.parallel.tensor_ranks > 1 or settings.qat4):
         used = extras[0] if extras else "its own embedding"
         raise InputError(f"{folder} uses {used}, which works only unsharded and without --qat4")

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
@@ -49,6 +50,32 @@ def hub_kernels(*, allowed: bool) -> AbstractContextManager[None]:
         )
 
     return nullcontext() if allowed else replaced(load, "get_kernel_with_resolver", refuse)
+
+
+@contextmanager
+def noting_missing_kernels() -> Iterator[set[str]]:
+    """Collect the packages for whose lack a layer runs its slow reference code.
+
+    transformers tells that only in a warning, once, and so at a first pass in which sftlib has muted it.
+    """
+    from transformers.integrations.hub_kernels import logger
+
+    packages: set[str] = set()
+    warn_once = logger.warning_once
+
+    def note(message: str, *args: Any, **kwargs: Any) -> None:
+        packages.update(re.findall("reference PyTorch implementation because `(.+?)`", message))
+        warn_once(message, *args, **kwargs)
+
+    with replaced(logger, "warning_once", note):
+        yield packages
+
+
+def clear_active_kernels() -> None:
+    """A compiled block with flex_attention leaves this global of `kernels` set, so each block would be traced again."""
+    from kernels._internals.layer.layer import _ACTIVE_KERNEL_FUNCS
+
+    _ACTIVE_KERNEL_FUNCS.global_var, _ACTIVE_KERNEL_FUNCS.uses_global_var = None, False
 
 
 def import_bitsandbytes() -> None:

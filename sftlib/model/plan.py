@@ -19,6 +19,7 @@ class ExecutionPlan:
     """The defaults are the stock model's own way. Each start-up check takes a plan and returns a faster one."""
 
     precision: Precision = "fp32"
+    on_gpu: bool = False  # which a pass on the meta device could not tell
     threads: int = 1
     micro_batch_tokens: int = 0  # 0 until a size is chosen; the packer's own limit may be lower
     oom_micro_batch_tokens: int | None = None  # the size that the run first ran out of memory with

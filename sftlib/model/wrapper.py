@@ -99,7 +99,8 @@ class ModelWrapper(nn.Module):
         # Lightning's `validate` is in inference mode, where FSDP cannot gather and the packing check gets no gradient.
         with torch.inference_mode(False), torch.no_grad(), self.following(plan):
             try:
-                yield
+                with self.gathered_once():
+                    yield
             finally:
                 self.train(was_training)
                 if isinstance(self, FSDPModule):

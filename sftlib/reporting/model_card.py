@@ -32,6 +32,7 @@ _SHOWN_SETTINGS = {
     *("optimizer", "lr", "lr_schedule", "warmup_steps", "weight_decay", "grad_clip"),
     *("precision", "strategy", "ranks", "accelerator"),
 }
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _SAMPLE_NOTE = "The data is sftlib's bundled sample, a small model-written set in SQuAD's layout, made to try the tool."
 _WINDOWS_NOTE = (
     "The model read long passages in overlapping windows, and says `unanswerable` where a window lacks the answer. "
@@ -46,6 +47,7 @@ class Usage:
     prompt_format: PromptFormat
     stops: Sequence[int]
     is_adapter: bool
+    plain_rank: int | None = None  # of an adapter that is only LoRA's pairs of matrices, which vLLM can load
     trust_remote_code: bool = False
     whole_class: str | None = None  # that an adapter's keys fit, where AutoModelForCausalLM would load another
     start: list[int] | None = None  # the ids before a plain prompt, where the tokenizer's own call would also end it
@@ -71,6 +73,7 @@ def model_card(run: RunRecord, rows: list[Row], usage: Usage, step: int) -> str:
         _introduction(run, usage.is_adapter),
         "## Use",
         _block(_snippet(run, usage), "python"),
+        *_serving_adapter(run, usage),
         *[_WINDOWS_NOTE] * usage.prompt_format.windows,
         "## Scores",
         *_scores(run, rows, step),
@@ -90,8 +93,7 @@ def for_gguf(card: str, file: str) -> str:
         _block(f"llama-server --model {file}", "bash"),
         "or",
         _block("ollama create my-model --file Modelfile\nollama run my-model", "bash"),
-        "Word prompts as the Data section says. `prompt_format.json` has any system prompt, which the Modelfile adds "
-        "and llama-server's clients must send.",
+        "Word prompts as the Data section says. Both programs add any system prompt and tools of training.",
     ]
     snippet = re.search(r"(?ms)^## Use\n\n((`{3,})python\n.*?^\2)$", card)
     if not snippet or "\n- sftlib\n" not in card:
@@ -171,6 +173,18 @@ def _snippet(run: RunRecord, usage: Usage) -> str:
         squad_in_chat=squad_prompt("{context}", "{question}"),
         squad_plain=plain_prompt(Example(kind="squad", passage="{context}", prompt="{question}")),
     )
+
+
+def _serving_adapter(run: RunRecord, usage: Usage) -> list[str]:
+    """Left to itself, vLLM takes the base's chat template, and refuses a rank over 16."""
+    if not usage.is_adapter:
+        return []
+    rank = next((most for most in _VLLM_RANKS if usage.plain_rank and most >= usage.plain_rank), None)
+    if rank is None:
+        command = "sftlib export . --output ../merged\nvllm serve ../merged"
+        return ["vLLM cannot load this kind of adapter, so merge it first:", _block(command, "bash")]
+    command = f"vllm serve {_hub_base(run) or 'BASE'} --tokenizer . --enable-lora --max-lora-rank {rank}"
+    return ["To serve it from this folder, as the model `tuned`:", _block(f"{command} --lora-modules tuned=.", "bash")]
 
 
 def _scores(run: RunRecord, rows: list[Row], step: int) -> list[str]:

@@ -1,5 +1,6 @@
 """Turn a model folder into a GGUF file and a Modelfile, which appear only once llama.cpp runs it as sftlib does."""
 
+import copy
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sftlib.checkpoint import atomic, layout
-from sftlib.checkpoint.portable import PROBES
+from sftlib.checkpoint.portable import PROBES, serve_as_trained
 from sftlib.console import counted, say
 from sftlib.data.encoding import Encoder
 from sftlib.data.encoding.prompt_format import FILE_NAME, as_messages
@@ -23,6 +24,7 @@ from sftlib.serving.llama_cpp import LlamaCpp, Server
 from sftlib.serving.modelfile import Modelfile
 
 UNQUANTIZED = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+OWN_RENDERERS = ("gemma4", "nemotron_h")  # architectures for which Ollama reads no template
 ANSWERS = 16  # prompts that both answer
 ANSWER_TOKENS = 48
 _NOT_WRITTEN = "so the model would run wrongly there, and nothing was written; try another llama.cpp or --format hf"
@@ -38,7 +40,7 @@ class Prompt:
 def export_gguf(
     model: LoadedModel, output: Path, kind: str, tools: LlamaCpp, examples: Sequence[Example], allow_differences: bool
 ) -> str:
-    """`model` is loaded from a plain folder, and `kind` is one of llama.cpp's types. Give the file's name."""
+    """`model` is loaded from a scratch folder, and `kind` is one of llama.cpp's types. Give the file's name."""
 
     def differs(difference: str) -> None:
         """Stop at a difference from training that a client could get round, unless the user has allowed those."""
@@ -49,6 +51,10 @@ def export_gguf(
     folder, name = Path(model.source.name), f"model-{kind}.gguf"
     dtype = UNQUANTIZED[str(model.source.dtype).removeprefix("torch.")]
     modelfile, metadata = Modelfile(model.encoder, model.saved_format, differs), _metadata(folder, model.encoder)
+    if model.saved_format:
+        serve_as_trained(folder, copy.deepcopy(model.encoder.tokenizer), model.saved_format, for_llama_cpp=True)
+    if model.source.config.model_type.startswith(OWN_RENDERERS) and modelfile.is_unusual:
+        differs("Ollama frames this architecture's chats by code of its own, and not as training did")
     with atomic.writing(output), atomic.staging(output) as staged:
         say("Converting with llama.cpp.")
         if kind == dtype and not metadata:
@@ -108,7 +114,8 @@ def check_gguf(
         say(f"Tokens: llama.cpp gives the same ids for {counted(len(of_data), 'prompt')} of the data and test texts.")
         _require_same_stop(server, prompts[0], encoder, stop_tokens(model.wrapper, encoder))
         say(f"Stop: llama.cpp stops at {' and '.join(_pieces(encoder, encoder.stop_token_ids))}.")
-        if encoder.template and (difference := _template_difference(server, prompts, encoder)):
+        is_framed = model.saved_format.has_prompts if model.saved_format else encoder.template is not None
+        if is_framed and (difference := _template_difference(server, prompts, encoder)):
             differs(f"{difference}, so its clients must send prompts that are templated already")
         if not _compare_answers(server, of_data or prompts, model):
             differs("most answers differ from sftlib's from their first token on; a --quantize of more bits may help")
@@ -157,15 +164,21 @@ def _require_same_stop(server: Server, prompt: Prompt, encoder: Encoder, stops: 
 
 
 def _template_difference(server: Server, prompts: Sequence[Prompt], encoder: Encoder) -> str | None:
-    """llama.cpp runs the chat template in a Jinja of its own."""
-    start = encoder.tokenizer.bos_token or ""
+    """llama.cpp runs the chat template in a Jinja of its own. It is sent only what a prompt has of its own."""
+    start, trained = encoder.tokenizer.bos_token or "", encoder.prompt_format
     for prompt in prompts:
-        example = encoder.preamble.added_to(prompt.example)
-        if example.kind == "text" or example.tools or any("tool_calls" in turn for turn in example.messages):
+        example = prompt.example
+        has_own_tools = example.tools not in ((), trained.tools) or any("tool_calls" in t for t in example.messages)
+        if example.kind == "text" or has_own_tools:
             continue
-        variables = encoder.prompt_format.chat_template_kwargs | (example.chat_template_kwargs or {})
+        messages = list(as_messages(example)[:-1])
+        if not encoder.template:
+            system = encoder.preamble.added_to(example).system
+            messages[-1] = {"role": "user", "content": prompt.text.removeprefix(f"{system}\n\n")}
+        own = (example.chat_template_kwargs or {}).items()
+        variables = {name: value for name, value in own if trained.chat_template_kwargs.get(name) != value}
         try:
-            reply = server.ask("apply-template", messages=as_messages(example)[:-1], chat_template_kwargs=variables)
+            reply = server.ask("apply-template", messages=messages, chat_template_kwargs=variables)
         except SftlibError as error:
             return str(error)
         theirs, ours = reply["prompt"].removeprefix(start), prompt.text.removeprefix(start)

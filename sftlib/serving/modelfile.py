@@ -1,5 +1,6 @@
-"""Ollama's Modelfile, with the chat template in Go's syntax, which is the only one that Ollama runs.
+"""Ollama's Modelfile, with the chat template in Go's syntax.
 
+Ollama runs that before 0.30. Later ones may prefer the GGUF file's own template, which writes the same prompt.
 The text round each turn is read off conversations of sentinels under the real template, so no template is listed.
 """
 
@@ -25,16 +26,19 @@ class Modelfile:
     def __init__(self, encoder: Encoder, trained: PromptFormat | None, differs: Callable[[str], None]) -> None:
         self._encoder, self._trained = encoder, trained
         self._format = replace(encoder.prompt_format, kind=trained.kind if trained else None)
-        self._is_chat = bool(encoder.template) and self._format.kind not in ("text", "tokens")
+        self._is_chat = bool(encoder.template) and self._format.has_prompts
         # The text up to the first user turn, the same round a system prompt, round each reply, and after the last turn.
         self._opening, self._before_reply, self._after_reply, self._closing = "", "", "\n\n", ""
         self._round_system: list[str] | None = ["", "\n\n"]
         if self._is_chat:
             self._read_template(differs)
 
+    @property
+    def is_unusual(self) -> bool:
+        """Whether the prompt is more than the model's chat template makes of the turns."""
+        return not self._is_chat or bool(self._format.chat_template_kwargs or self._format.tools)
+
     def _read_template(self, differs: Callable[[str], None]) -> None:
-        if self._encoder.preamble.tools:
-            differs("the Modelfile offers the trained tools as text, and Ollama's own `tools` do not work with it")
         self._opening, self._closing = self._around(_USER)
         self._round_system = None
         with contextlib.suppress(BadRow):  # the template takes no system prompt
@@ -70,7 +74,8 @@ class Modelfile:
         if not self._is_chat:
             lines.append(f"# The prompt is passed on as it is. In training: {self._format.describe()}")
         # A Modelfile has no escapes, so a system prompt that it cannot quote becomes the template's own.
-        is_quotable = '"""' not in system and "\r" not in system and system == system.strip().strip('"')
+        is_printable = system.replace("\n", "").isprintable()
+        is_quotable = is_printable and '"""' not in system and system == system.strip().strip('"')
         lines.append(f'TEMPLATE """{self._go_template("" if is_quotable else system, added_start)}"""')
         if system and is_quotable:
             lines.append(f'SYSTEM """{system}"""')
@@ -105,5 +110,7 @@ class Modelfile:
 
 
 def _go_string(text: str) -> str:
-    """Quote it, so that braces and quotes in it stay text."""
-    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if text else ""
+    """Quote it, so that braces and quotes stay text. Ollama drops what is not printable, such as a no-break space."""
+    quoted = json.dumps(text, ensure_ascii=False)
+    escaped = "".join(character if character.isprintable() else f"\\U{ord(character):08x}" for character in quoted)
+    return "{{ " + escaped + " }}" if text else ""

@@ -294,6 +294,7 @@ class Fit:
             self.data.prompt_format,
             stops=stop_tokens(self.wrapper, self.data.encoder),
             is_adapter=adapter is not None,
+            plain_rank=adapter and adapter.plain_rank,
             trust_remote_code=self.settings.trust_remote_code,
             whole_class=adapter and adapter.renaming.whole_class,
         )

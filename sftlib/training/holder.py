@@ -6,6 +6,7 @@ an object   borrowed, as the user has left it        handed back, with the train
 """
 
 import copy
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -197,7 +198,11 @@ class ModelHolder:
 
 
 def _adapter_plan(resumed: RunRecord) -> assembly.AdapterPlan:
-    return assembly.AdapterPlan(resumed.chosen.get("lora_tokens", []), resumed.chosen.get("rounds_base", False))
+    return assembly.AdapterPlan(
+        tokens=resumed.chosen.get("lora_tokens", []),
+        rounds_base=resumed.chosen.get("rounds_base", False),
+        adapts_experts="experts" in re.split("[, ]", str(resumed.identity.get("lora_targets"))),
+    )
 
 
 def _refuse_idle_settings(settings: ModuleSettings) -> None:

@@ -2,17 +2,22 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import lightning
 import numpy as np
 import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -22,7 +27,9 @@ from sftlib.data.batching import tree
 from sftlib.data.batching.packing import Packer
 from sftlib.distributed import hardware
 from sftlib.distributed.ranks import Ranks
+from sftlib.engine import loss, planning
 from sftlib.engine.loss import microbatch_masks, summed_loss
+from sftlib.engine.memory.activations import on_meta, pass_bytes
 from sftlib.errors import first_line
 from sftlib.generation.decoding_check import choose_method
 from sftlib.model import wrapper as wrapper_module
@@ -31,7 +38,7 @@ from sftlib.model.patches import import_bitsandbytes
 from sftlib.model.plan import ExecutionPlan
 from tests import reference, runs, tiny
 from tests.fitting import fit
-from tests.processes import run_ranks
+from tests.processes import run_ranks, sftlib
 from tests.unit.test_packing_check import check_packing, wrapper
 
 CUDA = torch.device("cuda")
@@ -170,7 +177,7 @@ def test_the_block_mask_covers_a_microbatch_past_8192_tokens(tmp_path):
     microbatch = tree.merge(step, "tree")
     mask = microbatch_masks(wrapper(tmp_path, "llama", "bf16"), microbatch, gpu.Flex).kernel.block_mask
     last, keys = torch.tensor(microbatch.size - 1), torch.arange(microbatch.size)
-    assert microbatch.size > 8192 and mask.seq_lengths == (microbatch.size, microbatch.size)
+    assert microbatch.size > 8192 and mask.seq_lengths == (microbatch.size + gpu.BLOCK,) * 2
     assert mask.mask_mod(0, 0, last, keys).nonzero()[:, 0].tolist() == list(range(microbatch.size - 8, microbatch.size))
 
 
@@ -293,3 +300,155 @@ def mesh_timeouts(folder):
 def test_every_group_of_the_mesh_waits_as_long_as_the_run_says(tmp_path):
     found = run_ranks(mesh_timeouts, tiny.save_model(tmp_path), ranks=2).succeeded().values
     assert found == [{timedelta(minutes=77)}] * 2
+
+
+def plan_for_a_gpu():
+    first_plan = planning.first_plan
+    planning.first_plan = lambda *given: replace(first_plan(*given), on_gpu=True)
+
+
+def traceable_flash(query, key, value, starts, *_, scale, window_size, **grouping):
+    places = torch.arange(query.shape[0])
+    sequence = (places[:, None] >= starts).sum(1)
+    sees = (sequence[:, None] == sequence) & (places[:, None] >= places)
+    heads = [part.transpose(0, 1)[None] for part in (query, key, value)]
+    return functional.scaled_dot_product_attention(*heads, sees, scale=scale, **grouping)[0].transpose(0, 1)
+
+
+def graphs_at_each_step(folder):
+    """Each step has two rows: a long tree, a short one, two that share nothing, and so on with other lengths."""
+    plan_for_a_gpu()
+    trace_flex_on_the_cpu()
+    compile, gpu.varlen.varlen_attn = torch.compile, traceable_flash
+    torch.compile = lambda function, dynamic, options=None: compile(function, dynamic=dynamic, backend="aot_eager")
+    kernels.candidates = lambda _, layout, __: [gpu.VariableLength if layout == "flat" else gpu.Flex]
+    rows, graphs, seen = [], [], set()
+    for number, (shared, own) in enumerate([(200, 40), (30, 5), (0, 50), (150, 90), (0, 7), (100, 14), (200, 28)]):
+        rows += [reference.sequence([number + 9] * shared + [n + 2 * number + 50] * own, 3) for n in range(2)]
+
+    class Count(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, step, *_):
+            graphs.append(counters["stats"]["unique_graphs"])
+            seen.update((part.layout, part.size >= 256) for part in step.share.microbatches)
+
+    steps = {"global_batch_size": 2, "shuffle": "none"}
+    settings = {"compile": True, "micro_batch_tokens": 512, "lr": 1e-9}
+    _, watch = fit(folder, reference.as_rows(rows), "single", settings, steps, callbacks=[Count()])
+    return [*graphs, counters["stats"]["unique_graphs"]], seen, watch.gradients[1], rows[2:4]
+
+
+def test_a_gpus_blocks_are_compiled_before_the_first_step_for_flat_rows_and_short_and_long_trees(tmp_path):
+    folder = tiny.save_model(tmp_path, head_dim=16)
+    ((graphs, seen, gradient, step),) = run_ranks(graphs_at_each_step, folder).succeeded().values
+    assert seen >= {("tree", True), ("tree", False), ("flat", False)}
+    assert graphs == [5] * 8  # flex alone, the loss, and the block for each of three layouts
+    assert reference.relative_error(gradient, reference.plain_gradients(reference.load(folder), step)[1]) < 1e-4
+
+
+def untraceable_blocks(folder):
+    trace_flex_on_the_cpu()
+    compile = torch.compile
+    torch.compile = lambda function, dynamic, options=None: (
+        function if options else compile(function, dynamic=dynamic, backend="eager")
+    )
+    with pytest.raises(ValueError, match="can trace no part"):
+        fit(folder, tiny.squad_rows(1), "single", {"compile": True})
+
+
+def test_flex_attentions_own_graph_is_not_taken_for_a_traced_block(tmp_path):
+    run_ranks(untraceable_blocks, tiny.save_model(tmp_path, head_dim=16)).succeeded()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_the_estimate_counts_what_cudas_autocast_keeps_in_fp32(tmp_path, checkpointed):
+    """`gelu_new` keeps its input and two more in fp32 and one in 16 bits, where torch's GELU keeps one in 16 bits."""
+    tokens, found = 200, {}
+    for activation in ("gelu_new", "gelu_pytorch_tanh"):
+        source = wrapper(tmp_path / activation, "gpt2", activation_function=activation, n_layer=24).source
+        empty = on_meta(source, "bf16", torch.bfloat16)
+        if checkpointed:
+            empty.enable_activation_checkpointing()
+        found[activation] = pass_bytes(empty, tree.alone(reference.sequence([1] * tokens, 2)), on_gpu=True)
+    in_layers = (found["gelu_new"] - found["gelu_pytorch_tanh"]) / (12 * tokens * 4 * 32)
+    assert 1 <= in_layers < 2.5 if checkpointed else 24 <= in_layers < 26
+
+
+def gathers_in_a_validation(folder):
+    gather, counts = _fsdp_param_group.foreach_all_gather, []
+    _fsdp_param_group.foreach_all_gather = lambda *given: counts.append(1) or gather(*given)
+    rows = tiny.squad_rows(1, seed=1)[:1]  # so the other rank has no prompt
+    module, _ = fit(folder, tiny.squad_rows(1), "fsdp2", {"max_new_tokens": 20}, {"val_data": rows})
+    fit_ = module.current_fit
+    assert module.plan.keeps_gathered
+    counts.clear()
+    fit_.validation.run(fit_.engine)
+    return len(counts)
+
+
+def test_fsdp2_gathers_each_block_once_for_all_generated_tokens(tmp_path):
+    found = run_ranks(gathers_in_a_validation, tiny.save_model(tmp_path), ranks=2).succeeded().values
+    assert found[0] == found[1] <= 3 * 5  # the root and two blocks, for the losses, the answers and the decoding check
+
+
+@pytest.mark.parametrize("on_gpu", [True, False])
+def test_a_gpu_run_names_the_packages_that_a_hybrid_models_kernels_are_in(tmp_path, on_gpu):
+    flags = [*runs.tiny_run(tmp_path, "mamba", passages=1), "--max-steps", 1, "--ckpt-folder", tmp_path / "run"]
+    out = sftlib("train", *flags, before=plan_for_a_gpu if on_gpu else None).succeeded().out
+    assert bool(re.search("pip install .*mamba.ssm", out)) == on_gpu
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CUDA error: out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "Triton Error [CUDA]: out of memory",
+        "NCCL error: unhandled cuda error\nCuda failure 2 'out of memory'",
+        None,
+    ],
+)
+def test_any_librarys_lack_of_memory_has_the_step_repeated_in_smaller_passes(tmp_path, text):
+    class Fail(lightning.Callback):
+        def on_train_start(self, trainer, module):
+            def once(*_):
+                hook.remove()
+                raise RuntimeError(text) if text else BackendCompilerFailed(print, torch.OutOfMemoryError(), None)
+
+            hook = module.model.register_forward_pre_hook(once)
+
+    folder, step = tiny.save_model(tmp_path), reference.awkward_step()
+    module, watch = fit(folder, reference.as_rows(step), callbacks=[Fail()])
+    _, plain = reference.plain_gradients(reference.load(folder), step)
+    assert module.plan.oom_micro_batch_tokens and reference.relative_error(watch.gradients[0], plain) < 1e-4
+
+
+def test_a_gpus_chunks_of_logits_are_a_quarter_of_the_micro_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", 260)
+    llama, sizes = wrapper(tmp_path, "llama"), []
+    with llama.evaluating(ExecutionPlan(on_gpu=True, head_use="chunked")):
+        microbatch = tree.alone(reference.sequence(range(81), 70))
+        summed_loss(llama, microbatch, lambda logits, _: sizes.append(len(logits)) or logits[:, 0])
+    assert len(sizes) == 4 and sum(sizes) == 70
+
+
+def count_broadcasts(path):
+    broadcast = torch.distributed.broadcast
+    torch.distributed.broadcast = lambda tensor, src, **more: path.touch() or broadcast(tensor, src, **more)
+
+
+def test_several_ranks_send_no_flag_over_the_device_and_call_nothing_deprecated(tmp_path):
+    flags = [*runs.tiny_run(tmp_path), "--ckpt-folder", tmp_path / "run"]
+    outcome = sftlib("train", *flags, ranks=2, before=partial(count_broadcasts, tmp_path / "sent")).succeeded()
+    assert not (tmp_path / "sent").exists() and "FutureWarning" not in outcome.err
+
+
+def test_one_call_leaves_the_gpus_generators_as_they_were(tmp_path, monkeypatch):
+    import sftlib
+
+    restored = {}
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: f"state {device}")
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: restored.update({device: state}))
+    rows = tiny.squad_rows(1)
+    sftlib.train(tiny.save_model(tmp_path / "model"), rows, accelerator="cpu", ckpt_folder=tmp_path / "run")
+    assert restored == {0: "state 0", 1: "state 1"}

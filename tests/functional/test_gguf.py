@@ -1,7 +1,7 @@
 """A GGUF export against a stand-in for llama.cpp, and the Modelfile. `make serving` runs the real programs."""
 
+import ast
 import contextlib
-import json
 import re
 from functools import partial
 
@@ -135,9 +135,6 @@ def test_a_chat_that_the_modelfile_cannot_frame_stops_the_export(tmp_path):
     model = tiny.save_model(tmp_path / "model", chat_template=NUMBERED.replace("<|im_end|>", "</s>"))
     refusal = export("export", model, "--format", "gguf", "--output", tmp_path / "out").refused("by its place")
     assert "--allow-differences" in printed_commands(refusal)[0] and not (tmp_path / "out").exists()
-    differences, tools = [], ({"type": "function", "function": {"name": "look"}},)
-    Modelfile(encoder_with("{{ tools }}" + CHATML, tools=tools), None, differences.append)
-    assert len(differences) == 1 and "`tools` do not work" in differences[0]
 
 
 def test_the_file_has_the_trained_grid_unless_another_is_asked_for_and_its_card_has_its_commands(run, tmp_path):
@@ -174,15 +171,16 @@ def run_go_template(template, system, messages):
             source += f"{{% {words[action]} %}}"
             open_blocks += re.findall(r"^(if|for) ", words[action])
         else:
-            source += f"{{{{ {values.get(action) or repr(json.loads(action))} }}}}"
+            source += f"{{{{ {values.get(action) or repr(ast.literal_eval(action))} }}}}"
     return jinja2.Template(source).render(system=system, messages=messages)
 
 
-@pytest.mark.parametrize("system", [None, "Be brief.", 'Say """{{ .Prompt }}"'])
+@pytest.mark.parametrize("system", [None, "Be brief.", 'Say """{{ .Prompt }}"', "Dites\u00a0:\u200d oui"])
 @pytest.mark.parametrize("template", [CHATML, QUOTING])
 def test_the_modelfile_frames_a_chat_as_the_trained_template_does(template, system):
     encoder = encoder_with(template, system=system)
-    quoted = dict(re.findall(r'(?ms)^(TEMPLATE|SYSTEM) """(.*?)"""$', modelfile(encoder, {})))
+    as_ollama_reads = re.sub("[\u00a0\u200d]", "", modelfile(encoder, {}))
+    quoted = dict(re.findall(r'(?ms)^(TEMPLATE|SYSTEM) """(.*?)"""$', as_ollama_reads))
     assert not any('"""' in text for text in quoted.values())
     chat = [{"role": "system", "content": system}] * bool(system)
     for number, role in enumerate(["user", "assistant"] * 2 + ["user"]):

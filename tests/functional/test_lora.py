@@ -413,3 +413,18 @@ def test_adamw8bit_gives_torchaos_updates_keeps_bytes_and_resumes_exactly(tmp_pa
         (ours,) = three_updates(str(tmp_path / "model"), "single", [{"optimizer": "adamw8bit"}])
     theirs = {name: parameter.detach() - before[name] for name, parameter in plain.named_parameters()}
     assert reference.relative_error({name: ours[name] - before[name] for name in ours}, theirs) < 1e-3
+
+
+@pytest.mark.parametrize("layers", [2, 12])  # peft shortens a long list of names
+def test_shared_experts_get_adapters_and_stacked_ones_do_not(tmp_path, monkeypatch, layers):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "num_hidden_layers": layers}
+    monkeypatch.setitem(
+        tiny.MODELS, "shared", ("qwen2_moe", tiny.SIZES | sizes | {"shared_expert_intermediate_size": 8})
+    )
+    flags = [*runs.tiny_run(tmp_path, "shared"), "--lora-r", 4, "--lora-dropout", 0.05, "--max-steps", 1]
+    out = sftlib("train", *flags, "--ckpt-folder", tmp_path / "run").succeeded().out
+    saved = runs.tensors(tmp_path / "run/final")
+    assert sum(".shared_expert." in name for name in saved) == 6 * layers and not any(".experts" in n for n in saved)
+    assert f"of which {sum(tensor.numel() for tensor in saved.values()):,} train" in out
+    loaded = peft.PeftModel.from_pretrained(reference.load(tmp_path / "model"), tmp_path / "run/final")
+    assert peft.get_peft_model_state_dict(loaded).keys() == saved.keys()

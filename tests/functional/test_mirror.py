@@ -1,5 +1,6 @@
 """--ckpt-mirror, on a store of files that can be made to fail. `make mirror` uses a real S3 server."""
 
+import asyncio
 import shutil
 import signal
 from functools import partial
@@ -7,9 +8,11 @@ from pathlib import Path
 
 import fsspec
 import pytest
+from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from sftlib.checkpoint import mirror
+from sftlib.checkpoint.remote import RemoteFolder
 from tests import runs
 from tests.processes import sftlib
 
@@ -28,10 +31,10 @@ def flaky_store(root, down_while=None, die_at=None):
                 raise ConnectionError(f"cannot reach {URL}")
             return LocalFileSystem._strip_protocol(str(path).replace(URL, str(root)))
 
-        def _open(self, path, mode="rb", **options):
-            if die_at and die_at in path and "w" in mode:
+        def put_file(self, source, path, **options):
+            if die_at and die_at in path:
                 signal.raise_signal(signal.SIGKILL)
-            return super()._open(path, mode, **options)
+            return super().put_file(source, path, **options)
 
     fsspec.register_implementation("flaky", Flaky, clobber=True)
     mirror.LONGEST_PAUSE = mirror.FIRST_WAIT = 0.1
@@ -133,3 +136,54 @@ def test_a_mirror_is_repaired_and_repairs_and_keeps_what_is_not_this_runs(unbrok
 @pytest.mark.parametrize("url", ["s3:/bucket/run", "memory://run", "s3://key:12/hun@ter2@bucket/run"])
 def test_a_url_that_cannot_keep_a_run_is_refused(unbroken, tmp_path, url):
     assert "ter2" not in train(unbroken, tmp_path, "--ckpt-mirror", url).refused("--ckpt-mirror").err
+
+
+def refusing_store(error):
+    class Refusing(LocalFileSystem):
+        def find(self, *_, **__):
+            raise error
+
+    fsspec.register_implementation("flaky", Refusing, clobber=True)
+
+
+class HttpError(Exception):
+    code = 401
+
+
+@pytest.mark.parametrize("error", [OSError("Forbidden: b/bucket/o"), HttpError("Anonymous caller")])
+def test_gcsfss_refusals_are_not_taken_for_an_outage(unbroken, tmp_path, error):
+    flags = [*unbroken[0], "--ckpt-folder", tmp_path / "run", "--ckpt-mirror", "flaky://bucket/run"]
+    sftlib("train", *flags, before=partial(refusing_store, error)).refused("check the credentials")
+
+
+def test_an_object_store_gets_whole_files_several_at_once_even_if_they_are_pruned_meanwhile(unbroken, tmp_path):
+    folder, sending, most = tmp_path / "step", set(), []
+    shutil.copytree(runs.checkpoint(unbroken[1], 6), folder)
+
+    class Objects(AsyncFileSystem):
+        protocol, held = "objects", {}
+
+        async def _put_file(self, source, path, **_):
+            sending.add(path)
+            shutil.rmtree(folder, ignore_errors=True)
+            await asyncio.sleep(0.01)
+            most.append(len(sending))
+            self.held[path] = Path(source).read_bytes()
+            sending.remove(path)
+
+        async def _pipe_file(self, path, content, **_):
+            self.held[path] = content
+
+        async def _rm_file(self, path, **_):
+            del self.held[path]
+
+        async def _find(self, *_, **__):
+            return {path: {"type": "file", "size": len(content)} for path, content in self.held.items()}
+
+    fsspec.register_implementation("objects", Objects, clobber=True)
+    remote = RemoteFolder("objects://bucket")
+    remote.connect()
+    remote.upload(folder, "step", remote.refresh)
+    source = runs.checkpoint(unbroken[1], 6)
+    files = {f"bucket/step/{p.relative_to(source)}": p.read_bytes() for p in source.rglob("*") if p.is_file()}
+    assert max(most) > 1 and Objects.held == files

@@ -247,3 +247,39 @@ def test_a_mistaken_variable_is_named(flags, monkeypatch):
 def test_a_project_name_that_wandb_would_refuse_is_refused_at_once(name):
     with pytest.raises(InputError, match="WANDB_ENTITY"):
         TrackingSettings(wandb_project=name)
+
+
+def train_in_an_open_run(folder):
+    import wandb
+
+    import sftlib
+
+    with wandb.init(dir=folder, config={"own": 1}) as run:
+        settings = {"wandb_project": "tuning", "ckpt_folder": folder / "run", "weight_decay": 0.25}
+        sftlib.train(folder / "model", folder / "train.jsonl", **settings)
+        assert wandb.run is run and (run.config["own"], run.config["weight_decay"]) == (1, 0.25)
+        wandb.log({"afterwards": 1})
+        return run.id
+
+
+def test_a_run_that_the_user_has_open_gets_the_config_and_the_rows_and_stays_open(flags, tmp_path):
+    (run_id,) = run_ranks(train_in_an_open_run, tmp_path).succeeded().values
+    (log,) = wandb_files.logs(tmp_path)
+    assert json.loads((tmp_path / "run/wandb-run.json").read_text())["id"] == run_id
+    assert points(log, "loss") == own_points(tmp_path / "run", "loss") and wandb_files.history(log, "afterwards")
+
+
+def terminate_after_a_step():
+    from sftlib.lightning.progress import Progress
+
+    Progress.on_train_batch_end = lambda *_: signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize(("sweep", "status"), [("", 143), ("abc", -signal.SIGTERM)])
+def test_a_stopped_run_is_not_finished_and_a_trial_ends_by_its_signal(flags, tmp_path, monkeypatch, sweep, status):
+    if sweep:
+        monkeypatch.setenv("WANDB_SWEEP_ID", sweep)
+    assert sftlib(*flags, "--wandb-project", "tuning", before=terminate_after_a_step).statuses == [status]
+    (log,) = wandb_files.logs(tmp_path / "run")
+    assert [record.exit_code for record in wandb_files.records(log, "exit")] == [143]
+    assert list(wandb_files.records(log, "preempting")) and runs.saved_steps(tmp_path / "run") == [1]

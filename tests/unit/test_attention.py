@@ -136,14 +136,15 @@ def test_a_fast_mask_makes_its_values_only_for_what_reads_them():
     assert torch.equal(mask[0, 0] == 0, sees) and torch.equal(torch.cat([mask, mask])[1, 0] == 0, sees)
 
 
-def flash_as_documented(query, key, value, starts, key_starts, longest, longest_key, *, scale, window_size):
+def flash_as_documented(query, key, value, starts, key_starts, longest, longest_key, *, scale, window_size, **grouping):
     """What torch says that `varlen_attn` computes. The real one has no CPU kernel."""
     assert starts.dtype == torch.int32 and torch.equal(starts, key_starts) and max(2, starts.diff().max()) == longest
     outputs = []
     for parts in zip(*(heads.split(starts.diff().tolist()) for heads in (query, key, value)), strict=True):
         sees = torch.ones(len(parts[0]), len(parts[0]), dtype=torch.bool).tril(window_size[1])
         sees = sees.triu(-window_size[0]) if window_size[0] >= 0 else sees
-        outputs.append(scaled_dot_product_attention(*(part.transpose(0, 1) for part in parts), sees, scale=scale))
+        by_head = [part.transpose(0, 1) for part in parts]
+        outputs.append(scaled_dot_product_attention(*by_head, sees, scale=scale, **grouping))
     return torch.cat(outputs, 1).transpose(0, 1)
 
 

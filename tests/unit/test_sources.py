@@ -156,12 +156,35 @@ def test_offline_reaches_both_libraries_for_the_call_only(monkeypatch):
     seen = []
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(
-        datasets, "load_dataset", lambda *_: seen.append((datasets.config.HF_HUB_OFFLINE, is_offline_mode())) or ROWS
-    )
+
+    def builder(*_):
+        seen.append((datasets.config.HF_HUB_OFFLINE, is_offline_mode()))
+        raise FileNotFoundError
+
+    monkeypatch.setattr(datasets, "load_dataset_builder", builder)
     for offline in (True, False):
-        open_source("someone/quiz", "train", offline=offline)
+        with pytest.raises(InputError):
+            open_source("someone/quiz", "train", offline=offline)
     assert seen == [(True, True), (False, False)]
+
+
+def test_the_first_rank_says_a_downloads_size_and_the_others_load_its_config(tmp_path, monkeypatch, capsys):
+    folder = write(tmp_path / "quiz", {"easy/train.jsonl": [0, 1], "hard/train.jsonl": [2]})
+    configs = "- {config_name: easy, data_dir: easy, default: true}\n- {config_name: hard, data_dir: hard}"
+    sizes = "dataset_info:\n- {config_name: easy, download_size: 5000000}"
+    (folder / "README.md").write_text(f"---\nconfigs:\n{configs}\n{sizes}\n---\n")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("RANK", "0")
+    datasets.load_dataset(str(folder), "hard")
+    builder = datasets.load_dataset_builder
+    with monkeypatch.context() as online:
+        online.setattr(datasets, "load_dataset_builder", lambda _, config: builder(str(folder), config))
+        assert ids("someone/quiz", "train[:1]") == [0]
+    assert "Fetching all splits of someone/quiz" in (err := capsys.readouterr().err) and "5 MB to download" in err
+    (tmp_path / "cache/quiz").rename(tmp_path / "cache/someone___quiz")
+    assert ids("someone/quiz") == [0, 1]
 
 
 def test_a_missing_source_is_named(tmp_path):

@@ -168,6 +168,10 @@ class PromptFormat:
     windows: bool = False  # --overlong windows
 
     @property
+    def has_prompts(self) -> bool:
+        return self.kind not in ("text", "tokens")
+
+    @property
     def preamble(self) -> Preamble:
         return Preamble(system=self.system, system_role=self.system_role, tools=self.tools)
 

@@ -222,3 +222,24 @@ def with_tools_as_text(source: str) -> str:
     if _MARK in source:  # as in a model that was tuned so
         return source
     return f"{_MARK}{_CONVERSION}\n{source}"  # transformers drops the line end after a tag
+
+
+# An export's template has lines for servers between these two; see served_template.py.
+SERVED_START = "{#- As the model was prompted in training. #}"
+SERVED_END = "{#- The model's own template follows, if it was trained with one. #}"
+UNUSED_TEMPLATE = "chat_template_of_base"  # the tokenizer's setting that keeps it for a model of the plain style
+
+
+def restore_own_template(tokenizer: "PreTrainedTokenizerBase") -> None:
+    """Undo what an export has done to the tokenizer's chat template."""
+
+    def own(source: str | None) -> str | None:
+        if source and source.startswith(SERVED_START):
+            return source.partition(f"\n{SERVED_END}")[2] or unused
+        return source
+
+    unused, given = tokenizer.init_kwargs.pop(UNUSED_TEMPLATE, None), tokenizer.chat_template
+    if isinstance(given, dict):
+        tokenizer.chat_template = {name: own(source) for name, source in given.items()}
+    else:
+        tokenizer.chat_template = own(given)

@@ -16,7 +16,7 @@ from sftlib.data.encoding import sentinels
 from sftlib.data.encoding.prompt_format import FILE_NAME, PromptFormat
 from sftlib.data.encoding.replies import Replies
 from sftlib.data.encoding.sentinels import NEXT_USER, REPLY, USER
-from sftlib.data.encoding.template import Template, no_template, with_tools_as_text
+from sftlib.data.encoding.template import Template, no_template, restore_own_template, with_tools_as_text
 from sftlib.data.example import BadRow
 from sftlib.distributed.ranks import load_from_hub_once
 from sftlib.errors import InputError
@@ -86,6 +86,7 @@ def install_template(
     closes_reasoning: bool,
 ) -> Replies | None:
     """The chat template that the settings ask for, ready to use, or None for the plain style."""
+    restore_own_template(tokenizer)
     variables = settings.chat_template_kwargs or {}
     flags = [as_flag(name) for name in _TEMPLATE_FLAGS if getattr(settings, name)]
     if settings.prompt_style == "plain":
@@ -139,6 +140,7 @@ def _read_template(source: str, offline: bool) -> tuple[Any, list[AddedToken]]:
         other = load_tokenizer(str(path) if path.is_dir() else source, offline=offline)
     except InputError as error:
         raise InputError(f"--chat-template {source} is no file, and {error}") from error
+    restore_own_template(other)
     if not other.chat_template:
         raise InputError(f"--chat-template {source} has no chat template; name an instruction-tuned model or a file")
     return other.chat_template, [token for _, token in sorted(other.added_tokens_decoder.items())]

@@ -21,6 +21,14 @@ _PIECE = 250_000
 _PIECE_PER_TOKEN = 8  # so that a piece holds all that --max-length could keep
 
 
+def start_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """What the tokenizer puts before a prompt, such as BOS. An end token that it appends is no part of one."""
+    bare, with_special = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    if not bare or bare[0] not in with_special:
+        return []
+    return with_special[: with_special.index(bare[0])]
+
+
 class Tokens:
     """A tokenizer's batch calls. Make it after the last token has been added to the tokenizer."""
 
@@ -30,7 +38,7 @@ class Tokens:
         self._piece = max(_PIECE, _PIECE_PER_TOKEN * max_length)
         self._last_pieces: dict[str, list[int]] = {}  # the questions on a long passage are mostly neighbours
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
-        self.start = self._start_ids()
+        self.start = start_ids(tokenizer)
         self._label = self.encode([QUESTION_LABEL])[0] if self._label_is_a_word() else []
 
     def start_before(self, ids: list[int]) -> list[int]:
@@ -135,14 +143,6 @@ class Tokens:
             if before and ids[: len(before)] == before:
                 return ids[len(before) :]
         return self.encode([text])[0]
-
-    def _start_ids(self) -> list[int]:
-        """What the tokenizer puts before a prompt, such as BOS. An end token that it appends is no part of one."""
-        bare = self.encode(["a"])[0]
-        with_special = self.tokenizer.encode("a")
-        if not bare or bare[0] not in with_special:
-            return []
-        return with_special[: with_special.index(bare[0])]
 
     def _label_is_a_word(self) -> bool:
         """Whether the tokenizer splits text on both sides of the question's label before it looks for tokens."""

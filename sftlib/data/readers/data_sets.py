@@ -1,6 +1,5 @@
 """Rows that a library holds: Parquet, a `datasets.Dataset` from the hub or a folder, a DataFrame or a list of dicts."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -8,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from sftlib.console import tell
 from sftlib.data.readers.json_rows import parse_json
 from sftlib.data.readers.rows import MAX_NESTING, TOO_DEEP, Note, Row, SourceSpec, Unreadable, as_row
-from sftlib.distributed.ranks import load_from_hub_once
+from sftlib.distributed.ranks import ask_hub_once
 from sftlib.errors import InputError
 
 if TYPE_CHECKING:  # it takes seconds to import
@@ -104,28 +104,47 @@ def load_saved(folder: Path) -> "datasets.Dataset | datasets.DatasetDict":
 
 
 def load_from_hub(hub_id: str, config: str | None, offline: bool) -> "datasets.DatasetDict":
-    load = functools.partial(_load, hub_id, config)
-    return load(True) if offline else load_from_hub_once(["data", hub_id, config], load)
+    """A machine's first rank loads it, and tells the others which config that was. The cache may hold several."""
+    loaded: list[datasets.DatasetDict] = []
+
+    def load_first() -> str | None:
+        loaded.append(_load(hub_id, config, offline=False))
+        return next(iter(loaded[0].values())).config_name
+
+    if not offline:
+        config = ask_hub_once(["data", hub_id, config], load_first)
+    return loaded[0] if loaded else _load(hub_id, config, offline=True)
 
 
 def _load(hub_id: str, config: str | None, offline: bool) -> "datasets.DatasetDict":
     import datasets
     from huggingface_hub import constants
 
-    # `load_dataset` has no argument for this, and both libraries read their environment variable only at import.
+    # `datasets` has no argument for this, and both libraries read their environment variable only at import.
     before = datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE
     if offline:
         datasets.config.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE = True
     try:
-        return datasets.load_dataset(hub_id, config)
+        builder = datasets.load_dataset_builder(hub_id, config)
+        if not Path(builder.cache_dir).exists():
+            tell(f"Fetching all splits of {hub_id}, however few rows are asked for: {_sizes(builder.info)}.")
+        builder.download_and_prepare()
+        return builder.as_dataset()
     except Exception as error:  # datasets and the hub's client raise many types, with no common base
         raise InputError(_explain(hub_id, error, datasets.config.HF_HUB_OFFLINE)) from None
     finally:
         datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE = before
 
 
+def _sizes(info: "datasets.DatasetInfo") -> str:
+    if not info.download_size:
+        return "its card gives no size"
+    on_disk = info.download_size + (info.dataset_size or 0)
+    return f"{info.download_size / 1e6:,.0f} MB to download, and {on_disk / 1e6:,.0f} MB on disk"
+
+
 def _explain(hub_id: str, error: Exception, offline: bool) -> str:
-    """Word a failure of `load_dataset`, with the fix that the error's own words point to."""
+    """Word a failure to load, with the fix that the error's own words point to."""
     # "An error occurred while generating the dataset" only wraps the real one.
     cause = " ".join(str(error.__cause__ if "generating" in str(error) else error).split())[:400]
     if "config" in cause.lower():

@@ -5,15 +5,17 @@ The model's own code runs, so no architecture needs a formula. Code that reads a
 
 import copy
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
@@ -22,6 +24,7 @@ from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.engine.forking import total_loss
 from sftlib.errors import InputError, first_line
 from sftlib.model.attention.cpu import MOST_KEYS, TILE, Fused
+from sftlib.model.blocks import text_blocks
 from sftlib.model.loading import quietly
 from sftlib.model.patches import hub_kernels, replaced
 from sftlib.model.plan import ExecutionPlan, HeadUse
@@ -35,6 +38,12 @@ aten = torch.ops.aten
 META = torch.device("meta")
 MOST_OPERATIONS = 200_000  # a recurrent layer that loops over tokens in Python would take minutes
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution, aten._grouped_mm)
+# Those of the functions in torch's autocast_mode.h that language models use.
+_IN_FP32 = (
+    *("layer_norm", "rms_norm", "group_norm", "pow", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p"),
+    *("softplus", "softmax", "log_softmax", "logsumexp", "cumsum"),
+)
+_IN_16_BITS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d")
 
 
 class Unmeasurable(Exception):
@@ -75,7 +84,9 @@ def pass_bytes(
         parameter.grad = torch.empty_like(parameter)  # before the count starts, as gradients are counted apart
     for head_use, attempt in attempts:
         # The kernel is never called, but with it a square mask is counted only if the model makes one.
-        plan = ExecutionPlan(head_use=head_use, kernels={"tree": Fused}, recomputes=not (on_gpu or sharded))
+        plan = ExecutionPlan(
+            on_gpu=on_gpu, head_use=head_use, kernels={"tree": Fused}, recomputes=not (on_gpu or sharded)
+        )
         try:
             with (
                 quietly(),
@@ -83,6 +94,7 @@ def pass_bytes(
                 torch.set_grad_enabled(training),
                 wrapper.following(plan),
                 _fused_attention(attempt, on_gpu),
+                _casting_as_cuda(wrapper) if on_gpu and wrapper.precision != "fp32" else nullcontext(),
                 _Allocations(wrapper.compute_dtype) as allocations,
             ):
                 total_loss(wrapper, attempt, 1.0 if training else None)
@@ -94,6 +106,34 @@ def pass_bytes(
         except Exception as error:
             failure = first_line(error)
     raise Unmeasurable(failure)
+
+
+class _CudaAutocast(TorchFunctionMode):
+    """Makes the copies that CUDA's autocast makes. A CPU's runs far fewer functions in fp32."""
+
+    def __init__(self, compute_dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtypes = dict.fromkeys(_IN_FP32, torch.float32) | dict.fromkeys(_IN_16_BITS, compute_dtype)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if dtype := self._dtypes.get(function.__name__.removeprefix("__").removesuffix("__")):
+            args = [value.to(dtype) if _is_float(value) else value for value in args]
+        return function(*args, **kwargs or {})
+
+
+@contextmanager
+def _casting_as_cuda(wrapper: ModelWrapper) -> Iterator[None]:
+    """Each part of a block enters the mode, as activation checkpointing runs it again where no mode is on."""
+
+    def casting(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with _CudaAutocast(wrapper.compute_dtype):
+            return forward(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for block in text_blocks(wrapper.model).values():
+            for part in block.children():
+                stack.enter_context(replaced(part, "forward", partial(casting, part.forward)))
+        yield
 
 
 class _Allocations(TorchDispatchMode):

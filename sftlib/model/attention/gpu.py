@@ -1,5 +1,6 @@
 """The GPU's kernels: block-sparse attention for trees, and variable-length flash attention for flat rows."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -13,8 +14,6 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from sftlib.model.attention.masks import Pattern
 
 BLOCK = 128  # tokens on each side of a block of the mask
-# A shorter micro-batch is padded, as the compiler would build a kernel of its own for a single block.
-SHORTEST = 2 * BLOCK
 
 # Uncompiled, flex_attention builds the whole square of scores.
 _fused_flex_attention: Any = torch.compile(flex_attention, dynamic=True)
@@ -27,15 +26,14 @@ class Flex:
     """For any layout. It skips the blocks of the mask in which no query sees a key."""
 
     name: ClassVar[str] = "block-sparse flex_attention"
-    takes_groups: ClassVar[bool] = False
+    takes_groups: ClassVar[bool] = True
     block_mask: BlockMask
 
     @classmethod
     def plan(cls, pattern: Pattern) -> Self:
-        size = len(pattern.positions)
-        length = max(size, SHORTEST)
-        # Pad to whole blocks. The padding's subtrees end at 0, so no query sees it.
-        padding = (length - size) + (-length % BLOCK)
+        length = len(pattern.positions) + BLOCK  # as `attend` pads it
+        # The mask is padded on to whole blocks. The padding's subtrees end at 0, so no query sees it.
+        padding = BLOCK + (-length % BLOCK)
         ends = functional.pad(pattern.subtree_end.int(), (0, padding))
         positions = functional.pad(pattern.positions.int(), (0, padding))
         earliest = functional.pad(pattern.reach.earliest(pattern.positions).int(), (0, padding))
@@ -53,19 +51,16 @@ class Flex:
         return cls(BlockMask(seq_lengths=(length, length), BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees, **lists))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        # The compiler would build another kernel for a single block, and trace another block for a choice by length.
+        # So every micro-batch gets an empty block, which the kernel skips, in the copy that makes its heads contiguous.
         size = query.shape[2]
-        heads = [query, key, value]
-        is_short = size < SHORTEST
-        if is_short:
-            heads = [functional.pad(head, (0, 0, 0, SHORTEST - size)) for head in heads]
-        query, key, value = (head.contiguous() for head in heads)
+        query, key, value = (functional.pad(head, (0, 0, 0, BLOCK)).contiguous() for head in (query, key, value))
+        options: dict[str, Any] = {"block_mask": self.block_mask, "scale": scale, "enable_gqa": True}
         if torch.compiler.is_compiling():  # as part of a compiled block
-            output: Any = flex_attention(query, key, value, block_mask=self.block_mask, scale=scale)
+            output: Any = flex_attention(query, key, value, **options)
         else:
-            output = _in_one_variant([query, key, value], self.block_mask, scale)
-        if is_short:
-            return output[:, :, :size]
-        return output
+            output = _in_one_variant([query, key, value], options)
+        return output[:, :, :size]
 
 
 def _blocks_seen(ends: Tensor, positions: Tensor, earliest: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,7 +92,7 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return counts, columns
 
 
-def _in_one_variant(heads: list[Tensor], block_mask: BlockMask, scale: float) -> Tensor:
+def _in_one_variant(heads: list[Tensor], options: dict[str, Any]) -> Tensor:
     """Call the compiled kernel as training does: with gradients on, and with all three heads requiring them.
 
     So it is compiled once, and the packing check tries the very kernel that trains.
@@ -116,7 +111,7 @@ def _in_one_variant(heads: list[Tensor], block_mask: BlockMask, scale: float) ->
         # Or it would assume that sizes which are equal now always are.
         shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
-        output = _fused_flex_attention(*inputs, block_mask=block_mask, scale=scale)
+        output = _fused_flex_attention(*inputs, **options)
     if needs_gradient:
         return output
     return output.detach()
@@ -127,7 +122,7 @@ class VariableLength:
     """For a flat micro-batch, whose sequences lie end to end. It has sliding windows, but no chunked attention."""
 
     name: ClassVar[str] = "variable-length flash"
-    takes_groups: ClassVar[bool] = False
+    takes_groups: ClassVar[bool] = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # not in torch 2.11
     starts: Tensor  # of each sequence, and then the end: flash attention's `cu_seqlens`
     longest: Tensor  # empty, and as long as the longest sequence: the compiler would take a number for a constant
     behind: int  # how many earlier tokens a query sees; -1 for all
@@ -144,8 +139,9 @@ class VariableLength:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, width]
         longest = self.longest.shape[0]  # it launches blocks for this many tokens of every sequence
-        output = varlen.varlen_attn(
-            query, key, value, self.starts, self.starts, longest, longest, scale=scale, window_size=(self.behind, 0)
-        )
+        options: dict[str, Any] = {"scale": scale, "window_size": (self.behind, 0)}
+        if query.shape[1] != key.shape[1]:
+            options["enable_gqa"] = True
+        output = varlen.varlen_attn(query, key, value, self.starts, self.starts, longest, longest, **options)
         assert isinstance(output, Tensor)
         return output.transpose(0, 1)[None]

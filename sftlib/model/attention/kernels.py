@@ -35,7 +35,7 @@ def candidates(device: torch.device, layout: str, dtype: torch.dtype) -> list[ty
 
 @contextmanager
 def sdpa_backends(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Keep SDPA on a GPU away from its slow kernels, and let a CPU's kernel have grouped heads as they are.
+    """Keep SDPA on a GPU away from its slow kernels, and let sftlib's kernels have grouped heads as they are.
 
     Stay inside for the backward pass, in which activation checkpointing attends again.
     """
@@ -44,17 +44,16 @@ def sdpa_backends(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
             # cuDNN, which an H100 prefers, builds a plan for each new shape: every micro-batch and decoded token.
             stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
             torch.backends.cuda.enable_cudnn_sdp(False)
-            if dtype == torch.float32 or not is_ampere_or_newer(device):
-                # Only flash and the math kernel take grouped heads, and the math kernel keeps the whole square.
-                stack.enter_context(grouping_heads(lambda mask, by_default: False))
-        elif device.type == "cpu":
-            stack.enter_context(grouping_heads(_also_for_kernels))
+        # Of a GPU's SDPA, only flash and the math kernel take grouped heads, and the latter keeps the whole square.
+        sdpa_takes_groups = device.type != "cuda" or (dtype != torch.float32 and is_ampere_or_newer(device))
+
+        def stay_grouped(mask: Tensor | None, by_default: bool) -> bool:
+            """By default, transformers repeats the keys and values under any mask."""
+            return mask.kernel.takes_groups if isinstance(mask, FastMask) else by_default and sdpa_takes_groups
+
+        if device.type != "meta":
+            stack.enter_context(grouping_heads(stay_grouped))
         yield
-
-
-def _also_for_kernels(mask: Tensor | None, by_default: bool) -> bool:
-    """transformers repeats the keys and values under any mask."""
-    return by_default or (isinstance(mask, FastMask) and mask.kernel.takes_groups)
 
 
 def failure(call: Call) -> str | None:

@@ -217,6 +217,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *o
     """`scaled_dot_product_attention`, through the mask's kernel if the call asks for nothing that a kernel lacks."""
     is_plain = not others and not any(options.get(name) for name in ("dropout_p", "is_causal"))
     if not (is_plain and _fits_kernel(query, key, value, attn_mask, bool(options.get("enable_gqa")))):
+        if query.is_cuda and options.pop("enable_gqa", False):  # or only the math kernel could take it
+            key, value = (head.repeat_interleave(query.shape[1] // head.shape[1], 1) for head in (key, value))
         return scaled_dot_product_attention(query, key, value, _with_values(attn_mask), *others, **options)
     if not torch.compiler.is_compiling() and _recordings:
         _recordings[-1].append((attn_mask, query.shape, value.shape))
