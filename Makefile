@@ -15,7 +15,7 @@ GPU_PYTHON := $(BIN)/python
 GPU_NEEDS := $(VENV)/.installed-dev
 endif
 
-.PHONY: demo test test-all test-oldest test-newest wheels test-gpu bench-gpu bench sharing limits serving kills mirror slurm lint check
+.PHONY: demo test test-all test-oldest test-newest wheels test-gpu bench-gpu bench sharing limits serving kills mirror sweep slurm lint check
 
 demo: $(VENV)/.installed  ## fine-tune the default model on the bundled sample, with scores before and after
 	$(BIN)/python recipes/sft.py
@@ -54,6 +54,7 @@ limits: $(VENV)/.installed-dev  ## bad input under a cap on memory and time; see
 	$(BIN)/python ci/limits.py
 
 serving: $(TOOLS)/serving/.installed  ## exports in transformers 4.57, llama.cpp and Ollama; see docs/serving.md
+	$(BIN)/python ci/served_prompts.py --tools $(TOOLS)/serving
 	$(BIN)/python ci/serving.py --tools $(TOOLS)/serving $(SERVING)
 
 $(TOOLS)/serving/.installed: ci/install_serving.sh | $(VENV)/.installed-dev
@@ -67,6 +68,9 @@ mirror: $(VENV)/.installed-dev  ## kills and an outage, against a real S3 server
 	# Apart from the pinned packages, some of which are newer than aiobotocore admits.
 	test -d $(TOOLS)/s3fs || $(BIN)/pip install --quiet --target $(TOOLS)/s3fs 's3fs>=2025.1'
 	PYTHONPATH=$(abspath $(TOOLS))/s3fs $(BIN)/python ci/mirror.py --weed $(TOOLS)/s3/bin/weed
+
+sweep: $(VENV)/.installed-dev  ## pruned trials under `wandb agent`, against a mock; see docs/tracking.md
+	$(BIN)/python ci/sweep.py
 
 slurm: $(VENV)/.installed-dev  ## recipes/slurm.sbatch under a real SLURM; see docs/distributed.md
 	$(BIN)/python ci/slurm.py
