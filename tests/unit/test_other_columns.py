@@ -162,3 +162,14 @@ def test_a_source_whose_later_rows_have_the_named_columns_is_not_read_without_th
     prepared(late)  # what is cached from this must not serve the next
     with pytest.raises(InputError, match="line 121 has mood"):
         prepared([pairs(mood=["glad"]), late], prompt_template="{mood:?} {prompt}", response_column="response")
+
+
+@pytest.mark.parametrize("wrap", [lambda found: found, lambda found: [found | {"kind": "count"}]])
+def test_fields_that_are_taken_from_a_text_stop_the_run_and_can_be_its_reply(wrap):
+    rows = [{"text": f"Für {n} people", "found": wrap({"people": f"Für {n}"})} for n in range(6)]
+    with pytest.raises(InputError, match="a prompt for found") as stop:
+        prepared([rows])
+    way = {name: value for name, value in stop.value.ways["To train the model to give found"].items() if value}
+    expected = [f"{row['text']} {json.dumps(row['found'], ensure_ascii=False)}</s>" for row in rows]
+    assert texts(prepared([rows], **way).train) == expected
+    assert len(prepared([[row | {"found": {"site": f"host{n}"}} for n, row in enumerate(rows)]]).train) == 6

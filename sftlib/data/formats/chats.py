@@ -15,6 +15,7 @@ from sftlib.data.formats.fields import (
     if_structured,
     is_blank,
     is_empty,
+    json_text,
     lookup,
     optional_texts,
     required_text,
@@ -146,10 +147,18 @@ def _system_text(value: object, name: str, unread: Unread) -> str:
     return content.text
 
 
-def pair(fields: Fields, unread: Unread, *, prompt: Prompt, response: str, passage: str | None = None) -> Example:
+def pair(
+    fields: Fields,
+    unread: Unread,
+    *,
+    prompt: Prompt,
+    response: str,
+    passage: str | None = None,
+    writes_json: bool = False,
+) -> Example:
     """Read a pair, which is a chat if its prompt or response is a list of turns, or if it has a `history` or tools.
 
-    The text of the column `passage` goes before the prompt.
+    The text of the column `passage` goes before the prompt. With `writes_json`, a reply may be an object.
     """
     asked = prompt(fields)
     before = optional_texts(fields, (passage,)) if passage else []
@@ -159,7 +168,7 @@ def pair(fields: Fields, unread: Unread, *, prompt: Prompt, response: str, passa
         asked = "\n\n".join([*before, asked])
     has_extras = not _EXTRAS.isdisjoint(spellings(tuple(fields)))  # most rows are spared a search for each
     has_tools = has_extras and (is_tools(get(fields, "tools")) or is_tools(get(fields, "functions")))
-    answered = _reply(fields, response, has_tools, unread)
+    answered = _reply(fields, response, has_tools, unread, writes_json)
     earlier = _history(get(fields, "history"), unread) if has_extras else []
     if isinstance(asked, str) and isinstance(answered, str) and not earlier and not has_tools:
         system, variables = None, None
@@ -202,7 +211,7 @@ def with_reply_beside(example: Example, fields: Fields, unread: Unread) -> tuple
     return example, []
 
 
-def _reply(fields: Fields, name: str, has_tools: bool, unread: Unread) -> str | list[Fields]:
+def _reply(fields: Fields, name: str, has_tools: bool, unread: Unread, writes_json: bool = False) -> str | list[Fields]:
     """Read text or turns. Beside tools a reply may also be calls, even as JSON text."""
     if has_tools:
         value = if_structured(lookup(fields, name))
@@ -210,6 +219,10 @@ def _reply(fields: Fields, name: str, has_tools: bool, unread: Unread) -> str | 
         keys = first.keys() if isinstance(first, dict) and "role" not in first else set()
         if "function" in keys or ("name" in keys and not keys.isdisjoint(ARGUMENTS)):
             return [{"role": "assistant", "content": "", "tool_calls": calls(value, name, unread)}]
+    if writes_json and isinstance(value := lookup(fields, name), dict | list):
+        items = [value] if isinstance(value, dict) else value
+        if all(isinstance(item, dict) for item in items) and not is_turns(items):
+            return json_text(value, name)
     reply = column_prompt(fields, column=name)
     return reply if isinstance(reply, str) else turns(*reply, unread)
 

@@ -224,10 +224,12 @@ def _from_flags(rows: list[Fields], spec: SourceSpec, has_columns: str) -> Layou
     if spec.format == "text":
         return registry.text_layout(response)
     if template:
-        return registry.template_layout(template, response)
-    if spec.prompt_column is not None:
-        return registry.pair_layout(spec.prompt_column, response)
-    if "instruction" in columns and spec.format != "pairs":
-        return registry.alpaca_layout(response)
-    prompt = the_only("prompt", registry.prompt_columns(columns - named))
-    return registry.guessed_pair_layout(prompt, response, spec.has_old_rules)
+        layout = registry.template_layout(template, response)
+    elif spec.prompt_column is not None:
+        layout = registry.pair_layout(spec.prompt_column, response)
+    elif "instruction" in columns and spec.format != "pairs":
+        layout = registry.alpaca_layout(response)
+    else:
+        prompt = the_only("prompt", registry.prompt_columns(columns - named))
+        layout = registry.guessed_pair_layout(prompt, response, spec.has_old_rules)
+    return registry.with_json_replies(layout) if spec.response_column and not spec.has_old_rules else layout

@@ -2,7 +2,8 @@
 
 The layout, which the first rows chose, must be the one that all of them choose. A column that nothing has read stops
 the run if it names pictures or sounds, or may be a verdict on the reply. Where sftlib chose the columns, so does one
-of sentences that are not in the example, or one of labels beside plain text. Any other is passed over.
+of sentences that are not in the example, or one of labels or extracted fields beside plain text. Any other is passed
+over.
 """
 
 import collections
@@ -37,6 +38,7 @@ class _Column:
     filled: int = 0
     values: set[int] = field(default_factory=set)  # as hashes
     media: int = 0  # values that name a picture or a sound
+    extracts: int = 0  # objects that are made of the example's own words
     has_own_text: bool = False  # sentences that are not in the example
     is_text: bool = True  # which a prompt template can write
     is_short: bool = True
@@ -55,6 +57,8 @@ class _Column:
         self.is_short = self.is_short and isinstance(value, str) and len(value) <= _SHORT
         if self.is_text and not isinstance(value, str):
             self.is_text = isinstance(value, list) and all(isinstance(item, str) for item in value)
+        if example.kind == "text" and _is_extract(value, example.response):
+            self.extracts += 1
         for text in _texts(value):
             if "." in text[-5:] and _MEDIA_FILE.fullmatch(text) and not is_sentence(text):
                 self.media += 1
@@ -67,6 +71,13 @@ def _texts(value: object) -> list[str]:
         return [value]
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return [text for item in items for text in _texts(item)]
+
+
+def _is_extract(value: object, document: str) -> bool:
+    """Tell whether it is an object, or a list of them, with at least half of its texts taken from the document."""
+    has_objects = any(isinstance(item, dict) for item in (value if isinstance(value, list) else [value]))
+    texts = [text for text in _texts(value) if text.strip()] if has_objects else []
+    return bool(texts) and 2 * sum(text in document for text in texts) >= len(texts)
 
 
 def _is_in(text: str, example: Example) -> bool:
@@ -195,8 +206,10 @@ class Judgement:
         return seen.has_own_text or (is_content and differs_always and repeats)
 
     def _labels(self, columns: dict[str, _Column], differing: dict[str, _Column]) -> list[str]:
-        """Give the columns beside plain text that are named as targets or classes, or else whose words repeat."""
+        """Give the columns beside plain text that are targets, extracts or classes, or else whose words repeat."""
+        extracts = [name for name, seen in differing.items() if 2 * seen.extracts > seen.filled]
         named = [name for name, seen in columns.items() if "target" in seen.meant]
+        named += [name for name in extracts if name not in named and not columns[name].meant & {"about", "origin"}]
         short = {name: seen for name, seen in differing.items() if seen.is_short and name not in named}
         named += [name for name, seen in short.items() if "class" in seen.meant]
         few = min(_MOST_VALUES, self._rows / 2)
@@ -252,7 +265,8 @@ class Judgement:
         *prompt, response = layout.columns
         whole = [name for name in names if self._columns[name].is_text and self._columns[name].filled == self._rows]
         if layout.format == "text":
-            return {f"To train the model to give {name}": reading(response, name) for name in whole}
+            replies = [name for name in names if name in whole or self._columns[name].extracts]
+            return {f"To train the model to give {name}": reading(response, name) for name in replies}
         is_writable = all(self._columns[name].is_text and not set(name) & set("{}[]:!") for name in names)
         has_answer_lists = layout.format == "squad" and response != "answer"
         if self._has_chats or not is_writable or (has_answer_lists and prompt[0] != "context"):

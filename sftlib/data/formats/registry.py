@@ -192,6 +192,12 @@ def template_layout(template: Template, response: str) -> Layout:
     return Layout("pairs", (*template.names, response), adapt, (*template.optional, *_PAIR_EXTRAS))
 
 
+def with_json_replies(layout: Layout) -> Layout:
+    """For a pair whose reply the user has named. In a column that was only guessed, an object may wrap the reply."""
+    adapt: Callable[..., Example] = layout.adapt
+    return replace(layout, adapt=partial(adapt, writes_json=True))
+
+
 def templated_squad_layout(template: Template, answers: str) -> Layout:
     """Read SQuAD under the user's own wording. The passage is kept, so that its questions stay one group."""
 
