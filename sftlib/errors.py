@@ -135,8 +135,14 @@ def explaining_machine_failures(is_training: bool = True) -> Iterator[None]:
                 "the network interface that joins them, such as eth0; `ip -brief address` lists them"
             ) from error
         if _LOST_PEER.search(str(error)):
-            message = "another rank has died or stopped answering, and its own log says why"
+            message = (
+                "another rank has died or stopped answering. If no machine shows a cause, it was killed, as when "
+                "memory runs out, or it has crashed"
+            )
             if is_training:
-                message += "; run again with --auto-resume, which goes on from the last checkpoint if there is one"
+                message += (
+                    " and left a stacks-rank-N.txt in the run's folder. Run again with --auto-resume, which goes on "
+                    "from the last checkpoint if there is one"
+                )
             raise OtherRankError(message) from error
         raise

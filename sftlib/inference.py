@@ -134,6 +134,8 @@ class LoadedModel:
     def encoder(self) -> Encoder:
         """It adds the saved system prompt and tools to prompts that have none."""
         saved = self.saved_format.preamble if self.saved_format else NO_PREAMBLE
+        if self._has_own_tools:
+            saved = replace(saved, tools=())
         if reused := (saved if self._system is None else replace(saved, system=None)).describe():
             tell(f"As in training, for prompts without their own: {reused}")
         return self.source.encoder(self.data, self.saved_format).with_preamble(saved.with_system(self._system))
@@ -152,6 +154,7 @@ class LoadedModel:
 
     def use_tools(self, tools: prompting.Tools) -> None:
         """Offer these tools in later prompts, in place of the saved ones. They may be in a JSON file."""
+        self._has_own_tools = True
         self.encoder = prompting.with_tools(self.encoder, tools)
 
     def generate(

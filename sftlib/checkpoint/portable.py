@@ -97,7 +97,7 @@ def serve_as_trained(
 
     A model that has learnt plain text keeps its own, as it had no prompts, but a GGUF file of it continues text.
     """
-    restore_own_template(tokenizer)
+    restore_own_template(tokenizer, is_recorded=True)
     own, settings = tokenizer.chat_template, json.loads((folder / SETTINGS).read_bytes())
     if trained.style == "chat" and trained.has_prompts:
         fixed = SET_BY_SERVERS if for_llama_cpp else ()

@@ -8,6 +8,7 @@ a callback, or a file that the run writes     the step is saved, and then the ru
 import copy
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -21,6 +22,7 @@ from sftlib.distributed.ranks import Ranks
 from sftlib.errors import SftlibError, first_line
 from sftlib.model.patches import replaced
 
+REMIND_AFTER = 20.0  # seconds for which a failure is kept quiet
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")] + ["state_dict"]
 _LOGGING = ("log_metrics", "log_hyperparams", "log_graph", "log_table", "save", "flush", "finalize")
 
@@ -32,6 +34,13 @@ class Guard:
         self.failure: BaseException | None = None  # this rank's first
         self.has_trained = False
         self._dropped: list[Callback | Logger] = []
+        self._reminder = threading.Timer(REMIND_AFTER, self._remind)
+        self._reminder.daemon = True
+
+    def _remind(self) -> None:
+        """Another rank may be waiting for this one inside the callback that has failed."""
+        assert self.failure is not None
+        show(f"This rank has failed with {first_line(self.failure)}, and ends once the step is saved.", sys.stderr)
 
     @contextmanager
     def deferring(self, optional: Callback | Logger | None = None) -> Iterator[None]:
@@ -42,7 +51,9 @@ class Guard:
             if not self.has_trained or isinstance(error, KeyboardInterrupt):
                 raise
             if optional is None:
-                self.failure = self.failure or error
+                if self.failure is None:
+                    self.failure = error
+                    self._reminder.start()
                 return
             self._dropped.append(optional)
             show(f"warning: the run goes on without {type(optional).__name__}, after {first_line(error)}", sys.stderr)
@@ -62,6 +73,7 @@ class Guard:
 
     def raise_failure(self, ranks: Ranks, where: str) -> None:
         """Every rank must call this. `where` says what was saved."""
+        self._reminder.cancel()
         failure = self.failure
         described = failure and (str(failure) if isinstance(failure, SftlibError) else first_line(failure))
         first = next(filter(None, ranks.gather(described)), None)

@@ -97,7 +97,10 @@ class WandbRun:
         kept = _Kept.read(self.folder.path) or _Kept.read(self.folder.resumed_run or self.folder.path)
         config = self.config | {"chosen": fit.record().chosen}
         if run := _active_run():
-            run.config.update(config, allow_val_change=True)  # W&B keeps the values that a sweep has set
+            # The user's and a sweep's values stay.
+            taken = {name for name, value in config.items() if run.config.get(name, value) != value}
+            config = {f"sftlib_{name}" if name in taken else name: value for name, value in config.items()}
+            run.config.update(config, allow_val_change=True)
             say(f"W&B: logging to the run that is open, {run.id}, which stays open.")
         else:
             placement, self._is_own = fit.placement, True

@@ -1,4 +1,4 @@
-"""The optimizers. To add one, write its spec, and name it in `OPTIMIZERS` and in settings/optimizer.py."""
+"""The optimizers. To add one, write its spec, and name it in `OPTIMIZERS` and in settings/run.py."""
 
 from typing import Any, Protocol
 

@@ -71,3 +71,19 @@ def test_an_adapters_card_has_the_vllm_command_that_suits_it(tmp_path):
     run = tuned(tmp_path / "rows", "variable", "--lora-r", 4, "--chat-template", tmp_path / "new.jinja")
     card = (run / "final/README.md").read_text()
     assert "merge it first" in card and "--enable-lora" not in card
+
+
+def shown(*flags):
+    return sftlib("data", *flags).succeeded().out.partition("Example 1")[2].partition("Data:")[0]
+
+
+@pytest.mark.parametrize("case", ["plain after a system prompt", "system"])
+def test_an_exports_template_keeps_its_additions_where_no_prompt_format_has_them(tmp_path, case):
+    final = tuned(tmp_path, case) / "final"
+    rows = tiny.save_rows(tmp_path / "bare.jsonl", [{"prompt": "dog", "response": "DOG"}])
+    AutoTokenizer.from_pretrained(final).save_pretrained(tiny.save_model(tmp_path / "saved again"))
+    assert "Dites" in shown("--model", tmp_path / "saved again", "--data", rows)
+
+    flags = ["--model", tmp_path / "model", "--chat-template", final / "chat_template.jinja", "--data", rows]
+    sftlib("train", *flags, "--ckpt-folder", tmp_path / "next").succeeded()
+    assert shown("--model", tmp_path / "next/final", "--data", rows) == shown(*flags) and "Dites" in shown(*flags)

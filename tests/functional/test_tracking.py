@@ -254,10 +254,15 @@ def train_in_an_open_run(folder):
 
     import sftlib
 
-    with wandb.init(dir=folder, config={"own": 1}) as run:
+    with wandb.init(dir=folder, config={"seed": 1}) as run:
         settings = {"wandb_project": "tuning", "ckpt_folder": folder / "run", "weight_decay": 0.25}
         sftlib.train(folder / "model", folder / "train.jsonl", **settings)
-        assert wandb.run is run and (run.config["own"], run.config["weight_decay"]) == (1, 0.25)
+        assert wandb.run is run
+        assert [run.config[key] for key in ("seed", "sftlib_seed", "weight_decay")] == [
+            1,
+            42,
+            0.25,
+        ]
         wandb.log({"afterwards": 1})
         return run.id
 

@@ -33,6 +33,7 @@ def documents(**columns):
         pairs(notes=["Checked by Anna on the last Friday.", *[""] * 5]),
         pairs(thoughts=["Not sure about this one, ask Bob.", *[""] * 5]),
         pairs(rating=[0, 3, 5]),
+        pairs(language=["fr", "de"]),
         pairs(weather=["good", "bad"], turn=["wrong", "left", "right"]),
     ],
 )
@@ -52,6 +53,7 @@ def test_dates_tags_links_and_stray_notes_need_no_flag(rows):
         (pairs(info=[{"accepted": True}, {"accepted": False}]), "info.accepted=false"),
         (pairs(notes=[f"The patient in bed {n} has a fever." for n in range(6)]), "notes"),
         (pairs(article=["How to reset your password in the app", "Why was my card declined?"]), "article"),
+        (pairs(prompt=["Thanks", "Thanks", "Hello", "Hello"], target_lang=["fr", "de"]), "target_lang"),
         (pairs(system=["Linux", "Windows 11"]), "system"),
     ],
 )
@@ -173,3 +175,8 @@ def test_fields_that_are_taken_from_a_text_stop_the_run_and_can_be_its_reply(wra
     expected = [f"{row['text']} {json.dumps(row['found'], ensure_ascii=False)}</s>" for row in rows]
     assert texts(prepared([rows], **way).train) == expected
     assert len(prepared([[row | {"found": {"site": f"host{n}"}} for n, row in enumerate(rows)]]).train) == 6
+
+
+def test_an_instruction_and_a_question_can_be_joined():
+    with pytest.raises(InputError, match=r"--prompt-template '{(instruction} {question|question} {instruction)}'"):
+        prepared([[{"instruction": "In German.", "question": "Why?", "answer": "Darum."}]])

@@ -13,12 +13,18 @@ from sftlib.data.encoding.template import SERVED_END, SERVED_START
 # llama.cpp and Ollama give these values of their own, which a template cannot tell from a client's.
 SET_BY_SERVERS = ("enable_thinking", "date_string", "datetime")
 
+# A reply is written as training had it: after a space unless the join has one, and before the end token.
 _PLAIN = """\
-{%- set passed = namespace(gap='') %}
+{%- set passed = namespace(gap='', space='') %}
 {%- for message in messages %}
-    {%- if message['role'] != 'assistant' %}{{- passed.gap }}{%- endif %}
-    {{- message['content'] }}
+    {%- set text = message['content'] %}
+    {%- if message['role'] == 'assistant' %}
+        {{- (passed.space if text[:1] | trim else '') ~ text ~ eos_token }}
+    {%- else %}
+        {{- passed.gap ~ text }}
+    {%- endif %}
     {%- set passed.gap = '\\n\\n' %}
+    {%- set passed.space = ' ' if text[-1:] | trim else '' %}
 {%- endfor %}"""
 
 

@@ -230,16 +230,18 @@ SERVED_END = "{#- The model's own template follows, if it was trained with one. 
 UNUSED_TEMPLATE = "chat_template_of_base"  # the tokenizer's setting that keeps it for a model of the plain style
 
 
-def restore_own_template(tokenizer: "PreTrainedTokenizerBase") -> None:
-    """Undo what an export has done to the tokenizer's chat template."""
-
-    def own(source: str | None) -> str | None:
-        if source and source.startswith(SERVED_START):
-            return source.partition(f"\n{SERVED_END}")[2] or unused
+def own_template(source: str, is_recorded: bool) -> str:
+    """`source` without an export's lines, if a prompt_format.json has what they say. Otherwise they become its own."""
+    if not source.startswith(SERVED_START):
         return source
+    added, _, own = source.removeprefix(f"{SERVED_START}\n").partition(f"\n{SERVED_END}")
+    return own if is_recorded else f"{added}\n{own}"  # transformers drops the line end after a tag
 
+
+def restore_own_template(tokenizer: "PreTrainedTokenizerBase", is_recorded: bool) -> None:
+    """Undo what an export has done to the tokenizer's chat template."""
     unused, given = tokenizer.init_kwargs.pop(UNUSED_TEMPLATE, None), tokenizer.chat_template
     if isinstance(given, dict):
-        tokenizer.chat_template = {name: own(source) for name, source in given.items()}
-    else:
-        tokenizer.chat_template = own(given)
+        tokenizer.chat_template = {name: own_template(source, is_recorded) for name, source in given.items()}
+    elif given:
+        tokenizer.chat_template = own_template(given, is_recorded) or unused

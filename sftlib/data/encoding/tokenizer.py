@@ -16,7 +16,14 @@ from sftlib.data.encoding import sentinels
 from sftlib.data.encoding.prompt_format import FILE_NAME, PromptFormat
 from sftlib.data.encoding.replies import Replies
 from sftlib.data.encoding.sentinels import NEXT_USER, REPLY, USER
-from sftlib.data.encoding.template import Template, no_template, restore_own_template, with_tools_as_text
+from sftlib.data.encoding.template import (
+    SERVED_START,
+    Template,
+    no_template,
+    own_template,
+    restore_own_template,
+    with_tools_as_text,
+)
 from sftlib.data.example import BadRow
 from sftlib.distributed.ranks import load_from_hub_once
 from sftlib.errors import InputError
@@ -86,7 +93,7 @@ def install_template(
     closes_reasoning: bool,
 ) -> Replies | None:
     """The chat template that the settings ask for, ready to use, or None for the plain style."""
-    restore_own_template(tokenizer)
+    _restore_template(tokenizer)
     variables = settings.chat_template_kwargs or {}
     flags = [as_flag(name) for name in _TEMPLATE_FLAGS if getattr(settings, name)]
     if settings.prompt_style == "plain":
@@ -120,6 +127,12 @@ def install_template(
     return replies
 
 
+def _restore_template(tokenizer: "PreTrainedTokenizerBase") -> None:
+    """A folder that another program has saved again has an export's template, and no prompt_format.json."""
+    is_export = SERVED_START in str(tokenizer.chat_template)
+    restore_own_template(tokenizer, is_recorded=is_export and _saved_variables(tokenizer) is not None)
+
+
 def _read_template(source: str, offline: bool) -> tuple[Any, list[AddedToken]]:
     """The template in a file or of a model, and that model's added tokens."""
     path = Path(source).expanduser()
@@ -132,7 +145,7 @@ def _read_template(source: str, offline: bool) -> tuple[Any, list[AddedToken]]:
             raise InputError(f"--chat-template {source} cannot be read as UTF-8 text: {error}") from error
         if path.suffix == ".json" or "messages" not in text:
             raise InputError(f"--chat-template {source} is not a Jinja chat template; give one, or a model's folder")
-        return text, []
+        return own_template(text, is_recorded=False), []
 
     if not path.is_dir() and path.suffix in (".jinja", ".jinja2", ".j2", ".txt", ".json"):
         raise InputError(f"--chat-template {source}: no such file")
@@ -140,7 +153,7 @@ def _read_template(source: str, offline: bool) -> tuple[Any, list[AddedToken]]:
         other = load_tokenizer(str(path) if path.is_dir() else source, offline=offline)
     except InputError as error:
         raise InputError(f"--chat-template {source} is no file, and {error}") from error
-    restore_own_template(other)
+    _restore_template(other)
     if not other.chat_template:
         raise InputError(f"--chat-template {source} has no chat template; name an instruction-tuned model or a file")
     return other.chat_template, [token for _, token in sorted(other.added_tokens_decoder.items())]

@@ -209,7 +209,7 @@ class Turns:
         if example.kind != "chat":
             return plain_prompt(example)
         if self.tokens.tokenizer.chat_template:
-            raise InputError("conversations need the chat template, which --prompt-style plain turns off; drop it")
+            raise InputError("conversations need the chat template, and the style is plain; give --prompt-style chat")
         raise InputError(f"the data is conversations, but {no_template(self.tokens.tokenizer)}")
 
 

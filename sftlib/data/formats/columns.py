@@ -50,6 +50,7 @@ _MEANINGS = {
     "target": r"completion|response|answers?|output|solution|reply|target|labels?|summary|translation",
     "class": r"(\w+_)?(category|class|intent|sentiment|emotion|label(_\w+)?)",
     "explanation": r"(\w+_)?(explanation|rationale|justification|solution|answer|response|reply)",
+    "steering": r"((target|tgt|to|dst|output)_)?(lang|language|locale|style|tone)|task|direction",
     "remark": r"(\w+_)?(note|comment|remark|thought)s?",
     "about": r"meta(data)?|authors?|licen[cs]e|citation|user_agent|original_\w+"  # even where it holds sentences
     r"|(\w+_)?(dates?|time|timestamp|at|tags?|keywords?|categor(y|ies)|urls?|links?)",

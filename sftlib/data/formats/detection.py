@@ -89,7 +89,7 @@ def detect(rows: list[Fields], counts: list[int], spec: SourceSpec, source: str,
         kinds = " and some have ".join(shown(layout.columns) for layout in found)
         raise InputError(f"some rows of {source} have {kinds}; give each kind as a --data file of its own")
     ways = {f"To read {' and '.join(layout.columns)}": layout.way for layout in found}
-    if all(layout.format == "pairs" and layout.columns[1] == first.columns[1] for layout in found):
+    if all(layout.format in ("pairs", "alpaca") and layout.columns[1] == first.columns[1] for layout in found):
         template = " ".join("{" + layout.columns[0] + "}" for layout in found)
         ways = {"To join the prompts": reading(response=first.columns[1], template=template)} | ways
     raise InputError(f"{has_columns}, which can be read in {len(found)} ways.", ways)

@@ -131,6 +131,9 @@ class Judgement:
         if unused and len(self._first_replies) <= _MOST_VALUES:
             reply = hash(reply_text(example))
             self._replies_differ |= self._first_replies.setdefault(hash(asked_text(example)), reply) != reply
+        elif any("steering" in meanings(name) for name in unused):  # a file may be sorted by that column
+            reply = hash(reply_text(example))
+            self._replies_differ |= self._first_replies.get(hash(asked_text(example)), reply) != reply
         for name, value in unused.items():
             if name not in self._columns and len(self._columns) < _MOST_KEPT:
                 self._columns[name] = _Column(meanings(name), plain_name(name) in self._layout.copies)
@@ -199,6 +202,8 @@ class Judgement:
         is_aside = "remark" in seen.meant and seen.filled * 2 < self._rows
         if is_title or is_aside or "about" in seen.meant:
             return False
+        if "steering" in seen.meant and self._replies_differ and self._layout.format != "text":
+            return True  # such as the language to answer in
         # The rows may also repeat a few prompts, such as "Translate this", and differ in this column's words.
         is_content = seen.has_words and "origin" not in seen.meant and self._layout.format != "text"
         differs_always = len(seen.values) > min(_MOST_VALUES, 0.8 * self._rows)
