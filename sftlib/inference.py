@@ -115,6 +115,7 @@ class LoadedModel:
             saved = prompting.saved_format(self.source)
         self.settings, self.saved_format = settings, saved
         self._given, self._system, self._is_in_memory = data, system, live is not None
+        self._has_own_tools = False
         self._run = None if live else OwnRun.of(settings.model)
         self.parallel, self.ranks = (live.wrapper.parallel, live.ranks) if live else place(settings)
         in_use = Choices(threads=torch.get_num_threads() if live else None)
