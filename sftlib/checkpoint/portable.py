@@ -113,8 +113,11 @@ def serve_as_trained(
         return
     for path in [path for pattern in TEMPLATES for path in folder.glob(pattern)]:
         path.unlink()
-    settings["chat_template"] = served["default"]  # for readers that know no such file
-    files = {TEMPLATE: served.pop("default").encode(), SETTINGS: as_bytes(settings)}
+    if "chat_template" in settings:
+        settings["chat_template"] = served["default"]
+    files = {TEMPLATE: served.pop("default").encode()}
+    if settings.keys() & {"chat_template", UNUSED_TEMPLATE}:
+        files[SETTINGS] = as_bytes(settings)
     files |= {f"additional_chat_templates/{name}.jinja": source.encode() for name, source in served.items()}
     write_files(folder, files)
 

@@ -61,7 +61,8 @@ class RunFolder:
             self.mirror = Mirror(self.settings, self.path, self.is_private)
             self.set_aside += self.mirror.restore(planned)
 
-        self.path = ranks.run_on_rank0(self._acquire)
+        # Every rank knows what was made, as the last to leave a refused run is the one that can remove it.
+        self.path, self._made = ranks.run_on_rank0(lambda: (self._acquire(), self._made))
         self.is_private = is_private(self.path)
         ranks.run_on_all(lambda: _require_shared(self.path, ranks.rank))
         if self.settings.ckpt_mirror:

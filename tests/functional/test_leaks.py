@@ -66,7 +66,7 @@ def test_no_published_file_has_a_path_and_the_card_quotes_no_row(tmp_path, lora)
     for folder in (run / "final", tmp_path / "out"):
         for text in (tmp_path.name, SECRET, "patients", "salaries"):
             assert holding(folder, text) == set(), text
-        assert holding(folder, system) == {"prompt_format.json"}
+        assert holding(folder, system) == {"prompt_format.json", "chat_template.jinja"}
         card = (folder / "README.md").read_text()
         variables = runs.run_snippet(card, folder, base)
         assert "Training: 4 examples" in card and system in variables["tokenizer"].decode(

@@ -59,8 +59,8 @@ def heads(size):
 def test_the_block_mask_equals_the_dense_mask(seed, reach):
     sees, pattern = random_tree(seed, reach)
     mask = gpu.Flex.plan(pattern).block_mask
-    size = max(len(sees), gpu.SHORTEST)
-    sees = torch.nn.functional.pad(sees, (0, size - len(sees)) * 2)  # a short micro-batch's padding sees nothing
+    size = len(sees) + gpu.BLOCK
+    sees = torch.nn.functional.pad(sees, (0, size - len(sees)) * 2)  # the padding sees nothing
     by_rule = create_mask(mask.mask_mod, 1, 1, size, size, "cpu")[0, 0]
     effective = torch.zeros_like(sees)  # as the kernel reads it: all of a full block, and the rule in a partial one
     for counts, indices, within in [
