@@ -447,6 +447,7 @@ def test_one_call_leaves_the_gpus_generators_as_they_were(tmp_path, monkeypatch)
 
     restored = {}
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: f"state {device}")
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: restored.update({device: state}))
     rows = tiny.squad_rows(1)

@@ -43,7 +43,7 @@ def test_the_translation_recipe_scores_sampled_outputs(tmp_path):
 def test_the_slurm_script_forwards_the_warning_waits_for_the_save_and_requeues(tmp_path):
     """With stand-ins for srun and scontrol, and the real torchrun. `make slurm` uses a real SLURM."""
     stand_ins = {
-        "srun": 'exec "$@"',
+        "srun": '[ "$1" = --kill-on-bad-exit ] && shift && exec "$@"',
         "scontrol": '[ "$1" = show ] && exec echo 127.0.0.1\n'
         f'echo "$@" $(ls {tmp_path}/run/checkpoints) > {tmp_path}/requeued',
     }

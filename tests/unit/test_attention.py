@@ -92,10 +92,11 @@ def test_flex_attention_equals_sdpa(reach, monkeypatch):
 
 def test_the_compiled_flex_kernel_which_skips_blocks_equals_sdpa():
     trees = (random_tree(seed, Reach(window=40)) for seed in range(8))
-    for sees, pattern in [found for found in trees if len(found[0]) > gpu.SHORTEST][:2]:
+    for sees, pattern in [found for found in trees if len(found[0]) > 2 * gpu.BLOCK][:2]:
         block_mask = gpu.Flex.plan(pattern).block_mask
-        ours = gpu._fused_flex_attention(*heads(len(sees)), block_mask=block_mask, scale=0.3)  # a CPU has no backward
-        torch.testing.assert_close(ours, scaled_dot_product_attention(*heads(len(sees)), sees, scale=0.3))
+        padded = [torch.nn.functional.pad(head, (0, 0, 0, gpu.BLOCK)) for head in heads(len(sees))]
+        ours = gpu._fused_flex_attention(*padded, block_mask=block_mask, scale=0.3)  # a CPU has no backward
+        torch.testing.assert_close(ours[:, :, : len(sees)], scaled_dot_product_attention(*heads(len(sees)), sees, scale=0.3))
 
 
 @pytest.mark.parametrize("reach", REACHES)

@@ -39,6 +39,7 @@ STOPS = {
     "phi3": ("<|end|>",),
     "phi4_mini": ("<|end|>",),
     "smolvlm": ("<end_of_utterance>",),
+    "tinyllama": ("</s>",),
 }
 
 ASK, AGAIN = user("Weather in the north?"), user("And tomorrow?")
