@@ -24,7 +24,7 @@ MOST_OF_TREE, MOST_OF_TOKENS = 1.5, 0.5  # that a step may compute, with trees a
 
 def first_step(source, model, **settings):
     data = SFTDataModule(source, **settings)
-    data.prepare_for(CausalLMModule(model).source)
+    data.prepare_for(CausalLMModule(model).holder.source)
     return data.step_source.sequences(0)
 
 

@@ -59,7 +59,7 @@ def paper_rows(source, model):
     from sftlib import CausalLMModule, SFTDataModule
 
     data = SFTDataModule(source, max_length=PAPER_TOKENS[-1], overlong="skip")
-    data.prepare_for(CausalLMModule(model).source)
+    data.prepare_for(CausalLMModule(model).holder.source)
     dataset, rows = data.prepared.train, []
     for paper in np.unique(dataset.groups):
         questions = np.flatnonzero((dataset.groups == paper) & (dataset.lengths >= PAPER_TOKENS.start))
@@ -77,7 +77,7 @@ def _typical_steps(options, source, batch=BATCH, **settings):
     from sftlib import CausalLMModule, SFTDataModule
 
     data, wanted = SFTDataModule(source, global_batch_size=batch, **settings), options.warm_steps + options.steps
-    data.prepare_for(CausalLMModule(options.model).source)
+    data.prepare_for(CausalLMModule(options.model).holder.source)
     dataset = data.prepared.train
     if len(dataset) < wanted * batch:
         raise SystemExit(f"{len(dataset)} examples do not fill {wanted} steps; lower --steps")
