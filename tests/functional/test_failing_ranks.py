@@ -64,6 +64,7 @@ def test_without_torchrun_no_rank_outlives_a_failure(tmp_path, rank, how):
 
 
 def assert_only_the_cause(err):
+    assert "another rank" not in err
     assert err.count("Traceback") == 1 and err.endswith("KeyError: 'the first cause'\n"), err
 
 
