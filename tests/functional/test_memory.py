@@ -1,5 +1,6 @@
 """Memory known beforehand. How near the estimate comes to a real peak is shown by benchmarks/memory_estimate.py."""
 
+import gc
 import re
 import resource
 from functools import partial
@@ -128,6 +129,7 @@ class Allocated(lightning.Callback):
 def test_the_meta_device_counts_what_a_real_pass_allocates(tmp_path, name, checkpointing):
     folder, sequence = tiny.save_model(tmp_path, name, num_hidden_layers=6), reference.sequence(range(250), 100)
     settings, real = {"activation_checkpointing": checkpointing}, Allocated()
+    gc.collect()  # or an earlier test's model may be freed within the pass, and count against its peak
     fit(folder, reference.as_rows([sequence]), module=settings, data={"max_steps": 2}, callbacks=[real])
     setup = Setup(on_gpu=True, precision="fp32", **settings)
     counted = Estimator(open_model(ModelSettings(folder))).footprint(setup, [tree.alone(sequence)]).activations

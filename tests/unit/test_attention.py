@@ -96,7 +96,9 @@ def test_the_compiled_flex_kernel_which_skips_blocks_equals_sdpa():
         block_mask = gpu.Flex.plan(pattern).block_mask
         padded = [torch.nn.functional.pad(head, (0, 0, 0, gpu.BLOCK)) for head in heads(len(sees))]
         ours = gpu._fused_flex_attention(*padded, block_mask=block_mask, scale=0.3)  # a CPU has no backward
-        torch.testing.assert_close(ours[:, :, : len(sees)], scaled_dot_product_attention(*heads(len(sees)), sees, scale=0.3))
+        torch.testing.assert_close(
+            ours[:, :, : len(sees)], scaled_dot_product_attention(*heads(len(sees)), sees, scale=0.3)
+        )
 
 
 @pytest.mark.parametrize("reach", REACHES)
