@@ -297,6 +297,8 @@ class Training:
         except Exception:
             with contextlib.suppress(SftlibError), self.signals.holding_off():  # it must not hide why the run failed
                 self.folder.finish_mirror(Ranks())  # alone, as another rank may be gone
+            if ranks.size > 1 and controller.guard.failure:  # which came first, and another rank has not outlived
+                raise controller.guard.failure from None
             raise
         with self.signals.holding_off():
             self.folder.finish_mirror(ranks)

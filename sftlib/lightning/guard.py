@@ -7,22 +7,26 @@ a callback, or a file that the run writes     the step is saved, and then the ru
 
 import copy
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 
 from sftlib.checkpoint.writer import as_plain_data
-from sftlib.console import show
+from sftlib.console import is_first_rank, show
+from sftlib.distributed.failures import shared_report
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import SftlibError, first_line
 from sftlib.model.patches import replaced
 
-REMIND_AFTER = 20.0  # seconds for which a failure is kept quiet
+REMIND_AFTER = 15  # seconds for which a failure is kept quiet
+STUCK_AFTER = 18  # seconds in a callback since another rank's failure, after which a rank is taken to wait for that one
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")] + ["state_dict"]
 _LOGGING = ("log_metrics", "log_hyperparams", "log_graph", "log_table", "save", "flush", "finalize")
 
@@ -36,11 +40,20 @@ class Guard:
         self._dropped: list[Callback | Logger] = []
         self._reminder = threading.Timer(REMIND_AFTER, self._remind)
         self._reminder.daemon = True
+        self._is_in_callback = False
 
     def _remind(self) -> None:
         """Another rank may be waiting for this one inside the callback that has failed."""
         assert self.failure is not None
         show(f"This rank has failed with {first_line(self.failure)}, and ends once the step is saved.", sys.stderr)
+
+    def _end_if_stuck(self, sign: Path, has_ended: threading.Event) -> None:
+        """The launcher then ends the others. Rank 0 never does this, as it is the one that callbacks give long work."""
+        waited = 0
+        while not has_ended.wait(1):
+            waited = waited + 1 if self._is_in_callback and sign.exists() else 0
+            if waited > STUCK_AFTER:
+                os._exit(1)
 
     @contextmanager
     def deferring(self, optional: Callback | Logger | None = None) -> Iterator[None]:
@@ -54,6 +67,9 @@ class Guard:
                 if self.failure is None:
                     self.failure = error
                     self._reminder.start()
+                    if sign := _sign_of_failure():
+                        with suppress(OSError):
+                            sign.touch()
                 return
             self._dropped.append(optional)
             show(f"warning: the run goes on without {type(optional).__name__}, after {first_line(error)}", sys.stderr)
@@ -62,6 +78,12 @@ class Guard:
     def watching(self, needed: Iterable[Callback | Logger], optional: Iterable[Callback | Logger]) -> Iterator[None]:
         """Guard their hooks in place, as Lightning goes by each one's class. They are left as they were afterwards."""
         with ExitStack() as patches:
+            if sign := _sign_of_failure():
+                has_ended = threading.Event()
+                patches.callback(sign.unlink, missing_ok=True)
+                patches.callback(has_ended.set)
+                if not is_first_rank():
+                    threading.Thread(target=self._end_if_stuck, args=(sign, has_ended), daemon=True).start()
             for is_needed, parts in ((True, needed), (False, optional)):
                 for part in parts:
                     kind = Logger if isinstance(part, Logger) else Callback
@@ -91,7 +113,7 @@ class Guard:
         def guarded(*arguments: Any, **options: Any) -> Any:
             if any(part is dropped for dropped in self._dropped):
                 return None
-            with self.deferring(None if is_needed else part):
+            with self.deferring(None if is_needed else part), replaced(self, "_is_in_callback", is_needed):
                 if name == "on_save_checkpoint":
                     return _adding_only_plain_data(method, *arguments)
                 result = method(*arguments, **options)
@@ -101,6 +123,12 @@ class Guard:
             return None
 
         return guarded
+
+
+def _sign_of_failure() -> Path | None:
+    """A file by which a rank tells the others on its machine that it has failed."""
+    report = shared_report()
+    return report and report.with_suffix(".deferred")
 
 
 def _adding_only_plain_data(hook: Callable[..., Any], trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:

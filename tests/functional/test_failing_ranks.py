@@ -19,10 +19,12 @@ from tests.processes import sftlib
 # After the first step one rank fails. The other waits as in NCCL, watching no socket, unless rank 1 is the one.
 FAILING = """
 import os, sys, time
+from lightning.pytorch.callbacks import Timer
 from sftlib.cli.main import main
 from sftlib.lightning.module import CausalLMModule
 
-def after_step(self, *_):
+def after_step(self, *arguments):
+    self = self if isinstance(self, CausalLMModule) else arguments[1]
     open(f"{os.environ['PIDS']}/{os.getpid()}", "w").close()
     self.trainer.strategy.barrier()
     if self.global_rank == int(os.environ["FAILS"]):
@@ -30,7 +32,7 @@ def after_step(self, *_):
     if self.global_rank == 1:
         time.sleep(600)
 
-CausalLMModule.on_train_batch_end = after_step
+(Timer if "callback" in os.environ["HOW"] else CausalLMModule).on_train_batch_end = after_step
 sys.exit(main())
 """
 
@@ -43,22 +45,25 @@ def is_alive(pid):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="--devices 2 needs two cores")
-@pytest.mark.parametrize(("rank", "how"), [(0, "killed"), (0, "raises"), (1, "raises")])
+@pytest.mark.parametrize(("rank", "how"), [(0, "killed"), (0, "raises"), (0, "raises in a callback"), (1, "raises")])
 def test_without_torchrun_no_rank_outlives_a_failure(tmp_path, rank, how):
     (tmp_path / "failing.py").write_text(FAILING)
     (tmp_path / "pids").mkdir()
     flags = [*runs.tiny_run(tmp_path), "--devices", 2, "--strategy", "fsdp2", "--ckpt-folder", tmp_path / "run"]
+    flags += ["--set", "callbacks=[{'class': 'lightning.pytorch.callbacks.Timer'}]"]
     variables = {"PIDS": str(tmp_path / "pids"), "FAILS": str(rank), "HOW": how, "TMPDIR": str(tmp_path)}
     with (tmp_path / "err").open("w") as err:
         command = [sys.executable, tmp_path / "failing.py", "train", *map(str, flags)]
         done = subprocess.run(command, env=os.environ | variables, stderr=err, timeout=300)
-    pids, deadline = [int(path.name) for path in (tmp_path / "pids").iterdir()], time.monotonic() + 30
-    while any(map(is_alive, pids)) and time.monotonic() < deadline:
+    files = list((tmp_path / "pids").iterdir())
+    pids, deadline = [int(path.name) for path in files], max(path.stat().st_mtime for path in files) + 30
+    while any(map(is_alive, pids)) and time.time() < deadline:
         time.sleep(0.1)
     left = list(filter(is_alive, pids))
     for pid in left:
         os.kill(pid, signal.SIGKILL)
-    assert len(pids) == 2 and not left and done.returncode != 0
+    assert len(pids) == 2 and not left and done.returncode != 0 and time.time() < deadline
+    assert how == "killed" or "the first cause" in (tmp_path / "err").read_text()
     if how == "raises":
         assert_only_the_cause((tmp_path / "err").read_text())
 
