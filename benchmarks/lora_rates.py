@@ -1,51 +1,61 @@
-"""The validation loss of short LoRA runs on SQuAD at the default learning rate, a third of it and three times it.
+"""The validation loss of short LoRA runs on Banking77, round the default rate and alpha.
 
-Results are kept in --folder, and are not made again.
+Results are kept in --folder, and are not made again. So it can be stopped, or shared out by model.
 """
 
 import argparse
+import itertools
 import json
-import subprocess
-import sys
 from pathlib import Path
 
+import sftlib  # isort: skip (before torch, as in the command)
+
+import lightning
 from transformers import AutoConfig
 
 from sftlib.optim.optimizer import default_lr
+from sftlib.settings.model import LORA_ALPHA
 
 FACTORS = {"A third": 1 / 3, "The default": 1, "Three times": 3}
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
-def validation_loss(options, model, rank, lr):
-    run = options.folder / f"{Path(model).name}-{rank}-{lr:.2g}"
-    if not (run / "final").exists():
-        flags = ["--model", model, "--lora-r", rank, "--lr", f"{lr:.2g}", "--ckpt-folder", run, "--auto-resume"]
-        flags += ["--data", options.squad, "--max-train", options.examples, "--global-batch-size", 8]
-        flags += ["--val-data", options.xquad, "--max-val", options.questions, "--max-new-tokens", 0]
-        flags += ["--threads", options.threads] if options.threads else []
-        subprocess.run([sys.executable, "-m", "sftlib", "train", *map(str, flags)], check=True, stdout=sys.stderr)
-    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return [row["val_loss"] for row in rows if "val_loss" in row][-1]
+def validation_loss(options, model, rank, alpha, lr):
+    path = options.folder / f"{Path(model).name}-{rank}-{alpha:g}-{lr:g}-{options.examples}.json"
+    if not path.exists():
+        sizes = {"max_train": options.examples, "max_val": options.validated, "global_batch_size": 8}
+        columns = {"prompt_column": "text", "response_column": "category"}
+        data = sftlib.SFTDataModule(options.train, val_data=options.test, **columns, **sizes)
+        lora = {"lora_r": rank, "lora_alpha": alpha, "lr": lr}
+        module = sftlib.CausalLMModule(model, max_new_tokens=0, threads=options.threads, **lora)
+        trainer = lightning.Trainer(strategy=sftlib.make_strategy("single"), num_sanity_val_steps=0, **QUIET)
+        trainer.fit(module, datamodule=data)
+        options.folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(float(trainer.callback_metrics["val_loss"])))
+    return json.loads(path.read_text())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--squad", required=True, help="training questions")
-    parser.add_argument("--xquad", required=True, help="validation questions")
+    parser.add_argument("--train", required=True, help="a table with the columns text and category")
+    parser.add_argument("--test", required=True)
     parser.add_argument("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"])
     parser.add_argument("--ranks", nargs="+", type=int, default=[8, 64])
-    parser.add_argument("--examples", type=int, default=128, help="to train on")
-    parser.add_argument("--questions", type=int, default=100, help="to validate on")
+    parser.add_argument("--examples", type=int, default=384, help="to train on")
+    parser.add_argument("--validated", type=int, default=150, help="examples to validate on")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--folder", type=Path, default=Path("runs/lora-rates"))
     options = parser.parse_args()
-    print(f"| Model | Rank | Default rate | {' | '.join(FACTORS)} |\n{'|---' * (3 + len(FACTORS))}|")
-    for model in options.models:
+    lines = [f"| Model | Rank | Default rate | Alpha | {' | '.join(FACTORS)} |", "|---" * (4 + len(FACTORS)) + "|"]
+    for model, rank in itertools.product(options.models, options.ranks):
         lr = default_lr(AutoConfig.from_pretrained(model).hidden_size, "adamw", is_lora=True)
-        for rank in options.ranks:
-            losses = [validation_loss(options, model, rank, lr * factor) for factor in FACTORS.values()]
-            cells = [Path(model).name, str(rank), f"{lr:g}", *(f"{loss:.3f}" for loss in losses)]
-            print(f"| {' | '.join(cells)} |", flush=True)
+        for alpha in dict.fromkeys((LORA_ALPHA, 2 * rank)):
+            cells = [Path(model).name, str(rank), f"{lr:g}", str(alpha)]
+            for factor in FACTORS.values():
+                is_far = (alpha - LORA_ALPHA) * (factor - 1) > 0  # both higher, or both lower
+                cells.append("" if is_far else f"{validation_loss(options, model, rank, alpha, lr * factor):.3f}")
+            lines.append(f"| {' | '.join(cells)} |")
+    print("\n".join(lines))
 
 
 if __name__ == "__main__":

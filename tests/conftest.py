@@ -18,6 +18,8 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
     PYTORCH_NVML_BASED_CUDA_CHECK="1",  # or asking whether there is a GPU would make CUDA unusable after a fork
 )
+# Compiled code outlasts a test run, which then takes a minute less.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{Path(__file__).parents[1]}/.pytest_cache/compiled")
 _cache = tempfile.TemporaryDirectory(prefix="sftlib-tests-")
 os.environ.update(SFTLIB_CACHE=f"{_cache.name}/sftlib", HF_DATASETS_CACHE=f"{_cache.name}/datasets")
 

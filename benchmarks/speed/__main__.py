@@ -16,7 +16,7 @@ import figures
 import heat
 import psutil
 import torch
-from contenders import CONTENDERS, ON_PAPERS, RANKS, SEARCHED
+from contenders import ATTENTIONS, BATCHES, CONTENDERS, EXTRAS, ON_PAPERS, RANKS
 from heat import DEVICE
 from peak import matrix_product_peak
 from results import Results
@@ -26,6 +26,7 @@ from sftlib.distributed.hardware import best_precision
 from sftlib.errors import SftlibError
 
 PRECISION = best_precision(torch.device(DEVICE))  # as `--precision auto` chooses
+USUAL = ("squad", "lora", "chats", "gsm8k", "papers")
 PROCESS_MEMORY = 7e9  # bytes that a contender may take with the default model
 
 
@@ -71,29 +72,48 @@ def take_turns(workload, names, options, results):
                     print(f"{TITLES[workload]}, {name}, run {turn}: {outcome}", file=sys.stderr, flush=True)
 
 
+def by_speed(workload, results):
+    """The Trainer's settings that have run on this workload, the fastest first."""
+    tried = {name: own for name, own in results.medians().get(workload, {}).items() if name.startswith("Trainer")}
+    return sorted(tried, key=lambda name: -tried[name]["speed"])
+
+
 def fastest_settings(options, results):
     """The Trainer's two best attentions and batches, from a third of the steps of SQuAD with each, uncompiled.
 
     So brief a trial is noisy, and a peer in its second-best setting would flatter sftlib.
     """
     brief = argparse.Namespace(**vars(options) | {"steps": max(1, options.steps // 3), "rounds": 1})
-    take_turns("search", SEARCHED[DEVICE], brief, results)
-    if "search" not in results.medians():
-        raise SystemExit("error: the Trainer ran out of memory in every setting; use a smaller --model")
-    tried = results.medians()["search"]
-    return sorted(tried, key=lambda name: -tried[name]["speed"])[:2]
+    first, *heats = BATCHES[DEVICE]
+    at_first = [f"Trainer, {attention}, {first}" for attention in ATTENTIONS[DEVICE]]
+    take_turns("search", at_first, brief, results)
+    faster = next((name for name in by_speed("search", results) if name in at_first), None)
+    if faster is None:
+        raise SystemExit("error: the Trainer ran out of memory; use a smaller --model")
+    for batches in heats:
+        others = [f"{faster.rpartition(', ')[0]}, {batch}" for batch in batches]
+        take_turns("search", [at_first[0], *others], brief, results)
+    return by_speed("search", results)[:2]
 
 
 def contenders_for(workload, options, results):
-    trainers = [ON_PAPERS] if workload == "papers" else fastest_settings(options, results)
-    names = ["sftlib", *(f"{trainer}, compiled" for trainer in trainers)]
-    if workload == "squad":
-        names += [f"{trainers[0].replace('Trainer', 'TRL')}, compiled", "sftlib, adamw8bit"]
-        if DEVICE == "cpu":
-            names.append("sftlib, beside a busy process")
-        if DEVICE == "cpu" or torch.cuda.device_count() > 1:
-            names += RANKS
+    if workload == "papers":
+        return ["sftlib", f"{ON_PAPERS}, compiled"]
+    trainers = [f"{name}, compiled" for name in fastest_settings(options, results)]
+    if workload != "squad":
+        return ["sftlib", *(by_speed("squad", results)[:1] or trainers)]
+    names = ["sftlib", *trainers, trainers[0].replace("Trainer", "TRL")]
+    if options.extras:
+        names += EXTRAS if DEVICE == "cpu" else EXTRAS[:1]
+        names += RANKS if DEVICE == "cpu" or torch.cuda.device_count() > 1 else []
     return names
+
+
+def sized_for(workload, options):
+    """A step on the papers takes a peer as long as eight of SQuAD."""
+    if workload != "papers" or DEVICE != "cpu":
+        return options
+    return argparse.Namespace(**vars(options) | {"steps": max(1, options.steps // 3), "warm_rows": 1})
 
 
 def main():
@@ -103,7 +123,7 @@ def main():
     parser.add_argument("--gsm8k", default="openai/gsm8k:main", help="a file or a hub id")
     parser.add_argument("--papers", default="deepset/covid_qa_deepset", help="a file or a hub id")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a folder or a hub id")
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=["squad", "lora", "gsm8k"])
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=[*USUAL])
     parser.add_argument(
         "--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help="names from contenders.py; default: search"
     )
@@ -115,6 +135,7 @@ def main():
     parser.add_argument("--together", type=int, default=together, help="processes that are in memory, and take turns")
     parser.add_argument("--results", type=Path, default=Path("runs/speed.json"))
     parser.add_argument("--chart", type=Path, default=Path("runs/speed.svg"))
+    parser.add_argument("--extras", action="store_true", help="also 8-bit AdamW, a busy neighbour and two ranks")
     parser.add_argument("--no-tables", action="store_true", help="only add runs")
     parser.add_argument("--profile", action="store_true", help="print where sftlib's steps spend their time instead")
     options = parser.parse_args()
@@ -133,7 +154,8 @@ def main():
     results = Results(options.results)
     results.peak = max(results.peak, matrix_product_peak(DEVICE, PRECISION))
     for workload in options.workloads:
-        take_turns(workload, options.contenders or contenders_for(workload, options, results), options, results)
+        names = options.contenders or contenders_for(workload, options, results)
+        take_turns(workload, names, sized_for(workload, options), results)
     if not options.no_tables:
         print(f"The matrix-product peak is {results.peak / 1e9:,.0f} GFLOP/s in {PRECISION}.")
         for workload, contenders in results.medians().items():

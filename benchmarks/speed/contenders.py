@@ -14,7 +14,7 @@ CONTENDERS = {
 for _library in ("Trainer", "TRL"):
     CONTENDERS[f"{_library}, defaults"] = {"library": _library}
     for _attention in ("eager", "sdpa"):
-        for _batch in (1, 2, 4, 8, 32):
+        for _batch in (1, 2, 4, 8, 16, 32):
             _name = f"{_library}, {_attention}, {_batch}"
             _tuned = {"library": _library, "attention": _attention, "batch": _batch}
             CONTENDERS[_name] = _tuned | {"by_length": True, "gradient_checkpointing": False}
@@ -25,7 +25,7 @@ for _library in ("Trainer", "TRL"):
 RANKS = ["sftlib, 1 thread", "sftlib, DDP on 2 ranks", "sftlib, FSDP2 on 2 ranks"]
 # One paper fills a pass, and eager attention would keep its whole square in every layer.
 ON_PAPERS = "Trainer, sdpa, 1"
-SEARCHED = {
-    "cpu": [f"Trainer, {attention}, {batch}" for attention in ("eager", "sdpa") for batch in (2, 4)],
-    "cuda": ["Trainer, sdpa, 8", "Trainer, sdpa, 32"],
-}
+EXTRAS = ["sftlib, adamw8bit", "sftlib, beside a busy process"]
+# The attentions are compared at the first batch. The others are tried with the faster one, in heats that fit in memory.
+ATTENTIONS = {"cpu": ("eager", "sdpa"), "cuda": ("sdpa",)}
+BATCHES = {"cpu": (4, [2, 8], [16]), "cuda": (8, [16, 32])}

@@ -1,8 +1,12 @@
 """What is trained on."""
 
+import random
+
 import numpy as np
 
 from sftlib.data.batching.tree import tree_size
+from sftlib.data.corpus.examples import examples
+from sftlib.settings.data import DataSettings
 
 BATCH = 32
 CHAT_TEMPLATE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -10,9 +14,11 @@ SYSTEM_WORDS = 400  # over 500 tokens
 STEPS_SEEN = 100  # that the typical ones are chosen from
 PAPER_TOKENS = range(2000, 4001)
 PAPERS, QUESTIONS = 2, 6  # in a step, and on each of them
+PAPER_STEPS = 115  # of an epoch over the 1,380 questions of COVID-QA
 WORKLOADS = {
     "squad": "SQuAD",
     "lora": "SQuAD with LoRA",
+    "chats": "SQuAD as shuffled chats",
     "chat": "Chat with a long system prompt",
     "papers": "Questions on long papers",
     "gsm8k": "GSM8K",
@@ -37,11 +43,14 @@ def token_rows(workload, options):
     if workload == "chat":
         rows, data = _typical_steps(options, list(_chats(options)), chat_template=CHAT_TEMPLATE)
         run_tokens = 0  # there are only as many chats as are timed
+    elif workload == "chats":
+        rows, data = _typical_steps(options, shuffled_chats(options.squad), chat_template=CHAT_TEMPLATE)
+        run_tokens = tree_size(data.step_source.sequences(0)) * data.steps
     elif workload == "papers":
         papers = paper_rows(options.papers, options.model)
         papers *= 1 + (options.warm_steps + options.steps) * batch // len(papers)  # there are few
         rows, data = _typical_steps(options, papers, batch, shuffle="none", max_length=PAPER_TOKENS.stop)
-        run_tokens = 0  # a run that needs forks is not compiled by default
+        run_tokens = tree_size(data.step_source.sequences(0)) * PAPER_STEPS
     else:
         rows, data = _typical_steps(options, source_of(workload, options))
         run_tokens = tree_size(data.step_source.sequences(0)) * data.steps
@@ -52,6 +61,16 @@ def token_rows(workload, options):
     steps = [data.step_source.sequences(step) for step in range(options.warm_steps + options.steps)]
     tree_share = sum(map(tree_size, steps)) / sum(len(ids) for step in steps for ids, _ in step)
     return rows, {"run_tokens": run_tokens, "tree_share": tree_share}
+
+
+def shuffled_chats(source, count=0, seed=0):
+    """Each question of so many (0 is all) as a chat, with its passage as the system prompt, in a random order."""
+    chats = []
+    for example in examples(DataSettings((source,), max_val=count), seed):
+        turns = {"system": example.passage, "user": example.prompt, "assistant": example.response}
+        chats.append({"messages": [{"role": role, "content": content} for role, content in turns.items()]})
+    random.Random(seed).shuffle(chats)
+    return chats
 
 
 def paper_rows(source, model):

@@ -282,7 +282,7 @@ class ForkChecks:
         """Those that a branch is given must count as the model's own do."""
         _, sequences = self._fork(SHORT)
         whole = tree.alone(sequences[0])
-        given = self.checks.logits(whole, **row_positions(self.checks.wrapper, whole))
+        given = self.checks.logits(whole, **row_positions(self.checks.wrapper, whole.input_ids.shape, 0))
         if logit_errors(given, self.checks.logits(whole)).max() > SAME_ARITHMETIC:
             return "the model numbers its positions in a way of its own"
         return None

@@ -3,14 +3,12 @@
 import math
 import time
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch._dynamo.utils import counters
 from torch.fx.experimental import _config as shapes_config
-from torch.utils.checkpoint import checkpoint
 
 from sftlib.console import say, waiting_for
 from sftlib.data.batching import tree
@@ -26,6 +24,7 @@ from sftlib.engine.planning import sample_text
 from sftlib.errors import InputError, first_line, is_machine_failure
 from sftlib.model.attention.cpu import MOST_KEYS
 from sftlib.model.blocks import text_blocks
+from sftlib.model.checkpointing import Checkpointed, take_over_checkpointing
 from sftlib.model.patches import clear_active_kernels, reset_fsdp
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
@@ -57,7 +56,7 @@ def with_compiling(
         say(f"Not compiling, which would be faster, as that needs {lacking}.")
         return plan
     try:
-        return _compiled(replace(plan, packer=replace(plan.packer, forks=False)), gradients, steps.dataset, ranks)
+        return _compiled(plan, gradients, steps.dataset, ranks)
     except InputError as error:
         gradients.drop()
         if wrapper.parallel.sharded:
@@ -67,13 +66,13 @@ def with_compiling(
 
 
 def _would_pay(packer: Packer, wrapper: ModelWrapper, steps: StepSource, settings: ModuleSettings) -> bool:
-    """Never at the price of forks, which save more. Nor for layers that another library or the user has changed."""
+    """Forks do not count, as they stay uncompiled. It is never for layers that a library or the user has changed."""
     parallel = wrapper.parallel
-    needs_forks = packer.name == "fork" or steps.dataset.longest > packer.micro_batch_tokens
     is_changed = wrapper.source.loaded is not None or settings.load_in_4bit or parallel.tensor_ranks > 1
-    if needs_forks or is_changed:
+    if is_changed or packer.name == "fork":  # the compiler would unroll a recurrent layer's loops for each length
         return False
-    tokens = sum(microbatch.computed_tokens for microbatch in packer.microbatches(steps.sequences(0))) * steps.steps
+    compiled = [microbatch for microbatch in packer.microbatches(steps.sequences(0)) if not microbatch.branches]
+    tokens = sum(microbatch.computed_tokens for microbatch in compiled) * steps.steps
     return is_repaid(wrapper.model, tokens / parallel.data_ranks, parallel.device.type, bool(wrapper.adapter))
 
 
@@ -103,6 +102,7 @@ def compile_blocks(wrapper: ModelWrapper) -> None:
     torch._dynamo.config.specialize_float = len(distinct_floats) == 1
     if wrapper.adapter:
         wrapper.model.enable_input_require_grads()  # or the first block, whose input is frozen, is compiled apart
+    take_over_checkpointing(wrapper.model)  # the compiler gives up on a block that does it itself
     for block in blocks.values():
         _compile(wrapper, block)
     wrapper.compiled_loss = torch.compile(cross_entropy, dynamic=True)  # which makes no fp32 copy of the logits
@@ -117,28 +117,20 @@ def _floats(block: torch.nn.Module) -> tuple[float, ...]:
 
 
 def _compile(wrapper: ModelWrapper, block: Any) -> None:
-    plain = block.forward
-    is_checkpointed = getattr(block, "gradient_checkpointing", False)
+    owner = block.forward if isinstance(block.forward, Checkpointed) else block
+    plain = owner.forward
     # With torch's own random numbers, dropout draws what it draws uncompiled.
     traced = torch.compile(plain, dynamic=True, options={"fallback_random": True})
-    if is_checkpointed:
-        block.gradient_checkpointing = False  # done below, as the compiler gives up on a block that does it itself
 
-    def compiled(*args: Any, **kwargs: Any) -> Any:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not (block.training and wrapper.plan.is_compiled):
+            return plain(*args, **kwargs)
         try:
             return traced(*args, **kwargs)
         finally:
             clear_active_kernels()
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if not block.training:
-            return plain(*args, **kwargs)
-        run = compiled if wrapper.plan.is_compiled else plain
-        if is_checkpointed:
-            return checkpoint(partial(run, **kwargs), *args, use_reentrant=False)
-        return run(*args, **kwargs)
-
-    block.forward = forward
+    owner.forward = forward
 
 
 @waiting_for("compiling")

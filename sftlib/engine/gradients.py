@@ -13,6 +13,7 @@ from sftlib.distributed.parallel_layout import all_reduce, copies, local
 from sftlib.engine import forking
 from sftlib.engine.objective import Objective
 from sftlib.engine.reduction import Reduction
+from sftlib.model.patches import replaced
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.sharding import PARTIAL_GRADIENT
 
@@ -121,7 +122,9 @@ class GradientAccumulator:
     def _backward(self, microbatch: MicroBatch, scale: float, is_last: bool) -> None:
         """Add the gradient of the micro-batch's loss times `scale`."""
         if microbatch.branches:
-            forking.total_loss(self.wrapper, microbatch, scale, self.objective.pass_loss)
+            # A block reads the cache by its own number, so the compiler would trace each block apart.
+            with replaced(self.wrapper, "plan", replace(self.wrapper.plan, is_compiled=False)):
+                forking.total_loss(self.wrapper, microbatch, scale, self.objective.pass_loss)
             return
         loss = self.objective.pass_loss(self.wrapper, microbatch, scale)
         with self.reduction.sending_early(loss) if is_last else nullcontext():

@@ -139,7 +139,8 @@ def _for_trees(trials: "_Trials", plan: ExecutionPlan, longest: int) -> Verdict:
         plan, packer = with_flat, replace(packer, flat_below=LITTLE_SHARED)
     dense = replace(packer, dense_limit=masks.DENSE_MASK_TOKENS)
     if tree_kernel and not (trials.training and _attention_dropouts(trials.checks.wrapper)):
-        packer = replace(packer, micro_batch_tokens=plan.micro_batch_tokens)
+        sparse = costs(plan.on_gpu, trials.checks.wrapper.parallel.sharded, is_sparse=True)
+        packer = replace(packer, micro_batch_tokens=plan.micro_batch_tokens, costs=sparse)
     else:
         packer = dense
     plan = replace(plan, packer=packer)

@@ -3,13 +3,18 @@
 Nothing here depends on timing or load, so the same run on the same machine always gets the same plan.
 """
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import torch
+import xxhash
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from sftlib.console import say, waiting_for, warn
+from sftlib.data.corpus.cache import cache_folder
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.distributed import hardware
 from sftlib.distributed.parallel_layout import ParallelLayout
@@ -43,9 +48,26 @@ def first_plan(settings: ComputeSettings, earlier: Choices, parallel: ParallelLa
     torch.set_num_threads(plan.threads)
     if on_cpu:
         hardware.tune_allocator(returns_memory=parallel.sharded)
+    _keep_compiled_code()
     if settings.deterministic:
         hardware.use_deterministic_kernels()
     return plan
+
+
+def _keep_compiled_code() -> None:
+    """In sftlib's cache, as torch's default is a temporary folder, which a restart or the end of a job empties.
+
+    Machines may share the cache, and code for one kind of processor can crash another, so each kind has a folder.
+    """
+    variable = "TORCHINDUCTOR_CACHE_DIR"
+    if os.environ.get(variable) not in (None, default_cache_dir()):  # torch sets it to its default as it is imported
+        return
+    kind = xxhash.xxh3_64_hexdigest(repr(sorted(torch.cpu.get_capabilities().items())).encode())
+    folder = cache_folder() / f"compiled-{os.getuid()}-{kind}"
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.stat().st_uid == os.getuid() and os.access(folder, os.W_OK):  # it holds code that will be run
+            os.environ[variable] = str(folder)
 
 
 def spending_memory(
@@ -81,7 +103,7 @@ def with_packing(
     """Run the packing check on the run's own text and lengths, and say what passed. Every rank must call this."""
     # A resumed run starts from the packing that its checkpoint recorded, and not from the fastest.
     candidates = PACKINGS[PACKINGS.index(earlier or "tree") :] if settings.packing == "auto" else (settings.packing,)
-    no_forks = settings.why_no_forks
+    no_forks = "--router-aux-loss is taken over a single pass" if settings.router_aux_loss else None
     if settings.packing == "fork" and no_forks:
         raise InputError(f"--packing fork cannot be used here: {no_forks}; drop one of them")
     text, longest = sample_text(datasets[0]), max(dataset.longest for dataset in datasets)

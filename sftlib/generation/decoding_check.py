@@ -13,12 +13,14 @@ from sftlib.engine.checks import SAME_ARITHMETIC, TOLERANCE, logit_errors, overa
 from sftlib.engine.loss import logits_at, on_device
 from sftlib.errors import InputError
 from sftlib.generation import hf_generate
+from sftlib.generation.fork_decoder import ForkDecoder
 from sftlib.generation.tree_decoder import Prompt, TreeDecoder
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
 
-# The fastest first: the tree decoder, the model's own `generate` on left-padded batches, and that on single prompts.
-Method = Literal["tree", "padded", "alone"]
+# The fastest first: the tree decoder; the model's own `generate` on left-padded batches, with the fork decoder for
+# prompts that share much, or without it; and `generate` on single prompts.
+Method = Literal["tree", "fork", "padded", "alone"]
 
 
 def choose_method(wrapper: ModelWrapper, plan: ExecutionPlan, text: Prompt, ranks: Ranks) -> Method:
@@ -39,6 +41,12 @@ def choose_method(wrapper: ModelWrapper, plan: ExecutionPlan, text: Prompt, rank
         say(f"Generation cannot use prefix trees, so it is slower: {failure}")
     if plan.packer.alone_above != 0:
         failure = failure_of(_padded, long, sibling)
+        if failure is None and plan.packer.name == "fork":
+            failure = failure_of(_forked, np.append(long, short[:2]), np.append(long, sibling[1:]))
+            if failure is None:
+                return "fork"
+            say(f"Generation cannot share a prompt's start, so it is slower: {failure}")
+            return "padded"
         if failure is None:
             return "padded"
         say(f"Generation cannot use batches, so it is slower: {failure}")
@@ -64,6 +72,16 @@ def _tree(wrapper: ModelWrapper, prompts: list[np.ndarray]) -> str | None:
     logits = [decoder.decode_step([token]), decoder.prefill([third]), decoder.decode_step([token, token])]
     sequences: list[Prompt] = [[*second, token], third, [*second, token, token], [*third, token]]
     return _mismatch(wrapper, torch.cat(logits), sequences)
+
+
+def _forked(wrapper: ModelWrapper, prompts: list[np.ndarray]) -> str | None:
+    """The shorter prompt's reply ends while the longer one is still being read."""
+    sequences, asked, logits = [list(prompt) for prompt in prompts], [], []
+    for number, token, own in ForkDecoder(wrapper, prompts[0][:-2]).steps(prompts, 2, stops=()):
+        asked.append(np.array(sequences[number]))
+        logits.append(own)
+        sequences[number].append(token)
+    return _mismatch(wrapper, torch.stack(logits), list(asked))
 
 
 def _padded(wrapper: ModelWrapper, prompts: list[np.ndarray]) -> str | None:

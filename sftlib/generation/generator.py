@@ -1,6 +1,6 @@
 """Greedy replies to many prompts, shared out over the ranks. Each is what the prompt alone would get."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -8,18 +8,22 @@ from typing import Self
 
 from sftlib.data.batching import tree
 from sftlib.data.batching.packing import Packer
+from sftlib.data.batching.tree import MicroBatch
 from sftlib.data.encoding import Encoder
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.loss import logits_at, on_device
 from sftlib.generation import hf_generate, tree_decoder
 from sftlib.generation.decoding_check import Method, choose_method
+from sftlib.generation.fork_decoder import ForkDecoder
 from sftlib.generation.tree_decoder import Prompt, Reply
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
 
 # The KV cache's size, in micro-batches. A wider one spreads the reading of the weights over more tokens, but in a tree
 # every token also pays for every key.
-CACHED_MICROBATCHES = 2
+CACHED_MICROBATCHES = {"cpu": 1, "cuda": 2}
+# Tokens that a fork must save, as its few rows are decoded by themselves. A GPU would decode many more in that time.
+FORK_OVERHEAD = {"cpu": 256, "cuda": 65_536}
 FIRST_ROUND = 256  # new tokens, where replies have no limit. Those that have not stopped go on in longer rounds
 
 
@@ -92,7 +96,7 @@ class Generator:
 
     def _own_replies(self, prompts: dict[int, Prompt], max_new_tokens: int) -> dict[int, Reply]:
         """The replies to this rank's share of the prompts. Both are keyed by the prompt's number."""
-        wrapper = self.wrapper
+        wrapper, device = self.wrapper, self.wrapper.parallel.device.type
         packer = replace(self.plan.packer, forks=False)  # the tree decoder keeps a trunk by itself
         together: dict[int, Prompt] = {}
         alone: dict[int, Prompt] = {}
@@ -102,17 +106,25 @@ class Generator:
             else:
                 alone[number] = prompt
 
-        cache_tokens = CACHED_MICROBATCHES * packer.micro_batch_tokens
+        cache_tokens = CACHED_MICROBATCHES[device] * packer.micro_batch_tokens
         # As many replies as fit the cache, if on average they are half as long as they may be.
         most_prompts = max(1, 2 * cache_tokens // max_new_tokens)
         replies: dict[int, Reply] = {}
-        hf_batches = self._own_microbatches(alone, packer, most_prompts=1)
+        hf_batches = _in_groups(self._own_microbatches(alone, packer), prompts, 1)
         if self.method == "tree":
-            trees = self._own_microbatches(together, packer, most_prompts)
+            trees = _in_groups(self._own_microbatches(together, packer), prompts, most_prompts)
             replies = tree_decoder.decode(wrapper, trees, max_new_tokens, self.stops, cache_tokens)
         else:
-            padding_packer = replace(packer, packing="none", micro_batch_tokens=cache_tokens, flat_below=0.0)
-            hf_batches += self._own_microbatches(together, padding_packer, most_prompts)
+            packer = replace(packer, packing="none", micro_batch_tokens=cache_tokens, flat_below=0.0)
+            if self.method == "fork":
+                packer = replace(packer, forks=True, costs=replace(packer.costs, overhead=FORK_OVERHEAD[device]))
+            microbatches = self._own_microbatches(together, packer)
+            hf_batches += _in_groups(microbatches, prompts, most_prompts)
+            for fork in (microbatch for microbatch in microbatches if microbatch.branches):
+                decoder = ForkDecoder(wrapper, fork.input_ids[0])
+                for batch in _in_groups(fork.branches, prompts, most_prompts):
+                    new = decoder.replies(list(batch.values()), max_new_tokens, self.stops)
+                    replies.update(zip(batch, new, strict=True))
 
         for batch in hf_batches:
             batch_prompts = list(batch.values())
@@ -125,7 +137,7 @@ class Generator:
         if self.method == "alone":
             return False
         packer = self.plan.packer
-        too_long = packer.dense_limit if self.method == "tree" else packer.micro_batch_tokens
+        too_long = packer.micro_batch_tokens if self.method == "padded" else packer.dense_limit
         if too_long and len(prompt) >= too_long:
             return False
         if room(self.wrapper, self.encoder, prompt, max_new_tokens) < max_new_tokens:
@@ -133,19 +145,20 @@ class Generator:
         # Past `alone_above` the rotary embedding would change for the neighbours too.
         return packer.alone_above is None or len(prompt) + max_new_tokens <= packer.alone_above
 
-    def _own_microbatches(
-        self, prompts: dict[int, Prompt], packer: Packer, most_prompts: int
-    ) -> list[dict[int, Prompt]]:
-        """This rank's prompts, grouped as training would pack them."""
-        # The packer reorders the prompts, so each carries its number as its one target.
+    def _own_microbatches(self, prompts: dict[int, Prompt], packer: Packer) -> list[MicroBatch]:
+        """This rank's prompts, as training would pack them. Each carries its number as its one target."""
         sequences = [tree.as_prompt(prompt, target=number) for number, prompt in prompts.items()]
-        parallel = self.wrapper.parallel
-        groups = []
-        for microbatch in packer.microbatches(sequences, parallel.data_rank, parallel.data_ranks):
-            numbers = microbatch.target_ids.tolist()
-            for start in range(0, len(numbers), most_prompts):
-                groups.append({number: prompts[number] for number in numbers[start : start + most_prompts]})
-        return groups
+        return packer.microbatches(sequences, self.wrapper.parallel.data_rank, self.wrapper.parallel.data_ranks)
+
+
+def _in_groups(passes: Iterable[MicroBatch], prompts: dict[int, Prompt], most: int) -> list[dict[int, Prompt]]:
+    """The prompts of each pass by their numbers, up to `most` at a time."""
+    groups = []
+    for one_pass in passes:
+        numbers = one_pass.target_ids.tolist()
+        for start in range(0, len(numbers), most):
+            groups.append({number: prompts[number] for number in numbers[start : start + most]})
+    return groups
 
 
 def stop_tokens(wrapper: ModelWrapper, encoder: Encoder) -> tuple[int, ...]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from sftlib.data.batching import forks, tree
-from sftlib.engine.forking import first_keys
 from sftlib.engine.loss import logits_at, model_inputs, on_device
 from sftlib.model.attention import masks
+from sftlib.model.caches import first_keys
 from sftlib.model.wrapper import ModelWrapper
 
 Prompt = Sequence[int] | np.ndarray

@@ -2,7 +2,7 @@
 
 import importlib.util
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
@@ -44,7 +44,11 @@ class AdapterPlan:
 
     tokens: list[int]  # whose rows of the embedding and the head train
     rounds_base: bool  # as in `BaseNote`
+    alpha: float | None = None
     adapts_experts: bool = False  # whether stacked experts have adapters, as format 1 gave them beside shared ones
+
+    def applied_to(self, settings: LoraSettings) -> LoraSettings:
+        return replace(settings, lora_alpha=settings.lora_alpha or self.alpha)
 
 
 def for_training(
@@ -65,6 +69,7 @@ def for_training(
         rounds_base = saved.note.rounds_base if saved else source.is_finer_than_bf16
         if resumed:
             rounds_base = resumed.rounds_base
+            settings = resumed.applied_to(settings)
         wrapper, note = _frozen_base(source, settings, parallel, precision, ranks, len(tokenizer), rounds_base)
         tokens = _tokens_to_train(wrapper, settings, data, resumed)
         import_lora().add_adapter(wrapper, settings, note, seed, tokens, bool(resumed and resumed.adapts_experts))

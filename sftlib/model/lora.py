@@ -112,7 +112,7 @@ def _new_config(model: PreTrainedModel, settings: LoraSettings, tokens: Sequence
     targets = [name for asked in settings.lora_targets or [ALL_LINEAR] for name in _target_modules(model, asked)]
     if tokens and adapts_head(model, settings):
         raise InputError("the new tokens' rows of the head train by themselves; leave the head out of --lora-targets")
-    alpha: Any = settings.lora_alpha or 2.0 * settings.lora_r
+    alpha: Any = settings.alpha
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_r,

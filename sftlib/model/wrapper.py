@@ -13,6 +13,7 @@ from sftlib.errors import InputError
 from sftlib.model import quantization
 from sftlib.model.attention.kernels import sdpa_backends
 from sftlib.model.blocks import table_of
+from sftlib.model.checkpointing import take_over_checkpointing
 from sftlib.model.patches import hub_kernels, replaced, reset_fsdp
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.precision import working_weights
@@ -114,6 +115,7 @@ class ModelWrapper(nn.Module):
                 "lower --micro-batch-tokens instead"
             )
         self.model.activation_checkpointing_enable({"use_reentrant": False})
+        take_over_checkpointing(self.model)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}

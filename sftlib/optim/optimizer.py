@@ -12,8 +12,6 @@ from sftlib.settings.run import OptimizerSettings
 
 Groups = list[dict[str, Any]]  # torch's parameter groups
 
-LORA_FACTOR = 10  # on the default rate: an adapter starts at zero, and changes a weight only along a few directions
-
 
 class OptimizerSpec(Protocol):
     """All that checkpoints, the memory estimate and the schedule need to know of an optimizer."""
@@ -25,8 +23,11 @@ class OptimizerSpec(Protocol):
     def build(self, groups: Groups, settings: OptimizerSettings) -> torch.optim.Optimizer:
         """The optimizer for these groups. The scheduler sets its learning rate."""
 
-    def default_lr(self, width: int) -> float:
-        """The learning rate for tuning all the weights of a model with this hidden size."""
+    def default_lr(self, width: int, is_lora: bool) -> float:
+        """The learning rate for a model with this hidden size.
+
+        An adapter needs a higher one, as it starts at zero and changes a weight only along a few directions.
+        """
 
 
 class AdamWSpec:
@@ -37,10 +38,10 @@ class AdamWSpec:
     def build(self, groups: Groups, settings: OptimizerSettings) -> torch.optim.Optimizer:
         return torch.optim.AdamW(groups, lr=0.0, betas=settings.betas, eps=settings.eps, fused=True)
 
-    def default_lr(self, width: int) -> float:
+    def default_lr(self, width: int, is_lora: bool) -> float:
         # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width. The rate
         # therefore falls as 1 / width: 1e-4 up to a width of 600, 1.5e-5 at 4,096 (8B) and 7.3e-6 at 8,192 (70B).
-        return min(1e-4, 0.06 / width)
+        return min(3e-3, 2 / width) if is_lora else min(1e-4, 0.06 / width)
 
 
 class AdamW8bitSpec(AdamWSpec):
@@ -62,8 +63,8 @@ class AdafactorSpec:
     def build(self, groups: Groups, settings: OptimizerSettings) -> torch.optim.Optimizer:
         return Adafactor(groups)
 
-    def default_lr(self, width: int) -> float:
-        return 1e-3  # relative to a tensor's own size, which already falls with the width
+    def default_lr(self, width: int, is_lora: bool) -> float:
+        return 1e-2 if is_lora else 1e-3  # relative to a tensor's own size, which already falls with the width
 
 
 OPTIMIZERS: dict[str, OptimizerSpec] = {
@@ -75,10 +76,7 @@ OPTIMIZERS: dict[str, OptimizerSpec] = {
 
 def default_lr(width: int, optimizer: str, is_lora: bool) -> float:
     """The peak learning rate when `--lr` is not given, to two significant digits."""
-    lr = OPTIMIZERS[optimizer].default_lr(width)
-    if is_lora:
-        lr *= LORA_FACTOR
-    return float(f"{lr:.2g}")
+    return float(f"{OPTIMIZERS[optimizer].default_lr(width, is_lora):.2g}")
 
 
 def make_optimizer(wrapper: ModelWrapper, settings: OptimizerSettings) -> torch.optim.Optimizer:

@@ -35,7 +35,7 @@ class DataSettings(Settings):
     val_data: Sources = option((), "data to validate on; may be repeated", metavar="SOURCE")
     val_split: str | None = option(None, "split to validate on, with an optional slice", metavar="SPLIT")
     val_fraction: float | None = option(None, "share of the groups to hold out for validation", above=0, below=1)
-    max_train: int = option(0, "train on at most this many examples, taken in whole groups; 0 is all", at_least=0)
+    max_train: int = option(0, "train on at most this many examples, taken in whole passages; 0 is all", at_least=0)
     max_val: int = option(0, "validate on at most this many examples; 0 is all", at_least=0)
     balance_by: str | None = option(None, "field whose values get even shares of --max-train", metavar="FIELD")
     # From Python, also a function from a row's dict to an `Example`.
@@ -117,6 +117,6 @@ class StepSettings(Settings):
     global_batch_size: int = option(32, "examples in a step, over all ranks", at_least=1)
     epochs: float = option(1.0, "passes over the data; may be a fraction", above=0, below=10**6)
     max_steps: int | None = option(None, "length of the run in steps; overrides --epochs", at_least=1)
-    shuffle: Shuffle = option("groups", "groups keeps a passage's questions together; none is file order")
+    shuffle: Shuffle = option("groups", "groups keeps examples with a long common start together; none is file order")
     seed: int = option(42, "seed of the shuffle, the subsets and dropout", at_least=0, below=2**63)
     group_size: int = option(8, "most examples of one group that the shuffle keeps together", at_least=1, flag=False)

@@ -12,8 +12,9 @@ Packing = Literal["tree", "fork", "flat", "none"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
 ALL_LINEAR = "all-linear"
-CPU_MICRO_BATCH_TOKENS = 1024
+CPU_MICRO_BATCH_TOKENS = 2048
 DEFAULT_GRID: Grid = "q4f16_1"
+LORA_ALPHA = 32  # with one alpha for all ranks, the best learning rate hardly depends on the rank
 MODEL_HELP = "hub id, model folder, adapter, checkpoint or run folder"
 
 
@@ -48,7 +49,7 @@ class LoraSettings(Settings):
 
     lora_r: int | None = option(None, "train LoRA adapters of this rank (default: the whole model)", at_least=1)
     lora_alpha: float | None = option(
-        None, "an adapter is scaled by alpha / rank (default: twice the rank)", above=0, below=10**6
+        None, f"an adapter is scaled by alpha / rank (default: {LORA_ALPHA})", above=0, below=10**6
     )
     lora_dropout: float = option(0.0, "dropout on an adapter's input", at_least=0, below=1)
     lora_targets: tuple[str, ...] = option(
@@ -71,6 +72,11 @@ class LoraSettings(Settings):
             raise InputError("--qat4 rounds each adapter into its weight, where --lora-dropout cannot act; drop one")
         if self.qat4 and self.load_in_4bit:
             raise InputError("--qat4 and --load-in-4bit round to different grids; keep --qat4 to deploy in 4 bits")
+
+    @property
+    def alpha(self) -> float:
+        """That of a new adapter."""
+        return float(self.lora_alpha or LORA_ALPHA)
 
     @property
     def grid(self) -> Grid | None:

@@ -205,17 +205,6 @@ class ModuleSettings(ScoringSettings, LoraSettings, TrainingComputeSettings, Opt
             kind = type(self.tokenizer).__name__
             raise InputError(f"tokenizer must be one of transformers', not a {kind}; load it with AutoTokenizer")
 
-    @property
-    def why_no_forks(self) -> str | None:
-        """A setting that keeps training from going on from the model's cache."""
-        if self.activation_checkpointing:
-            return "--activation-checkpointing turns the model's cache off"
-        if self.compile:
-            return "--compile would compile each block anew for the model's cache"
-        if self.router_aux_loss:
-            return "--router-aux-loss is taken over a single pass"
-        return None
-
 
 @dataclass(frozen=True, kw_only=True)
 class Run:

@@ -11,7 +11,6 @@ import xxhash
 from transformers import PreTrainedConfig
 
 from sftlib.checkpoint.record import DataRecord, RunRecord
-from sftlib.data.batching import sampler
 from sftlib.data.batching.sampler import shares
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.readers.folders import is_files
@@ -44,7 +43,7 @@ def planned_record(holder: ModelHolder, data: RunData) -> RunRecord:
         "global_batch_size": data.settings.global_batch_size,
         "shuffle": data.settings.shuffle,
         "group_size": data.settings.group_size,
-        "sampler_version": sampler.VERSION,
+        "sampler_version": data.settings.data_rules,
         "train_data": _described(data.prepared.train),
         "optimizer": settings.optimizer,
         "qat4": settings.qat4 if settings.qat_grid == DEFAULT_GRID else settings.qat_grid,

@@ -210,7 +210,11 @@ class Fit:
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule.of(self.settings, self.wrapper, self.data.steps)
+        """A run that began at the default rate keeps that rate, whatever the default has become."""
+        settings = self.settings
+        if settings.lr is None and self.saved and self.saved.settings.get("lr") is None:
+            settings = replace(settings, lr=self.saved.chosen.get("lr"))
+        return Schedule.of(settings, self.wrapper, self.data.steps)
 
     def summary(self) -> list[str]:
         """The model, the steps and the hardware, with each automatic setting as it was resolved."""

@@ -125,11 +125,12 @@ class ModelHolder:
             raise InputError("--tensor-parallel splits a model as it loads; give the model's name, or drop it")
         if self.settings.lora_r and not is_peft_model(self.loaded):
             data.prepare_for(self.source, resumed)
-            tokens = (
-                _adapter_plan(resumed).tokens if resumed else unseen_tokens(self.source.loaded, data.prepared.train)
-            )
+            if resumed:
+                plan = _adapter_plan(resumed)
+            else:
+                plan = assembly.AdapterPlan(unseen_tokens(self.source.loaded, data.prepared.train), rounds_base=False)
             with_adapter = assembly.import_lora().with_adapter
-            self.loaded = with_adapter(self.loaded, self.settings, data.settings.seed, tokens)
+            self.loaded = with_adapter(self.loaded, plan.applied_to(self.settings), data.settings.seed, plan.tokens)
         if self.settings.qat4 and is_peft_model(self.loaded):
             raise InputError("--qat4 with an adapter needs the base as it is published; give the model's name")
         if self._source and (self._source.loaded is not self.loaded or self._source.dtype != self.loaded.dtype):
@@ -142,7 +143,9 @@ class ModelHolder:
         adapter = self.wrapper.adapter
         if not (resumed and adapter) or self.loaded is not None:
             return True
-        return assembly.AdapterPlan(adapter.tokens, adapter.note.rounds_base) == _adapter_plan(resumed)
+        return assembly.AdapterPlan(
+            adapter.tokens, adapter.note.rounds_base, adapter.config.lora_alpha
+        ) == _adapter_plan(resumed)
 
     def place(
         self,
@@ -201,6 +204,7 @@ def _adapter_plan(resumed: RunRecord) -> assembly.AdapterPlan:
     return assembly.AdapterPlan(
         tokens=resumed.chosen.get("lora_tokens", []),
         rounds_base=resumed.chosen.get("rounds_base", False),
+        alpha=resumed.identity.get("lora_alpha"),
         adapts_experts="experts" in re.split("[, ]", str(resumed.identity.get("lora_targets"))),
     )
 

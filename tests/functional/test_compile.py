@@ -2,10 +2,12 @@
 
 import os
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
 from sftlib.checkpoint.store import Manifest
 from sftlib.engine import compiling
@@ -155,3 +157,15 @@ def blocks_that_cannot_be_traced():
 def test_a_compiled_loss_does_not_pass_for_compiled_blocks(tmp_path):
     flags = [*runs.tiny_run(tmp_path), "--compile", "--ckpt-folder", tmp_path / "run"]
     sftlib("train", *flags, before=blocks_that_cannot_be_traced).refused("can trace no part of the blocks")
+
+
+def folder_of_compiled_code(model, cache):
+    os.environ.update(SFTLIB_CACHE=cache, TORCHINDUCTOR_CACHE_DIR=default_cache_dir())
+    fit(model, tiny.squad_rows(1))
+    return cache_dir()
+
+
+def test_compiled_code_is_kept_privately_in_the_cache(tmp_path):
+    outcome = run_ranks(folder_of_compiled_code, tiny.save_model(tmp_path), str(tmp_path / "cache")).succeeded()
+    folder = Path(outcome.values[0])
+    assert folder.parent == tmp_path / "cache" and folder.stat().st_mode & 0o777 == 0o700

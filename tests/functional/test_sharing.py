@@ -5,10 +5,15 @@ import random
 import lightning
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
+from sftlib import load_model
+from sftlib.data.example import Example
 from sftlib.model.attention import masks
+from sftlib.settings.inference import GenerationSettings
 from tests import chats, reference, runs, tiny
 from tests.fitting import fit
+from tests.functional.test_compile import GRAPHS, trace_only
 from tests.functional.test_lora import trained_adapter
 from tests.processes import run_ranks, sftlib
 from tests.shrinking import shrunk_model
@@ -55,6 +60,9 @@ class Passes(lightning.Callback):
         self.tokens, self.masks, additive = [], [], masks.additive
         embedding = module.model.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda _, inputs: self.tokens.append(inputs[0].numel()))
+        self.block_runs = []
+        if module.settings.activation_checkpointing and not module.settings.compile:
+            module.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: self.block_runs.append(1))
         masks.additive = lambda sees, dtype: self.masks.append(sees.numel()) or additive(sees, dtype)
 
 
@@ -63,6 +71,7 @@ def one_step(folder, step, strategy, settings, layout):
     data = {"max_length": max(len(ids) for ids, _ in step)}
     module, watch = fit(folder, reference.as_rows(step), strategy, settings, data, layout, callbacks=[passes])
     found = {"packing": module.plan.packer.name, "passes": passes.tokens, "masks": passes.masks}
+    found["block_runs"] = len(passes.block_runs)
     return watch.rows[0] | found | {"gradients": watch.gradients[0]}
 
 
@@ -128,12 +137,28 @@ def test_a_model_with_a_dense_mask_still_shares(tmp_path):
     assert "Not using fast attention" in out and found["computed_tokens"] == tree_size(step)
 
 
-def test_without_a_cache_a_trunk_is_repeated_and_the_run_says_so(tmp_path):
+@pytest.mark.parametrize(("strategy", "ranks"), [("single", 1), ("fsdp2", 2)])
+def test_a_long_trunk_is_computed_once_under_activation_checkpointing(tmp_path, strategy, ranks):
     step = documents([1100], questions=9, reply=70)
     settings = {"micro_batch_tokens": 200, "activation_checkpointing": True}
-    (found,), out = train_plainly(long_model(tmp_path), step, **settings)
-    assert "computed again for each micro-batch" in out and "--activation-checkpointing" in out
-    assert 1.5 * tree_size(step) < found["computed_tokens"] < 0.6 * found["tokens"]
+    found, _ = train_plainly(long_model(tmp_path), step, strategy, ranks, **settings)
+    assert found[0]["computed_tokens"] <= 1.01 * tree_size(step) + 1100 * (ranks - 1)
+    assert all(rank["block_runs"] == 2 * len(rank["passes"]) for rank in found)
+
+
+def with_traced_blocks(folder, step, settings):
+    trace_only("aot_eager")
+    return one_step(folder, step, "single", settings, None) | {"graphs": counters["stats"]["unique_graphs"]}
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_compiled_run_forks_and_compiles_nothing_for_it(tmp_path, checkpointing):
+    folder, step = long_model(tmp_path), [*documents([600], questions=9, reply=70), *reference.awkward_step()]
+    settings = {"micro_batch_tokens": 200, "compile": True, "activation_checkpointing": checkpointing}
+    (found,) = run_ranks(with_traced_blocks, folder, step, settings).succeeded().values
+    assert found["computed_tokens"] <= 1.01 * tree_size(step) and found["graphs"] == GRAPHS
+    _, gradients = reference.plain_gradients(reference.load(folder), step)
+    assert reference.relative_error(found["gradients"], gradients) < 1e-4
 
 
 @layouts
@@ -150,9 +175,37 @@ def test_a_hybrid_does_not_fork_where_nothing_is_shared(tmp_path):
     assert found["packing"] == "fork" and found["passes"] == [6 * 30]
 
 
-def test_a_hybrid_with_activation_checkpointing_falls_back_and_says_so(tmp_path):
-    (found,), out = train_plainly(hybrid(tmp_path), reference.step_with_passage(), activation_checkpointing=True)
-    assert found["packing"] == "none" and "Not using forks of the model's cache: --activation-checkpointing" in out
+@pytest.mark.parametrize(("strategy", "ranks"), [("single", 1), ("fsdp2", 2)])
+def test_a_hybrid_forks_under_activation_checkpointing(tmp_path, strategy, ranks):
+    step = reference.step_with_passage(400)
+    found, _ = train_plainly(hybrid(tmp_path), step, strategy, ranks, activation_checkpointing=True)
+    assert found[0]["packing"] == "fork" and found[0]["computed_tokens"] < 0.6 * found[0]["tokens"]
+    assert all(rank["block_runs"] == 2 * len(rank["passes"]) for rank in found)
+
+
+def answers_and_tokens(folder, rows):
+    model, tokens = load_model(folder, precision="fp32", accelerator="cpu"), []
+    model.evaluate(rows, max_new_tokens=1)
+    examples = [Example(kind="pairs", prompt=row["prompt"]) for row in rows]
+    model.replies(examples, GenerationSettings(max_new_tokens=1))  # which makes the checks
+    embedding = model.wrapper.model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].numel()))
+    return list(map(str, model.replies(examples, GenerationSettings(max_new_tokens=6)))), sum(tokens)
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "conv"])
+def test_a_hybrid_answers_from_a_shared_start_as_it_does_each_prompt_alone(tmp_path, kind):
+    folder = hybrid(tmp_path) if kind == "hybrid" else tiny.save_model(tmp_path, "conv", initializer_range=0.3)
+    passages = [tiny.squad_rows(1, seed=seed)[0]["context"].ljust(150, ".") for seed in (1, 2)]
+    prompts = [f"{passage}{question}" for passage in passages for question in ("a?", "bee?", "cat or dog?", "e", "")]
+    rows = [{"prompt": prompt, "response": "x"} for prompt in [*prompts, "alone"]]
+    ((answers, tokens),) = run_ranks(answers_and_tokens, folder, rows).succeeded().values
+    model, tokenizer = reference.load(folder), tiny.tokenizer()
+    for row, answer in zip(rows, answers, strict=True):
+        ids = tokenizer(row["prompt"], return_tensors="pt").input_ids
+        new = model.generate(ids, max_new_tokens=6, do_sample=False, eos_token_id=257)[0, ids.shape[1] :]
+        assert answer == tokenizer.decode(new[new != 257]).strip()
+    assert len(set(answers)) > 3 and tokens < 0.5 * sum(map(len, prompts))
 
 
 def test_a_fork_that_would_be_wrong_is_refused(tmp_path):

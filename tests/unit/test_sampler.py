@@ -21,14 +21,15 @@ def epoch(sampler, number):
     st.integers(1, 20),
     st.sampled_from(["groups", "examples", "none"]),
     st.integers(0, 2**63 - 1),
+    st.booleans(),
 )
-def test_each_example_comes_once_an_epoch_and_only_the_last_step_is_short(groups, batch, shuffle, seed):
-    sampler = BatchSampler(np.array(groups), batch, shuffle, seed)
+def test_each_example_comes_once_an_epoch_and_only_the_last_step_is_short(groups, batch, shuffle, seed, fits):
+    sampler = BatchSampler(np.array(groups), batch, shuffle, seed, fits_runs=fits)
     for number in (2, 0, 1):
         steps = epoch(sampler, number)
         assert sorted(example for step in steps for example in step) == list(range(len(groups)))
         assert all(len(step) == batch for step in steps[:-1]) and steps[-1]
-        assert steps == epoch(BatchSampler(np.array(groups), batch, shuffle, seed), number)
+        assert steps == epoch(BatchSampler(np.array(groups), batch, shuffle, seed, fits_runs=fits), number)
 
 
 def test_small_groups_stay_together_even_when_scattered_through_the_file():

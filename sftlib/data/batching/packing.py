@@ -33,10 +33,12 @@ class Costs:
     square_equals_tokens_at: int = 3000  # the size at which attention costs as much as the tokens themselves
 
 
-def costs(on_gpu: bool, sharded: bool) -> Costs:
+def costs(on_gpu: bool, sharded: bool, is_sparse: bool = False) -> Costs:
+    """`is_sparse` tells whether attention has a kernel that skips what no token sees."""
     if on_gpu:  # launching a pass's kernels takes about as long as thousands of tokens do, so it gets few, large ones
         return Costs(overhead=4096, square_equals_tokens_at=30_000)
-    return Costs(overhead=512) if sharded else Costs()  # FSDP gathers the weights twice a pass, and reduces gradients
+    overhead = 512 if sharded else Costs.overhead  # FSDP gathers the weights twice a pass, and reduces gradients
+    return Costs(overhead=overhead, square_equals_tokens_at=30_000 if is_sparse else Costs.square_equals_tokens_at)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,10 @@ Steps count from 0. A step depends on no earlier call, so any thread may ask for
 run's length, so a longer run extends a shorter one.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -20,7 +22,8 @@ from sftlib.data.example import TokenSequence
 from sftlib.hashing import hashed
 from sftlib.settings.data import Shuffle, StepSettings
 
-VERSION = 1  # raised whenever the same settings would give other steps; checkpoints record it
+STEPS_END = 16  # the last examples of a step, for which runs are chosen to fit
+LOOK_AHEAD = 16  # runs that they are chosen from
 EXAMPLES_PACKED = 4096  # to find the heaviest micro-batches, in steps from all over the first epoch
 
 
@@ -34,7 +37,12 @@ class StepSource:
         if dataset.weights:  # then it only counts the epochs, which a source of weight 0 must not lengthen
             groups = groups[np.array(dataset.weights)[dataset.sources] > 0]
         self.sampler = BatchSampler(
-            groups, settings.global_batch_size, settings.shuffle, settings.seed, settings.group_size
+            groups,
+            settings.global_batch_size,
+            settings.shuffle,
+            settings.seed,
+            settings.group_size,
+            fits_runs=not (dataset.pool.has_old_rules or dataset.weights),
         )
         self.mix = Mix(dataset.groups, dataset.sources, dataset.weights, settings) if dataset.weights else None
 
@@ -102,6 +110,7 @@ class BatchSampler:
     shuffle: Shuffle
     seed: int
     group_size: int = StepSettings.group_size
+    fits_runs: bool = False  # whether a step ends between two runs where it can
     _orders: dict[int, Integers] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -124,18 +133,21 @@ class BatchSampler:
             order = np.arange(len(self.groups))
             if self.shuffle != "none":
                 longest = self.group_size if self.shuffle == "groups" else 1
-                order = shuffled_runs(self.groups, hashed(order, 0, epoch, self.seed), longest)
+                order, runs = shuffled_runs(self.groups, hashed(order, 0, epoch, self.seed), longest)
+                if self.fits_runs and runs[-1] + 1 < len(order):
+                    places = np.argsort(fitted_runs(np.bincount(runs).tolist(), self.global_batch_size))
+                    order = order[np.argsort(places[runs], kind="stable")]
             self._orders.clear()
             self._orders[epoch] = order
         return order
 
 
-def shuffled_runs(groups: Integers, keys: NDArray[np.uint64], longest: int) -> Integers:
+def shuffled_runs(groups: Integers, keys: NDArray[np.uint64], longest: int) -> tuple[Integers, Integers]:
     """Cut each group into even runs of at most `longest`, so that one long paper cannot fill a step, and shuffle.
 
     groups  0 0 0 0 1 1 2      with longest = 3
     runs    [2 0] [3 1] [5 4] [6]
-    result  5 4  3 1  6  2 0
+    result  5 4  3 1  6  2 0, and the number of each one's run: 0 0  1 1  2  3 3
     """
     order = np.lexsort((keys, groups))
     _, starts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
@@ -147,7 +159,35 @@ def shuffled_runs(groups: Integers, keys: NDArray[np.uint64], longest: int) -> I
     opens_run = (place == 0) | (run_in_group != np.roll(run_in_group, 1))
     run_keys = hashed(keys[order][opens_run], 0)  # hashed again, as a run's first key is its group's lowest
     run_number = np.cumsum(opens_run) - 1
-    return order[np.argsort(run_keys[run_number], kind="stable")]
+    shuffled = np.argsort(run_keys[run_number], kind="stable")
+    return order[shuffled], np.cumsum(opens_run[shuffled]) - 1
+
+
+def fitted_runs(sizes: list[int], batch: int) -> list[int]:
+    """The runs, with a few taken early so that steps end between two. A run that is cut has its text computed twice.
+
+    Runs of the sizes 5 4 3 4, in steps of 8, go in the order 0 2 1 3.
+    """
+    waiting, order, room = deque(range(len(sizes))), [], batch
+    while waiting:
+        taken = None
+        if room <= STEPS_END and room < batch:  # a step opens with the next run in any case, so that none waits long
+            taken = _adding_up_to(room, itertools.islice(waiting, LOOK_AHEAD), sizes)
+        for run in taken or [waiting[0]]:
+            waiting.remove(run)
+            order.append(run)
+            room = (room - sizes[run]) % batch or batch
+    return order
+
+
+def _adding_up_to(total: int, runs: Iterable[int], sizes: list[int]) -> list[int] | None:
+    """The earliest of the runs whose sizes make that total, if any do."""
+    by_total: dict[int, list[int]] = {0: []}
+    for run in runs:
+        by_total = {own + sizes[run]: [*taken, run] for own, taken in by_total.items() if own < total} | by_total
+        if total in by_total:
+            return by_total[total]
+    return None
 
 
 class Mix:

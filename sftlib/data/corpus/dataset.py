@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from sftlib.data.corpus.cache import cached
 from sftlib.data.corpus.encoded import EncodedSource, batched
+from sftlib.data.corpus.groups import Starts, copy_numbers, group_keys
 from sftlib.data.corpus.selection import number_groups, splittable_keys
 from sftlib.data.corpus.workers import Progress
 from sftlib.data.encoding.limits import MAX_TURNS
@@ -45,15 +46,23 @@ class Pool:
         self.everything = np.arange(self.starts[-1])  # the indices of all examples
         self.fits = self.column("longest") > 0  # false for an overlong example, which has no sequence
         self.kinds = tuple(dict.fromkeys(kind for source in sources for kind in source.kinds))
+        self.has_old_rules = sources[0].reader.settings.has_old_rules
         self.has_prompts = any(source.preamble for source in sources)  # which plain text and tokens have not
 
     def column(self, name: str) -> np.ndarray:
         """Return one of the `encoded.FACTS` for every example."""
         return np.concatenate([source.table.column(name) for source in self.sources])
 
-    def groups(self, chosen: Indices) -> NDArray[np.int64]:
-        """Return a group number for each of the examples `chosen`. Those on one passage share theirs."""
+    def passages(self, chosen: Indices) -> NDArray[np.int64]:
+        """Return a number for each of the examples `chosen`, by first appearance. Those on one passage share theirs."""
         return number_groups(self.column("group_key")[chosen], self.column("has_passage")[chosen])
+
+    def starts_of(self, chosen: Indices) -> Starts:
+        is_chosen = np.isin(self.everything, chosen)
+        chunks: list[Starts] = []
+        for source, start in zip(self.sources, self.starts, strict=False):
+            chunks += source.table.starts(is_chosen[start:])
+        return Starts(*map(np.concatenate, zip(*chunks, strict=True)))
 
     def balance_values(self) -> NDArray[np.int64]:
         """Number each example's value of the --balance-by field, by first appearance."""
@@ -85,7 +94,7 @@ class TokenizedDataset:
         self.pool = pool
         self.chosen = chosen  # with the overlong ones
         self._kept = kept
-        self.groups = pool.groups(kept)  # numbered by first appearance
+        self._passages = pool.passages(kept)
         self.lengths: NDArray[np.int32] = pool.column("longest")[kept]  # of each example's longest sequence
         self.has_passage: NDArray[np.bool_] = pool.column("has_passage")[kept]
         self.longest = int(self.lengths.max(initial=0))
@@ -101,6 +110,21 @@ class TokenizedDataset:
 
     def __len__(self) -> int:
         return len(self._kept)
+
+    @functools.cached_property
+    def groups(self) -> NDArray[np.int64]:
+        """A number for each example, by first appearance. Those on one passage or with one long start share theirs."""
+        others = np.flatnonzero(~self.has_passage)
+        if self.pool.has_old_rules or not len(others):
+            return self._passages
+        # A row that is repeated is meant to be learnt in several steps, and a weighted mix shuffles each source apart.
+        roots = copy_numbers(self.pool.column("digest")[self._kept[others]])
+        if self.weights:
+            roots = roots * len(self.weights) + self.sources[others]
+        found = group_keys(self.pool.starts_of(self._kept[others]), roots)
+        keys = self._passages.copy()
+        keys[others] = np.where(found < 0, keys[others], len(self) + found)
+        return number_groups(keys.astype(np.uint64), np.ones(len(self), np.bool_))
 
     def sequences(self, index: int) -> tuple[TokenSequence, ...]:
         source, within = self.pool.locate(self._kept[index])
@@ -122,9 +146,9 @@ class TokenizedDataset:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the ids, masks and groups alone: the same for the same examples in any file or container."""
+        """A hash of the ids, masks and passages alone: the same for the same examples in any file or container."""
         digests = self.pool.column("digest")[self._kept]
-        return xxhash.xxh3_128_hexdigest(digests.tobytes() + self.groups.astype("<i8").tobytes())
+        return xxhash.xxh3_128_hexdigest(digests.tobytes() + self._passages.astype("<i8").tobytes())
 
     @property
     def source_fingerprints(self) -> dict[str, str]:

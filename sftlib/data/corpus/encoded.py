@@ -21,6 +21,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from sftlib.data.corpus.cache import cached
+from sftlib.data.corpus.groups import Starts
 from sftlib.data.corpus.selection import PROMPT_KEYS, Keys, content_key, keys_of
 from sftlib.data.corpus.workers import Progress, map_batches
 from sftlib.data.encoding import Encoder
@@ -149,11 +150,23 @@ class Table:
 
     def targets(self, is_chosen: NDArray[np.bool_]) -> Iterator[NDArray[np.int32]]:
         """Yield the ids of the chosen examples' targets, a chunk at a time."""
+        for stored, offsets, is_wanted in self._chunks(is_chosen):
+            yield ~stored[np.repeat(is_wanted, np.diff(offsets)) & (stored < 0)]
+
+    def starts(self, is_chosen: NDArray[np.bool_]) -> Iterator[Starts]:
+        """Yield how the chosen examples start, a chunk at a time."""
+        for stored, offsets, is_wanted in self._chunks(is_chosen):
+            offsets = offsets[:-1][is_wanted]
+            yield Starts.of(np.maximum(stored, ~stored), offsets + 1, stored[offsets])
+
+    def _chunks(self, is_chosen: NDArray[np.bool_]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield a chunk's stored tokens, the bounds of its examples in them, and which of those are chosen."""
         for start in range(0, len(self), _CHUNK):
-            starts, ends = self._facts(start, _CHUNK)["in_tokens"].T
-            stored = np.frombuffer(self._read("tokens", starts[0], ends[-1]), "<i4")
-            is_wanted = np.repeat(is_chosen[start : start + len(starts)], (ends - starts) // stored.itemsize)
-            yield ~stored[is_wanted & (stored < 0)]
+            is_wanted = is_chosen[start : min(start + _CHUNK, len(self))]
+            if is_wanted.any():
+                starts, ends = self._facts(start, _CHUNK)["in_tokens"].T
+                stored = np.frombuffer(self._read("tokens", starts[0], ends[-1]), "<i4")
+                yield stored, (np.append(starts, ends[-1]) - starts[0]) // stored.itemsize, is_wanted
 
     def _facts(self, start: int, count: int = 1) -> np.ndarray:
         return np.frombuffer(self._read("facts", start * FACTS.itemsize, (start + count) * FACTS.itemsize), FACTS)

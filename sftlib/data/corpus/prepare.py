@@ -111,7 +111,7 @@ def prepare_evaluation(
 
 
 def _training_data(pool: Pool, candidates: Indices, settings: DataSettings, seed: int) -> TokenizedDataset:
-    """Draw --max-train examples in whole groups. No overlong example is lost unless the user has given it up."""
+    """Draw --max-train examples in whole passages. No overlong example is lost unless the user has given it up."""
     if settings.overlong == "windows" and "squad" not in pool.kinds:
         raise InputError(
             f"--overlong windows is for questions on a passage, in SQuAD's layout and with no --prompt-template, but "
@@ -125,11 +125,11 @@ def _training_data(pool: Pool, candidates: Indices, settings: DataSettings, seed
 
     limit, weights = settings.max_train, settings.weights
     if settings.balance_by:
-        chosen = chosen[take_balanced(pool.groups(chosen), pool.balance_values()[chosen], limit, seed)]
+        chosen = chosen[take_balanced(pool.passages(chosen), pool.balance_values()[chosen], limit, seed)]
     elif limit and weights:
-        chosen = chosen[take_balanced(pool.groups(chosen), pool.source_numbers(chosen), limit, seed, weights)]
+        chosen = chosen[take_balanced(pool.passages(chosen), pool.source_numbers(chosen), limit, seed, weights)]
     elif limit:
-        chosen = chosen[take_groups(pool.groups(chosen), limit, seed)]
+        chosen = chosen[take_groups(pool.passages(chosen), limit, seed)]
     train = TokenizedDataset(pool, chosen, weights)
     for number, weight in enumerate(weights or ()):
         if weight and number not in train.sources:
@@ -142,7 +142,7 @@ def _training_data(pool: Pool, candidates: Indices, settings: DataSettings, seed
 
 def _validation_data(pool: Pool, candidates: Indices, settings: DataSettings, seed: int) -> TokenizedDataset:
     """Draw --max-val examples. Overlong ones take part, so that every model is scored on the same prompts."""
-    return TokenizedDataset(pool, candidates[take_groups(pool.groups(candidates), settings.max_val, seed)])
+    return TokenizedDataset(pool, candidates[take_groups(pool.passages(candidates), settings.max_val, seed)])
 
 
 def _unseen(

@@ -303,12 +303,13 @@ def _heaviest_in(
 ) -> Callable[[int], list[MicroBatch]]:
     # The packing check has not run yet, so the fastest is assumed. A fork holds no more at once than a tree does.
     layout: PassLayout = "tree" if packing in ("auto", "fork") else packing
-    forks = layout == "tree" and not setup.activation_checkpointing
+    is_tree = layout == "tree"
+    own_costs = costs(setup.on_gpu, setup.sharded, is_sparse=is_tree)
 
     @cache
     def heaviest(tokens: int) -> list[MicroBatch]:
         size = min(tokens, DENSE_MASK_TOKENS) if layout == "flat" else tokens
-        packer = Packer(packing=layout, micro_batch_tokens=size, forks=forks, costs=costs(setup.on_gpu, setup.sharded))
+        packer = Packer(packing=layout, micro_batch_tokens=size, forks=is_tree, costs=own_costs)
         return steps.heaviest_microbatches(steps.steps, packer, ranks)
 
     return heaviest

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from sftlib.model.attention.masks import Kernel, Pattern
 
-TILE = 128  # queries in a tile
+TILE = 64  # queries in a tile
 FUSED_TILE = 256
 MOST_KEYS = 1024  # longer sequences go to `Fused`
 KEY_MULTIPLE = 32  # unseen keys round a tile's count up to this, as the CPU's bf16 kernels are compiled for each shape
