@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 import torch.distributed as dist
+import xxhash
 
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import find_model
@@ -19,6 +20,7 @@ from sftlib.checkpoint.store import Damaged, Manifest
 from sftlib.console import say, tell, waiting_for, warn
 from sftlib.data.corpus.columns import refuse_unclear_template
 from sftlib.data.corpus.dataset import TokenizedDataset
+from sftlib.data.corpus.labels import Labels, found_labels, named_labels
 from sftlib.data.corpus.prepare import prepare_evaluation
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.encoding.prompt_format import NO_PREAMBLE
@@ -34,11 +36,13 @@ from sftlib.engine.planning import first_plan
 from sftlib.errors import InputError, did_you_mean
 from sftlib.evaluation.evaluator import Evaluation, Evaluator
 from sftlib.evaluation.own_validation import OwnRun
-from sftlib.generation import hf_generate, prompting, reading
-from sftlib.generation.generator import Generator, ReplyText, room, stop_tokens
-from sftlib.generation.hf_generate import Streamer
+from sftlib.generation import prompting, reading
+from sftlib.generation.classifier import Classifier, Need, Question
+from sftlib.generation.generator import Generator, ReplyText, stop_tokens
+from sftlib.generation.sampling import Sampler
 from sftlib.generation.tree_decoder import Prompt
 from sftlib.model.assembly import for_inference
+from sftlib.model.patches import replaced
 from sftlib.model.plan import Choices, ExecutionPlan
 from sftlib.model.sharding import describe_layout
 from sftlib.model.source import ModelSource
@@ -48,6 +52,10 @@ from sftlib.settings.fields import as_flag, builds, hints, part_of
 from sftlib.settings.inference import GenerationSettings, InferenceSettings, LoadSettings
 from sftlib.settings.model import DEFAULT_GRID, ModelSettings
 from sftlib.settings.run import ScoringSettings
+from sftlib.settings.sources import COLUMN_KEYS
+
+Typed = str | Sequence[dict[str, Any]]  # a prompt: a text, or a list of messages
+Context = str | os.PathLike[str] | None
 
 
 class InMemory(NamedTuple):
@@ -160,30 +168,116 @@ class LoadedModel:
 
     def generate(
         self,
-        prompt: str | Sequence[dict[str, Any]],
+        prompt: Typed | Sequence[Typed],
         *,
-        context: str | os.PathLike[str] | None = None,
+        context: Context = None,
         system: str | None = None,
         fields: Mapping[str, str] | None = None,
         on_text: Callable[[str], object] | None = None,
         **sampling: Any,
-    ) -> ReplyText:
-        """The reply to a text or to a list of messages. `sampling` takes the flags of `sftlib generate`.
+    ) -> Any:
+        """The reply to a text or to a list of messages, or a list of replies to a list of either.
 
         `context` is the passage that a question is about, or the `Path` of a text file that holds it. `system` replaces
-        the system prompt that was saved in training, and the empty text asks for none. The reply is a `str`, whose
-        `cut_short` tells whether it had not stopped.
+        the system prompt that was saved in training, and the empty text asks for none. `sampling` takes the flags of
+        `sftlib generate`. A reply is a `str`, whose `cut_short` tells whether it had not stopped.
         """
-        if isinstance(context, os.PathLike):
-            context = read_passage(Path(context))
-        if isinstance(prompt, str):
-            example = prompting.as_example(prompt, self.data.prompt_template, context, fields or {})
+        settings, items = GenerationSettings(**sampling), cast(Sequence[Any], prompt)
+        is_one = isinstance(prompt, str) or (len(items) > 0 and isinstance(next(iter(items)), Mapping))
+        examples = self._examples([items] if is_one else items, context, fields)
+        if is_one or on_text:
+            texts = [self.reply(example, settings, on_text, system) for example in examples]
         else:
-            example = Example(kind="chat", messages=tuple(prompt))
-        text = self.reply(example, GenerationSettings(**sampling), on_text, system)
-        if text.cut_short:
-            warn("the reply is cut short, as it had not stopped at max_new_tokens or the model's last position")
-        return text
+            preamble = self.encoder.preamble.with_system(system)
+            for example in examples:
+                self._prompts(example, system)  # which refuses one that is too long
+            with replaced(self, "encoder", self.encoder.with_preamble(preamble)):
+                texts = cast(list[ReplyText], self.replies(examples, settings))
+        if cut := sum(text.cut_short for text in texts):
+            which = "the reply is" if is_one else f"{cut:,} of the replies are each"
+            warn(f"{which} cut short, as it had not stopped at max_new_tokens or the model's last position")
+        return texts[0] if is_one else texts
+
+    def classify(
+        self,
+        prompt: Typed,
+        *,
+        labels: Sequence[str] | str | os.PathLike[str] | None = None,
+        context: Context = None,
+        system: str | None = None,
+        fields: Mapping[str, str] | None = None,
+    ) -> dict[str, float]:
+        """Each label's probability, the likeliest first. `labels` is a list or a file, in place of the saved ones."""
+        known = self.labels if labels is None else named_labels(DataSettings(labels=cast(Any, labels)).labels)
+        if not known:
+            raise InputError(f"{self.settings.model} has no saved labels; give them, as in labels=['yes', 'no']")
+        (example,) = self._examples([prompt], context, fields)
+        ids, *more_windows = self._prompts(example, system)
+        (found,) = self._classified([Question(ids, known)], "all")
+        if more_windows or found is None:
+            raise InputError(f"the prompt leaves the labels no room in --max-length {self.encoder.max_length}")
+        return found
+
+    @cached_property
+    def labels(self) -> Labels:
+        """The closed set of replies that was given, or else the saved one."""
+        if self._given.labels == "none":
+            return ()
+        return named_labels(self._given.labels) or (self.saved_format.labels if self.saved_format else ())
+
+    def predictions(
+        self, examples: Sequence[Example], settings: GenerationSettings, first: int = 0
+    ) -> list[ReplyText | None]:
+        """As `replies`, but an example with labels or choices gets the likeliest of those, unless it is sampled."""
+        questions = {}
+        for number, example in enumerate(examples):
+            if not settings.options() and (labels := self.labels_of(example)):
+                questions[number] = Question(self.encoder.prompt_ids(example), labels, example.chat_template_kwargs)
+        free = [number for number in range(len(examples)) if number not in questions]
+        texts = dict(zip(free, self.replies([examples[number] for number in free], settings, first), strict=True))
+        for number, found in zip(questions, self._classified([*questions.values()], "its probability"), strict=True):
+            if found:
+                label, probability = next(iter(found.items()))
+                texts[number] = text = ReplyText(label)
+                text.probability = probability
+        return [texts.get(number) for number in range(len(examples))]
+
+    def labels_of(self, example: Example) -> Labels:
+        """Those that its reply is chosen from: its choices, as the model was taught to name them, or the `labels`."""
+        chooses_by = self.saved_format.chooses_by if self.saved_format and self._given.labels == "auto" else None
+        if example.choices and chooses_by:
+            return tuple(dict.fromkeys(choice[chooses_by == "text"].strip() for choice in example.choices))
+        return () if example.kind in ("text", "tokens") else self.labels
+
+    def _classified(self, questions: list[Question], need: Need) -> list[dict[str, float] | None]:
+        whole = [[*own.prompt, *max(self._classifier.tree(own).labels, key=len)] for own in questions]
+        if not (fitting := [ids for ids in whole if len(ids) <= self.encoder.max_length]):
+            return [None] * len(questions)
+        return self._classifier.probabilities(self.generator_for(fitting), questions, need)
+
+    @cached_property
+    def _classifier(self) -> Classifier:
+        return Classifier(self.encoder)
+
+    def _examples(self, prompts: Sequence[Typed], context: Context, fields: Mapping[str, str] | None) -> list[Example]:
+        passage = read_passage(Path(context)) if isinstance(context, os.PathLike) else context
+        return [
+            prompting.as_example(prompt, self.data.prompt_template, passage, fields or {})
+            if isinstance(prompt, str)
+            else Example(kind="chat", messages=tuple(prompt))
+            for prompt in prompts
+        ]
+
+    def _prompts(self, example: Example, system: str | None) -> list[list[int]]:
+        """The example's one prompt, or one for each window of its passage."""
+        prompts = self.encoder.with_preamble(self.encoder.preamble.with_system(system)).prompts(example)
+        if not prompts[0]:
+            raise InputError("the prompt is empty; give it some text")
+        longest, limit = max(map(len, prompts)), self.encoder.max_length
+        if longest >= limit:
+            remedy = self.encoder.remedy(longest, example.kind)
+            raise InputError(f"the prompt's {longest:,} tokens leave no room in --max-length {limit}; {remedy}")
+        return prompts
 
     def reply(
         self,
@@ -193,19 +287,13 @@ class LoadedModel:
         system: str | None = None,
     ) -> ReplyText:
         """`on_text` gets each piece as it is generated, reasoning included."""
-        prompts = self.encoder.with_preamble(self.encoder.preamble.with_system(system)).prompts(example)
-        if not prompts[0]:
-            raise InputError("the prompt is empty; give it some text")
-        longest, limit = max(map(len, prompts)), self.encoder.max_length
-        if longest >= limit:
-            remedy = self.encoder.remedy(longest, example.kind)
-            raise InputError(f"the prompt's {longest:,} tokens leave no room in --max-length {limit}; {remedy}")
+        prompts = self._prompts(example, system)
         if len(prompts) == 1:
-            return self._text(self._sample(prompts[0], settings, self._seed(settings), on_text))
+            return self._text(self._sampler(settings).reply(prompts[0], on_text))
 
         answer = self._greedy({0: prompts}, settings)[0]
         if settings.options():
-            return self._text(self._sample(answer.prompt, settings, self._seed(settings), on_text))
+            return self._text(self._sampler(settings).reply(answer.prompt, on_text))
         text = self._text(answer.tokens)
         if on_text:
             on_text(text)
@@ -225,7 +313,7 @@ class LoadedModel:
             in_windows = {number: prompts for number, prompts in questions.items() if len(prompts) > 1}
             chosen: dict[int, Prompt] = {number: prompts[0] for number, prompts in questions.items()}
             chosen |= {number: answer.prompt for number, answer in self._greedy(in_windows, settings).items()}
-            new = self._sample_each(chosen, settings, first)
+            new = self._sampler(settings).replies(chosen, first)
         else:
             new = {number: answer.tokens for number, answer in self._greedy(questions, settings).items()}
         texts = {number: self._text(reply) for number, reply in new.items()}
@@ -256,48 +344,91 @@ class LoadedModel:
             raise InputError(f"evaluate has no setting {name}; {did_you_mean(name, hints(DataSettings))}")
         lengths = {name: value for name in ("max_length", "overlong") if (value := getattr(self.settings, name, None))}
         scored, dataset = self.on_data({"data": data} | lengths | settings, seed, system, tools)
-        evaluator = Evaluator.of(dataset, ScoringSettings(**scoring))
+        evaluator = Evaluator.of(dataset, ScoringSettings(**scoring), scored.labels_in(dataset))
         evaluator.warn()
         with waiting_for("evaluating", tell):
             evaluation = scored.run(evaluator)
         return scored.result(evaluation, dataset) | {"answers": [answer.as_row() for answer in evaluation.predictions]}
 
     def on_data(
-        self, flags: dict[str, Any], seed: int | None, system: str | None, tools: prompting.Tools | None
+        self,
+        flags: dict[str, Any],
+        seed: int | None,
+        system: str | None,
+        tools: prompting.Tools | None,
+        like: "LoadedModel | None" = None,
     ) -> tuple["LoadedModel", TokenizedDataset]:
         """A copy that shares the weights and reads rows as a run's validation does, and the rows that `flags` name.
 
         With no data among them, those are the validation data of the model's own run, or else the bundled sample.
+        `like` is such a copy of another model, whose rows this one is to read too.
         """
-        given, run, saved, offline = DataSettings(**flags), self._run, self.saved_format, self.settings.offline
+        given, saved, offline = DataSettings(**flags), self.saved_format, self.settings.offline
+        run = (like or self)._run
         if saved and not given.data and not run:
             cause = f"{self.settings.model} has no run.json to tell what it was validated on"
             raise InputError(f"{cause}; give --data to score it on")
         scored = copy.copy(self)
         scored._generator = None
-        if run and saved:
-            saved = scored.saved_format = run.with_own_variables(saved)
-        if run and not given.data:
+        if self._run and saved:
+            saved = scored.saved_format = self._run.with_own_variables(saved)
+        if like:
+            scored.data = prompting.on_rows_of(like.data, given, saved)
+        elif run and not given.data:
             scored.data = prompting.with_saved_style(run.validation_settings(flags, seed), saved)
         else:
             scored._given = given = DataSettings(**(run.loss_flags() if run else {}) | flags)
             scored.data = prompting.as_trained(given, saved, evaluation_sources(given, offline))
-        # A run adds neither the saved system prompt nor the saved tools to a row.
-        scored.encoder = self.source.encoder(scored.data, saved).with_preamble(NO_PREAMBLE.with_system(system))
+        # A run adds to a row only its --system, and neither the system prompt nor the tools that its rows shared.
+        encoder = self.source.encoder(scored.data, saved)
+        scored.encoder = encoder.with_preamble(encoder.preamble.with_system(system))
         if tools is not None:
             scored.use_tools(tools)
         if run and not given.data:
-            as_run = not flags and scored.encoder.preamble == NO_PREAMBLE
+            as_run = not (flags or like or system or tools)
             return scored, run.validation_data(scored.data, scored.encoder, offline=offline, as_run=as_run)
 
-        if saved and system is None and tools is None and (shared := saved.preamble.describe()):
+        shared = saved and replace(saved.preamble, system=None if saved.added_system else saved.system).describe()
+        if shared and system is None and tools is None:
             tell(f"The training rows had the {shared}. Rows are scored as they are; --system and --tools add to them")
         dataset = prepare_evaluation(
             scored.data, scored.encoder, StepSettings.seed if seed is None else seed, offline=offline
         )
-        if saved and saved.prompt_template and any(prompt.kind == "pairs" for prompt in dataset.eval_prompts()):
+        if (
+            not like
+            and saved
+            and saved.prompt_template
+            and any(prompt.kind == "pairs" for prompt in dataset.eval_prompts())
+        ):
             scored.require_template_choice()
         return scored, dataset
+
+    def labels_in(self, dataset: TokenizedDataset) -> Labels | None:
+        """Those to score these rows by: the given ones, the saved ones if most rows have one, or else the rows' own."""
+        if self.data.labels == "none":
+            return None
+        if named := named_labels(self.data.labels):
+            return named
+        saved = self.saved_format.labels if self.saved_format else ()
+        references = [prompt.references[:1] for prompt in dataset.eval_prompts()] if saved else []
+        if 2 * sum(reference[0] in saved for reference in references if reference) > len(references):
+            return saved
+        return found_labels(dataset.pool)
+
+    def fingerprint(self, *more: object) -> str:
+        """A hash of what decides its replies, and of `more`. Weights count by their place and time of writing."""
+        folder = self.source.adapter.folder if self.source.adapter else Path(self.source.name)
+        written = [file.stat().st_mtime_ns for file in sorted(folder.glob("*.safetensors"))]
+        weights = self.name_and_step(), self.source.settings.revision, self.settings.round4, written
+        columns = [getattr(self.data, name) for name in COLUMN_KEYS]
+        return xxhash.xxh3_128_hexdigest(
+            ascii((weights, self.encoder.fingerprint, columns, self.labels, more)).encode()
+        )
+
+    def unload(self) -> None:
+        """Free the weights, which the next use loads again."""
+        self._generator = None
+        vars(self).pop("wrapper", None)
 
     def require_template_choice(self) -> None:
         """Before pairs are run: the saved prompt template must be filled by them, or be turned off."""
@@ -308,12 +439,12 @@ class LoadedModel:
     def result(self, evaluation: Evaluation, dataset: TokenizedDataset) -> dict[str, Any]:
         """Which model was scored, its scores, and those of the `unseen` rows if its run has trained on others."""
         examples = len(dataset) + dataset.overlong
-        result = self._name_and_step() | evaluation.result(examples)
+        result = self.name_and_step() | evaluation.result(examples)
         if self._run and (places := self._run.trained_on(dataset, self.source, self.saved_format)):
             result["unseen"] = evaluation.without(places).result(examples - len(places))
         return result
 
-    def _name_and_step(self) -> dict[str, Any]:
+    def name_and_step(self) -> dict[str, Any]:
         """A run is named by the folder that it stands for. A model that sftlib has not saved has no step."""
         if self._is_in_memory:
             return {"model": None, "step": None}
@@ -366,36 +497,8 @@ class LoadedModel:
             say(line)
         return verdict.plan
 
-    def _seed(self, settings: GenerationSettings) -> int:
-        if settings.seed is not None:
-            return settings.seed
-        return self.ranks.gather(int.from_bytes(os.urandom(4)))[0]  # rank 0's, as tensor ranks must draw alike
-
-    def _sample_each(
-        self, prompts: dict[int, Prompt], settings: GenerationSettings, first: int
-    ) -> dict[int, list[int]]:
-        """The ranks take turns at the numbered prompts, and each gets all the replies."""
-        seed = self._seed(settings) + first
-        own = list(prompts)[self.parallel.data_rank :: self.parallel.data_ranks]
-        replies = {number: self._sample(prompts[number], settings, seed + number) for number in own}
-        return {number: reply for part in self.ranks.gather(replies) for number, reply in part.items()}
-
-    def _sample(
-        self, ids: Prompt, settings: GenerationSettings, seed: int, on_text: Callable[[str], object] | None = None
-    ) -> list[int]:
-        wrapper, device = self.wrapper, self.parallel.device
-        stops = stop_tokens(wrapper, self.encoder)
-        limit = room(wrapper, self.encoder, ids, settings.max_new_tokens)
-        options = settings.options()
-        if on_text:
-            options["streamer"] = Streamer(self.encoder.tokenizer, stops, on_text)
-        gpus = [device] if device.type == "cuda" else []
-        with (
-            wrapper.evaluating(self.plan),
-            torch.random.fork_rng(gpus),
-        ):  # the caller's random numbers are left as they were
-            torch.manual_seed(seed)
-            return wrapper(lambda wrapper: hf_generate.replies(wrapper, [ids], limit, stops, **options))[0]
+    def _sampler(self, settings: GenerationSettings) -> Sampler:
+        return Sampler(self.wrapper, self.encoder, self.plan, self.ranks, settings)
 
     def _text(self, reply: list[int]) -> ReplyText:
         return ReplyText.of(reply, stop_tokens(self.wrapper, self.encoder), self.encoder)

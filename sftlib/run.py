@@ -169,7 +169,8 @@ class Training:
         """Refuse those that the data cannot serve, and warn of those that have nothing to act on."""
         settings, dataset = self.controller.evaluation, self.data.prepared.val
         if settings.best_metric != "auto":
-            choose_best_metric(settings.best_metric, Evaluator.of(dataset, settings) if dataset else None)
+            evaluator = Evaluator.of(dataset, settings, self.data.labels) if dataset else None
+            choose_best_metric(settings.best_metric, evaluator)
         if dataset and not settings.eval_every:
             if settings.final == "best":
                 warn("--final best has only the last step to choose from; add --eval-every N")

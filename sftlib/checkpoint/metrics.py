@@ -21,7 +21,8 @@ Row = dict[str, Any]
 LOGS = (layout.METRICS, layout.WORST_ROWS)
 CLEARLY = 0.1  # the share by which a loss is higher, or a score lower, if a step is clearly worse
 CLEARLY_NATS = 0.05  # and the least that the loss has risen by, as a share of a loss near zero says little
-_MAIN_SCORES = ("tool_call", "chrf", "f1")  # the first that a run has stands for its scores, unless it names one
+# The first of these that a run has stands for its scores, unless it names one.
+_MAIN_SCORES = ("tool_call", "accuracy", "json_field_f1", "chrf", "f1")
 
 
 def read_metrics(run: Path, name: str = layout.METRICS) -> list[Row]:
@@ -41,9 +42,9 @@ def read_metrics(run: Path, name: str = layout.METRICS) -> list[Row]:
     return rows
 
 
-def _write_rows(path: Path, rows: list[Row]) -> None:
+def _write_rows(path: Path, rows: list[Row], is_private: bool) -> None:
     with atomic.writing(path):
-        atomic.write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+        atomic.write_text(path, "".join(json.dumps(row) + "\n" for row in rows), is_private)
 
 
 def save_answers(run: Path, step: int, lines: str, is_private: bool) -> None:
@@ -59,7 +60,7 @@ def set_aside_after(run: Path, step: int) -> list[Path]:
     for name in LOGS:
         if later := [row for row in read_metrics(run, name) if row["step"] > step]:
             kept.append(store.aside_path(run, name))
-            _write_rows(kept[-1], later)
+            _write_rows(kept[-1], later, are_private([run / name], kept[-1].parent))
     if answers := [path for answered, path in layout.answers(run).items() if answered > step]:
         kept.append(store.aside_path(run, layout.ANSWERS))
         kept[-1].mkdir()
@@ -72,7 +73,9 @@ def rewind(run: Path, step: int, earlier: Path | None, is_private: bool) -> None
     """Leave in `run` what the `earlier` one wrote up to `step`. That is the run itself, unless it branches."""
     for name in LOGS:
         rows = read_metrics(earlier, name) if earlier else []
-        _write_rows(run / name, [row for row in rows if row["step"] <= step])
+        was_private = earlier is not None and bool(rows) and are_private([earlier / name], run)
+        quotes_private_rows = name == layout.WORST_ROWS and (is_private or was_private)
+        _write_rows(run / name, [row for row in rows if row["step"] <= step], quotes_private_rows)
     answers = layout.answers(earlier) if earlier else {}
     kept = {answered: path for answered, path in answers.items() if answered <= step}
     for answered, path in layout.answers(run).items():

@@ -1,41 +1,37 @@
-"""`sftlib evaluate`: a model's loss and scores, or the scores of a file of predictions."""
+"""`sftlib evaluate`: the loss and scores of a model or of several side by side, or those of a file of predictions."""
 
 import argparse
-import itertools
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sftlib.checkpoint import layout
 from sftlib.cli.flags import MODEL_FLAGS, add_flags, add_model_and_data_flags, given, settings_from
 from sftlib.cli.output import Write, loading_libraries, results_only
+from sftlib.cli.saving import refuse_overwriting, require_writable
 from sftlib.console import counted, is_first_rank, say, waiting_for
 from sftlib.errors import InputError
 from sftlib.paths import are_private
 from sftlib.settings.data import DataSettings, StepSettings
 from sftlib.settings.fields import as_flag
 from sftlib.settings.inference import InferenceSettings
+from sftlib.settings.model import MODEL_HELP
 from sftlib.settings.run import ScoringSettings
 
 if TYPE_CHECKING:
-    from sftlib.evaluation.evaluator import Evaluator
+    from sftlib.evaluation.evaluator import Evaluation, Evaluator
     from sftlib.evaluation.scores import Prediction
+    from sftlib.inference import LoadedModel
 
-_NEED_A_MODEL = {*MODEL_FLAGS, "max_new_tokens", "save_predictions", "save_losses", "system", "tools"} - {"offline"}
-# What a run, a checkpoint or a model keeps in its folder. Results that were saved beside these may be saved again.
-_MODEL_FILES = (
-    *(*layout.RUN_FILES, f"{layout.FINAL}/*", f"{layout.CHECKPOINTS}/**/*"),
-    *("hf_*/*", f"{layout.OPTIMIZER}/*", "context/*", layout.TRAINER, layout.MANIFEST),
-    *("*config.json", "*.safetensors*", "*.bin", "*token*", "*.jinja", "vocab.*", "merges.txt"),
-    *("prompt_format.json", "adapter_base.json", "README.md"),
-)
+_METRIC_FAILED = "a --metric failed, as the warning above says; all else was measured"
+_NEED_A_MODEL = MODEL_FLAGS - {"offline"}
+_NEED_A_MODEL |= {"max_new_tokens", "save_predictions", "save_losses", "system", "tools", "labels"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     default = "a run's own validation data, or the bundled sample for a model trained elsewhere"
-    add_model_and_data_flags(parser, f"file, folder, glob or hub id; may be repeated (default: {default})")
+    data_help = f"file, folder, glob or hub id; may be repeated (default: {default})"
+    add_model_and_data_flags(parser, data_help, f"{MODEL_HELP}; repeat it to compare models on the same rows")
     scoring = parser.add_argument_group("scoring", argument_default=argparse.SUPPRESS)
     add_flags(scoring, ScoringSettings, {"max_new_tokens", "metric"})
     add_flags(scoring, StepSettings, {"seed"})
@@ -58,13 +54,15 @@ def run(args: argparse.Namespace) -> None:
     data, seed = settings_from(args, DataSettings), settings_from(args, StepSettings).seed
     if args.show < 0:
         raise InputError(f"--show must be at least 0, not {args.show}")
-    for name, path in _outputs(args).items():
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise InputError(f"{as_flag(name)} {path} cannot be written; name a file in a folder that you may write to")
+    require_writable(_outputs(args))
     check_files(data)
     with results_only() as write:
         if "predictions" in args:
             _score_file(args, data, seed, write)
+        elif "model" not in args:
+            raise InputError("there is nothing to evaluate; give --model, or --predictions to score a file")
+        elif len(args.model) > 1:
+            _compare(args, data, write)
         else:
             _score_model(args, data, write)
 
@@ -72,6 +70,7 @@ def run(args: argparse.Namespace) -> None:
 def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: Write) -> None:
     from sftlib.data.corpus.examples import examples, files_of
     from sftlib.evaluation import table
+    from sftlib.evaluation.breakdown import breakdown
     from sftlib.evaluation.own_scores import load_metrics, own_scores
     from sftlib.evaluation.prediction_files import read_predictions
     from sftlib.evaluation.scores import with_counts
@@ -79,11 +78,11 @@ def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: 
     idle = sorted(name for name in _NEED_A_MODEL if getattr(args, name, False) is not False)
     if idle:
         raise InputError(f"{as_flag(idle[0])} has no effect with --predictions, which runs no model; drop one of them")
-    _refuse_overwriting(args, data)
+    refuse_overwriting(_outputs(args), args, data)
     answers = read_predictions(args.predictions, examples(data, seed, offline=getattr(args, "offline", False)))
     scores, failures = own_scores(load_metrics(settings_from(args, ScoringSettings).metric), answers)
     answers = [replace(answer, own_scores=own) for answer, own in zip(answers, scores, strict=True)]
-    result = {"examples": len(answers)} | with_counts(answers)
+    result = {"examples": len(answers)} | with_counts(answers) | breakdown(answers)
     result["missing"] = result.pop("too_long", 0)  # here, those without an output are not in the file
     _report(args, result, answers, write)
     if "save_answers" in args:
@@ -93,39 +92,17 @@ def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: 
 
 
 def _score_model(args: argparse.Namespace, data: DataSettings, write: Write) -> None:
-    if "model" not in args:
-        raise InputError("there is nothing to evaluate; give --model, or --predictions to score a file")
-    settings = settings_from(args, InferenceSettings)
-    scoring = settings_from(args, ScoringSettings)
+    ((model, evaluator),) = _prepared(args, data)
+    from sftlib.evaluation import table
+    from sftlib.evaluation.prediction_files import as_predictions
 
-    with loading_libraries():
-        from sftlib.evaluation import table
-        from sftlib.evaluation.evaluator import Evaluator
-        from sftlib.evaluation.prediction_files import as_predictions
-        from sftlib.inference import LoadedModel
-
-    seed, system, tools = (getattr(args, name, None) for name in ("seed", "system", "tools"))
-    model, dataset = LoadedModel(settings, data).on_data(given(args, DataSettings), seed, system, tools)
-    _refuse_overwriting(args, model.data, model.source.name)  # which may be the run's own data, and an adapter's base
-    evaluator = Evaluator.of(dataset, scoring)
-    _require_answers_to_save(args, evaluator, is_turned_off=scoring.max_new_tokens == 0)
+    dataset = evaluator.dataset
+    # The data may be the run's own, and the source an adapter's base.
+    refuse_overwriting(_outputs(args), args, model.data, [*args.model, model.source.name])
+    _require_answers_to_save(args, evaluator, is_turned_off=getattr(args, "max_new_tokens", None) == 0)
     if "save_losses" in args and not len(dataset):
         raise InputError("--save-losses has nothing to write, as every example is overlong; use --overlong truncate")
-    for kind in dict.fromkeys(prompt.kind for prompt in evaluator.prompts):
-        say(f"Prompt: {model.encoder.prompt_format.describe(kind)}")
-    if evaluator.prompts and not evaluator.runnable and not len(dataset):
-        raise InputError(f"there is nothing to measure: {evaluator.too_long_warning()}")
-    evaluator.warn()
-    if evaluator.runnable:
-        count = counted(len(evaluator.prompts), "question")
-        say(f"Scores: greedy answers of up to {evaluator.limit_in_words} to {count}")
-
-    with waiting_for("evaluating"):
-        evaluation = model.run(evaluator)
-    if dataset.overlong:
-        verb = "is" if dataset.overlong == 1 else "are"
-        outcome = "so there is no loss" if evaluation.losses is None else "and not in the loss"
-        say(f"{counted(dataset.overlong, 'example')} {verb} over --max-length {model.encoder.max_length}, {outcome}.")
+    evaluation = _run(model, evaluator)
     _report(args, model.result(evaluation, dataset), evaluation.predictions, write)
     for name, text_of in {"save_answers": table.as_lines, "save_predictions": as_predictions}.items():
         if path := getattr(args, name, None):
@@ -134,27 +111,69 @@ def _score_model(args: argparse.Namespace, data: DataSettings, write: Write) -> 
         _save(args.save_losses, "".join(json.dumps(row) + "\n" for row in evaluation.losses.worst_first()))
     model.close()
     if evaluation.failures:
-        raise InputError("a --metric failed, as the warning above says; all else was measured")
+        raise InputError(_METRIC_FAILED)
 
 
-def _refuse_overwriting(args: argparse.Namespace, data: DataSettings, base: str | None = None) -> None:
-    from sftlib.data.corpus.examples import files_of
+def _compare(args: argparse.Namespace, data: DataSettings, write: Write) -> None:
+    """One model is in memory at a time."""
+    for name in _outputs(args):
+        raise InputError(f"{as_flag(name)} takes the results of one model; evaluate each by itself for that")
+    prepared = _prepared(args, data)
+    from sftlib.evaluation.comparison import as_table, differences
 
-    uses = dict.fromkeys(files_of(data), "a file of the data")
-    for name in ("predictions", "chat_template", "tools"):
-        if name in args:
-            uses[getattr(args, name)] = f"the file of {as_flag(name)}"
-    models = [base, *(getattr(args, name, None) for name in ("model", "base_model", "chat_template"))]
-    for model, pattern in itertools.product(filter(None, models), _MODEL_FILES):
-        uses |= dict.fromkeys(Path(model).expanduser().glob(pattern), "a file of the model or of its run")
-    for metric in getattr(args, "metric", ()):
-        module = metric.rpartition(":")[0]
-        uses |= dict.fromkeys([Path(module), Path(f"{module.replace('.', '/')}.py")], "the file of --metric")
-    taken = {os.path.realpath(path): use for path, use in uses.items()}
-    for name, path in _outputs(args).items():
-        if use := taken.get(os.path.realpath(path)):
-            raise InputError(f"{as_flag(name)} {path} would replace {use}; name another file")
-        taken[os.path.realpath(path)] = f"the file of {as_flag(name)}"
+    evaluations, results = [], []
+    for model, evaluator in prepared:
+        say(f"Model: {model.settings.model}")
+        evaluations.append(_run(model, evaluator))
+        results.append(model.result(evaluations[-1], evaluator.dataset))
+        model.unload()
+    found = [differences(evaluations[0], other) for other in evaluations[1:]]
+    if args.json:
+        write(_as_json({"models": results, "differences": found}))
+    else:
+        write(f"{counted(results[0]['examples'], 'example')}\n{as_table(results, found)}\n")
+        for result in (result for result in results if "unseen" in result):
+            trained = result["examples"] - result["unseen"]["examples"]
+            write(f"{result['model']} was trained on {trained:,} of these rows, which favours it.\n")
+    model.close()
+    if any(evaluation.failures for evaluation in evaluations):
+        raise InputError(_METRIC_FAILED)
+
+
+def _prepared(args: argparse.Namespace, data: DataSettings) -> "list[tuple[LoadedModel, Evaluator]]":
+    """Each model with its rows, and no weights yet. The first that sftlib has tuned decides the rows and the labels."""
+    each = [InferenceSettings(**given(args, InferenceSettings) | {"model": name}) for name in args.model]
+    scoring = settings_from(args, ScoringSettings)
+    with loading_libraries():
+        from sftlib.evaluation.evaluator import Evaluator
+        from sftlib.inference import LoadedModel
+
+    models = [LoadedModel(settings, data) for settings in each]
+    flags, seed, system, tools = given(args, DataSettings), *map(vars(args).get, ("seed", "system", "tools"))
+    leader = next((model for model in models if model.saved_format), models[0])
+    leading = leader.on_data(flags, seed, system, tools)
+    labels = leading[0].labels_in(leading[1])
+    scored = [leading if model is leader else model.on_data(flags, seed, system, tools, leading[0]) for model in models]
+    return [(model, Evaluator.of(dataset, scoring, labels)) for model, dataset in scored]
+
+
+def _run(model: "LoadedModel", evaluator: "Evaluator") -> "Evaluation":
+    dataset = evaluator.dataset
+    for kind in dict.fromkeys(prompt.kind for prompt in evaluator.prompts):
+        say(f"Prompt: {model.encoder.prompt_format.describe(kind)}")
+    if evaluator.prompts and not evaluator.runnable and not len(dataset):
+        raise InputError(f"there is nothing to measure: {evaluator.too_long_warning()}")
+    evaluator.warn()
+    if evaluator.runnable:
+        count = counted(len(evaluator.prompts), "question")
+        say(f"Scores: greedy answers of up to {evaluator.limit_in_words} to {count}{evaluator.labels_in_words}")
+    with waiting_for("evaluating"):
+        evaluation = model.run(evaluator)
+    if dataset.overlong:
+        verb = "is" if dataset.overlong == 1 else "are"
+        outcome = "so there is no loss" if evaluation.losses is None else "and not in the loss"
+        say(f"{counted(dataset.overlong, 'example')} {verb} over --max-length {model.encoder.max_length}, {outcome}.")
+    return evaluation
 
 
 def _require_answers_to_save(args: argparse.Namespace, evaluator: "Evaluator", is_turned_off: bool) -> None:
@@ -170,14 +189,15 @@ def _require_answers_to_save(args: argparse.Namespace, evaluator: "Evaluator", i
 
 
 def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Prediction]", write: Write) -> None:
-    from sftlib.evaluation import scores, table
+    from sftlib.evaluation import breakdown, scores, table
 
     if args.json:
-        finite = json.loads(json.dumps(result), parse_constant=lambda _: None)  # JSON has no NaN or infinity
-        write(json.dumps(finite) + "\n")
+        write(_as_json(result))
         return
     if args.show and any(answer.output is not None for answer in answers):
         write(table.render(answers, args.show) + "\n\n")
+    for part in breakdown.as_tables(result):
+        write(part + "\n\n")
     model, step, unseen = (result.pop(name, None) for name in ("model", "step", "unseen"))
     if model:
         write(f"Model: {model}" + f", step {step}" * (step is not None) + "\n")
@@ -185,6 +205,11 @@ def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Pre
     if unseen:
         trained = f"The run trained on {result['examples'] - unseen['examples']:,} of them"
         write(f"{trained}. {counted(unseen['examples'], 'unseen example')}: {scores.in_words(unseen)}\n")
+
+
+def _as_json(result: dict[str, Any]) -> str:
+    finite = json.loads(json.dumps(result), parse_constant=lambda _: None)  # JSON has no NaN or infinity
+    return json.dumps(finite) + "\n"
 
 
 def _save(path: Path, text: str, is_private: bool = False) -> None:

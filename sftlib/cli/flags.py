@@ -97,7 +97,7 @@ def _refuse_repeats(words: list[str], parsed: argparse.Namespace) -> None:
             flag, equals, value = word.partition("=")
             if flag == as_flag(key):
                 values.append(value if equals else following)
-        if len(set(values)) < 2:
+        if len(set(values)) < 2 or isinstance(getattr(parsed, key, None), list):
             continue
         cause = f"{as_flag(key)} is given {len(values)} times, and has one value for the whole command"
         if key != "model" and len(sources) == len(values):
@@ -147,9 +147,15 @@ def _metavar(field: dataclasses.Field) -> str:
     return field.metadata["metavar"] or choices or {int: "N", float: "X"}.get(kind, "TEXT")
 
 
-def add_model_and_data_flags(parser: argparse.ArgumentParser, data_help: str) -> None:
-    """Add the flags that `evaluate` and `generate` share. Each uses `--data` in its own way."""
-    add_flags(parser.add_argument_group("model"), InferenceSettings, MODEL_FLAGS)
+def add_model_and_data_flags(parser: argparse.ArgumentParser, data_help: str, model_help: str | None = None) -> None:
+    """Add the flags that `evaluate` and `generate` share. Each uses `--data` in its own way.
+
+    With a `model_help`, `--model` may be repeated.
+    """
+    model = parser.add_argument_group("model", argument_default=argparse.SUPPRESS)
+    if model_help:
+        model.add_argument("--model", action="append", metavar="MODEL", help=model_help)
+    add_flags(model, InferenceSettings, MODEL_FLAGS - {"model"} if model_help else MODEL_FLAGS)
     description = "The prompt format is the one saved with the model, unless given here."
     data = parser.add_argument_group("data", description, argument_default=argparse.SUPPRESS)
     data.add_argument("--data", action="append", metavar="SOURCE", help=data_help)
@@ -158,7 +164,7 @@ def add_model_and_data_flags(parser: argparse.ArgumentParser, data_help: str) ->
     data.add_argument("--max-val", type=int, metavar="N", help="at most this many examples; 0 is all")
     system_help = "system prompt, in place of the saved one and the rows' own; '' is none"
     data.add_argument("--system", metavar="TEXT", help=system_help)
-    add_flags(data, DataSettings, hints(DataSettings).keys() - _CHOOSING_DATA)
+    add_flags(data, DataSettings, hints(DataSettings).keys() - _CHOOSING_DATA - {"system"})
 
 
 def given(arguments: argparse.Namespace, settings: type[Settings]) -> dict[str, Any]:

@@ -4,23 +4,31 @@ import argparse
 import itertools
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from sftlib.cli import prediction_file
 from sftlib.cli.flags import add_flags, add_model_and_data_flags, settings_from
 from sftlib.cli.output import Write, loading_libraries, results_only
+from sftlib.cli.prediction_file import PREDICTION, PROBABILITY
+from sftlib.cli.saving import refuse_overwriting, require_writable
 from sftlib.console import counted, say, warn
 from sftlib.data.example import Example, Kind
 from sftlib.errors import InputError
+from sftlib.paths import are_private
 from sftlib.settings.data import DataSettings, StepSettings
 from sftlib.settings.fields import as_flag
 from sftlib.settings.inference import CUT_MARK, GenerationSettings, InferenceSettings
 
 if TYPE_CHECKING:
+    from sftlib.data.readers.sources import Source
     from sftlib.generation.generator import ReplyText
     from sftlib.inference import LoadedModel
 
-EXAMPLES_PER_RANK = 256  # answered before their lines are printed
+T = TypeVar("T")
+
+EXAMPLES_PER_RANK = 128  # answered before their lines are written
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument("--tools", metavar="FILE", help="a JSON list of tools, in place of the saved ones; '' is none")
     prompt.add_argument("--raw", action="store_true", help="continue the text as it is, with no prompt format")
     prompt.add_argument("--json", action="store_true", help="print a JSON line for each prompt")
+    output_help = "with --data, write each row with all its columns and its prediction, as .csv, .tsv or .jsonl"
+    prompt.add_argument("--output", type=Path, metavar="FILE", help=output_help)
     add_flags(parser.add_argument_group("sampling"), GenerationSettings)
     add_model_and_data_flags(parser, "file, folder, glob or hub id whose prompts to answer; may be repeated")
 
@@ -55,8 +65,10 @@ def run(args: argparse.Namespace) -> None:
         model = LoadedModel(settings, data, getattr(args, "system", None))
         if args.tools is not None:
             model.use_tools(args.tools)
-        if data.data:
-            _answer_data(model, sampling, args.json, write)
+        if args.output:
+            _save_predictions(model, sampling, args)
+        elif data.data:
+            _print_predictions(model, sampling, args.json, write)
         else:
             _answer_typed(model, sampling, args, write)
         model.close()
@@ -67,9 +79,15 @@ def _refuse_clashes(args: argparse.Namespace) -> None:
     for flag, reason, names in (
         ("data", "whose rows are the prompts", ("context", "context_file", "field", "prompt", "raw")),
         ("raw", "which uses no prompt format", ("context", "context_file", "field", "system", "tools")),
+        ("output", "which gives back every row in a file", ("json", "max_val")),
     ):
         if flag in given and (idle := [name for name in names if name in given]):
             raise InputError(f"{as_flag(idle[0])} has no effect with --{flag}, {reason}; drop one of them")
+    if args.output:
+        if "data" not in given:
+            raise InputError("--output gives back the rows of --data with their predictions; add --data")
+        prediction_file.require_known_kind(args.output)
+        require_writable({"output": args.output})
     for field in args.field or ():
         if "=" not in field:
             raise InputError(f"--field {field} has no value; write it as NAME=TEXT")
@@ -90,7 +108,12 @@ def _answer_typed(model: "LoadedModel", sampling: GenerationSettings, args: argp
         return as_example(text, model.data.prompt_template, args.context, fields)
 
     def answer(example: Example) -> str:
-        text = model.reply(example, sampling, None if args.json else write)
+        text = None
+        if model.labels_of(example) and not sampling.options():
+            (text,) = model.predictions([example], sampling)
+            write("" if args.json else text or "")
+        if text is None:
+            text = model.reply(example, sampling, None if args.json else write)
         write((json.dumps(_as_row(text)) if args.json else CUT_MARK * text.cut_short) + "\n")
         return text
 
@@ -106,30 +129,81 @@ def _answer_typed(model: "LoadedModel", sampling: GenerationSettings, args: argp
     Chat(model, remembers, example_of, answer).hold()
 
 
-def _answer_data(model: "LoadedModel", sampling: GenerationSettings, as_json: bool, write: Write) -> None:
-    """Answer every row's prompt, a chunk at a time, so that results appear before a large file is done."""
-    from sftlib.data.corpus.columns import prompts_only
+def _print_predictions(model: "LoadedModel", sampling: GenerationSettings, as_json: bool, write: Write) -> None:
     from sftlib.data.corpus.examples import examples_of
+
+    rows = ((example.id, example) for example in examples_of(*_prompts_of(model), StepSettings.seed))
+    for id, text in itertools.chain.from_iterable(_predicted(model, rows, sampling)):
+        shown = "(too long to run)" if text is None else text + CUT_MARK * text.cut_short
+        write((json.dumps({"id": id} | _as_row(text)) if as_json else f"[{id}] {shown}") + "\n")
+
+
+def _save_predictions(model: "LoadedModel", sampling: GenerationSettings, args: argparse.Namespace) -> None:
+    from sftlib.data.corpus.examples import examples_of, files_of, rows_with_examples
+    from sftlib.data.corpus.workers import Progress
+
+    path, (sources, data) = args.output, _prompts_of(model)
+    refuse_overwriting({"output": path}, args, data, [model.settings.model, model.source.name])
+    # All rows are read first, so that a bad one stops the job before it starts.
+    kinds = {bool(model.labels_of(example)) for example in examples_of(sources, data, StepSettings.seed)}
+    has_labels = True in kinds and not sampling.options()
+    added = [PREDICTION, PROBABILITY] if has_labels else [PREDICTION]
+    columns = prediction_file.columns_of((fields for fields, _ in rows_with_examples(sources, data)), added)
+    total = sum(1 for _ in rows_with_examples(sources, data))
+
+    job = model.fingerprint(sampling, [source.fingerprint() for source in sources])
+    is_private = are_private(files_of(data), path.parent)
+    files: list[prediction_file.PredictionFile] = []  # on the first rank alone
+
+    def start() -> int:
+        files.append(prediction_file.PredictionFile(path, columns, job, is_private))
+        return files[0].done
+
+    done = model.ranks.run_on_rank0(start)
+    if done:
+        say(f"Going on after the {counted(done, 'row')} that {path} has.")
+    rows = itertools.islice(rows_with_examples(sources, data), done, None)
+    cut_short = 0
+    with Progress("Predicting", total, done) as progress:
+        for chunk in _predicted(model, rows, sampling, done):
+            for file in files:
+                file.add([fields | _as_cells(text, has_labels) for fields, text in chunk])
+            cut_short += sum(text is not None and text.cut_short for _, text in chunk)
+            progress.update(len(chunk))
+    for file in files:
+        file.finish()
+    if cut_short:
+        warn(f"{cut_short:,} of the predictions had not stopped, and end in{CUT_MARK}; raise --max-new-tokens")
+    say(f"Wrote {counted(total, 'row')} to {path}")
+
+
+def _prompts_of(model: "LoadedModel") -> "tuple[list[Source], DataSettings]":
+    from sftlib.data.corpus.columns import prompts_only
     from sftlib.data.readers.sources import evaluation_sources
-    from sftlib.generation.prompting import up_to_last_reply
 
     sources = evaluation_sources(model.data, model.settings.offline)
-    data = prompts_only(model.data, sources, model.saved_format.first_label if model.saved_format else "A")
-    rows = map(up_to_last_reply, examples_of(sources, data, StepSettings.seed))
+    return sources, prompts_only(model.data, sources, model.saved_format.first_label if model.saved_format else "A")
+
+
+def _predicted(
+    model: "LoadedModel", rows: Iterator[tuple[T, Example | None]], sampling: GenerationSettings, done: int = 0
+) -> "Iterator[list[tuple[T, ReplyText | None]]]":
+    """Each row's key with its reply, a chunk at a time, so that results appear before a large file is done."""
+    from sftlib.generation.prompting import up_to_last_reply
+
     announced: set[Kind] = set()
-    done = 0
     too_long: list[tuple[int, Kind]] = []  # each one's tokens
     while chunk := list(itertools.islice(rows, EXAMPLES_PER_RANK * model.parallel.data_ranks)):
-        for kind in sorted({example.kind for example in chunk} - announced):
+        examples = {number: up_to_last_reply(example) for number, (_, example) in enumerate(chunk) if example}
+        for kind in sorted({example.kind for example in examples.values()} - announced):
             say(f"Prompt: {model.encoder.prompt_format.describe(kind)}")
             announced.add(kind)
             if kind == "pairs":
                 model.require_template_choice()
-        for example, text in zip(chunk, model.replies(chunk, sampling, done), strict=True):
-            shown = "(too long to run)" if text is None else text + CUT_MARK * text.cut_short
-            write((json.dumps({"id": example.id} | _as_row(text)) if as_json else f"[{example.id}] {shown}") + "\n")
-            if text is None:
-                too_long.append((max(map(len, model.encoder.prompts(example))), example.kind))
+        texts = dict(zip(examples, model.predictions(list(examples.values()), sampling, done), strict=True))
+        for example in (examples[number] for number, text in texts.items() if text is None):
+            too_long.append((max(map(len, model.encoder.prompts(example))), example.kind))
+        yield [(key, texts.get(number)) for number, (key, _) in enumerate(chunk)]
         done += len(chunk)
     if too_long:
         verb = "leaves" if len(too_long) == 1 else "leave"
@@ -141,4 +215,11 @@ def _answer_data(model: "LoadedModel", sampling: GenerationSettings, as_json: bo
 def _as_row(text: "ReplyText | None") -> dict[str, object]:
     if text is not None and text.cut_short:
         return {"text": text, "cut_short": True}
+    if text is not None and text.probability is not None:
+        return {"text": text, PROBABILITY: round(text.probability, 4)}
     return {"text": text}
+
+
+def _as_cells(text: "ReplyText | None", has_labels: bool) -> dict[str, object]:
+    cells: dict[str, object] = {PREDICTION: None if text is None else text + CUT_MARK * text.cut_short}
+    return cells | {PROBABILITY: _as_row(text).get(PROBABILITY)} if has_labels else cells

@@ -18,6 +18,7 @@ FIELDS_OF = {
 }
 
 SYSTEM_ROLES = ("system", "developer")
+LONGEST_LABEL = 80  # characters
 NO_ANSWER = "unanswerable"  # the target of a SQuAD v2.0 question that has no answer
 
 
@@ -92,6 +93,7 @@ class Example:
     tools: tuple[dict[str, Any], ...] = ()
     sequences: tuple[Any, ...] = ()  # each a TokenSequence, once it is read
     chat_template_kwargs: dict[str, Any] | None = None
+    choices: tuple[tuple[str, str], ...] = ()  # that sftlib has put in the prompt, each as its label and its text
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -108,6 +110,8 @@ class EvalPrompt:
     calls: tuple[dict[str, Any], ...] = ()  # that the reference makes, each a `name` and `arguments`
     is_last: bool = True  # false for an earlier turn of a chat, which is scored because it calls a tool
     is_unspaced: bool = False  # whether its passage is in a script with no spaces between words
+    choices: tuple[str, ...] = ()  # the replies that it can have, spelt as its reference is: by label or by text
+    chat_template_kwargs: dict[str, Any] | None = None
     source: str = ""
     place: str = ""
 
@@ -151,3 +155,22 @@ def asked_text(example: Example) -> str:
         messages = messages[:-1]
     parts = [example.system, example.passage, example.prompt, *(message["content"] for message in messages)]
     return "\n".join(filter(None, parts))
+
+
+def choice_replies(example: Example) -> tuple[str, ...]:
+    """Return the choices' labels or their texts, whichever the example's reply is one of."""
+    reply = reply_text(example).strip()
+    spellings = [tuple(dict.fromkeys(part.strip() for part in parts)) for parts in zip(*example.choices, strict=True)]
+    return next((replies for replies in spellings if reply in replies), ())
+
+
+def short_reply(example: Example) -> str:
+    """Return the example's one reply if it could be a label, or else the empty text."""
+    if example.kind in ("text", "tokens") or example.choices:
+        return ""
+    if example.messages:
+        last = example.messages[-1]
+        if len(trained_replies(example)) != 1 or last.get("tool_calls") or last.get("reasoning_content"):
+            return ""
+    reply = reply_text(example).strip()
+    return reply if len(reply) <= LONGEST_LABEL and "\n" not in reply else ""

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sftlib.console import shortened
 from sftlib.data.corpus.dataset import TokenizedDataset
+
+QUOTED = 200  # characters of a prompt or a reply
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,13 @@ class ExampleLosses:
     def most_to_blame(self, count: int) -> list[dict[str, Any]]:
         """Those that raise the mean most. A long bad reply comes before one wrong word with a higher loss."""
         excess = self.sums - self.mean * self.targets if math.isfinite(self.mean) else self.sums
-        return self._rows(_descending(excess)[:count])
+        order = _descending(excess)[:count]
+        rows = self._rows(order)
+        for row, index in zip(rows, self.indices[order].tolist(), strict=True):
+            given, learnt = (" ".join(text.split()) for text in self.dataset.texts(index))
+            row["prompt"] = given if len(given) <= QUOTED else f"...{given[3 - QUOTED :]}"  # its end asks the question
+            row["reply"] = shortened(learnt, QUOTED)
+        return rows
 
     def _rows(self, order: NDArray[np.int64]) -> list[dict[str, Any]]:
         rows = []

@@ -15,19 +15,29 @@ import torch
 from torch import Tensor
 
 from sftlib.console import counted, warn
-from sftlib.data.batching.packing import MicroBatcher
 from sftlib.data.corpus.dataset import TokenizedDataset
+from sftlib.data.corpus.labels import Labels
 from sftlib.data.corpus.selection import take_balanced
 from sftlib.data.encoding.call_syntax import Call
-from sftlib.data.example import NO_ANSWER, EvalPrompt
+from sftlib.data.example import NO_ANSWER, EvalPrompt, Kind
 from sftlib.engine.example_losses import ExampleLosses
-from sftlib.engine.forking import total_loss
-from sftlib.engine.loss import Targets, cross_entropy, summed_loss
+from sftlib.engine.loss import Targets, cross_entropy
 from sftlib.errors import InputError
+from sftlib.evaluation.breakdown import breakdown
+from sftlib.evaluation.json_scores import parsed
 from sftlib.evaluation.own_scores import Metric, load_metrics, own_scores
-from sftlib.evaluation.scores import TOOL_TITLES, Prediction, as_prediction, score_names, with_counts
+from sftlib.evaluation.scores import (
+    JSON_TITLES,
+    LABEL_TITLES,
+    TOOL_TITLES,
+    Prediction,
+    as_prediction,
+    score_names,
+    with_counts,
+)
 from sftlib.evaluation.tool_scores import expected_calls
 from sftlib.generation import reading
+from sftlib.generation.classifier import Classifier, Question
 from sftlib.generation.generator import Generator, ReplyText
 from sftlib.settings.run import ScoringSettings
 
@@ -52,13 +62,17 @@ class Evaluation:
     def result(self, examples: int) -> dict[str, Any]:
         """The same as `sftlib evaluate --json` has them, for so many examples."""
         zeros = {"too_long": 0, "cut_short": 0} if self.predictions else {}
-        return {"examples": examples} | zeros | self._metrics("loss")
+        return {"examples": examples} | zeros | self._metrics("loss") | breakdown(self.predictions)
 
     def _metrics(self, loss: str) -> dict[str, Any]:
         if self.losses is None:
             return with_counts(self.predictions)
-        by_source = {f"{loss}/{name}": part.mean for name, part in self.losses.by_source().items()}
-        return {loss: self.losses.mean} | with_counts(self.predictions) | by_source
+        pool = self.losses.dataset.pool
+        by_source: dict[str, float] = {}
+        kinds = dict(zip(self.losses.dataset.source_names, (source.kinds for source in pool.sources), strict=True))
+        for name, part in self.losses.by_source().items():
+            by_source |= {f"{key}/{name}": value for key, value in _of_loss(loss, part, kinds[name]).items()}
+        return _of_loss(loss, self.losses, pool.kinds) | with_counts(self.predictions) | by_source
 
     def without(self, places: Collection[str]) -> Self:
         """The evaluation of all examples but those at these places."""
@@ -78,10 +92,11 @@ class Evaluator:
     metrics: dict[str, Metric] = field(default_factory=dict)  # the user's own
     longer_limits: dict[str, int] = field(default_factory=dict)  # by place, where a reference needs more new tokens
     weights: dict[str, float] = field(default_factory=dict)  # by source: the prompts that each drawn one stands for
+    labels: Labels | None = None  # the closed set of replies, besides each row's own choices; None turns both off
     has_old_rules: bool = False  # of sftlib 0.2.0, which had no weights and split every answer at spaces
 
     @classmethod
-    def of(cls, dataset: TokenizedDataset, settings: ScoringSettings) -> Self:
+    def of(cls, dataset: TokenizedDataset, settings: ScoringSettings, labels: Labels | None = None) -> Self:
         """With all the data set's prompts, or none if `max_new_tokens` is 0. By default that follows the references."""
         if settings.max_new_tokens == 0:
             return cls(dataset)
@@ -91,15 +106,22 @@ class Evaluator:
         if not prompts:  # plain text and ready-made ids have none
             return cls(dataset)
         if settings.max_new_tokens:
-            return cls(dataset, prompts, settings.max_new_tokens, load_metrics(settings.metric))
+            return cls(dataset, prompts, settings.max_new_tokens, load_metrics(settings.metric), labels=labels)
         usual, longer = _enough_new_tokens(dataset, prompts)
-        return cls(dataset, prompts, usual, load_metrics(settings.metric), longer)
+        return cls(dataset, prompts, usual, load_metrics(settings.metric), longer, labels=labels)
 
     @property
     def limit_in_words(self) -> str:
         """Such as "48 tokens (912 where the reference is longer)"."""
         longest = max((self.longer_limits.get(prompt.place, 0) for prompt in self.prompts), default=0)
         return counted(self.max_new_tokens, "token") + f" ({longest:,} where the reference is longer)" * bool(longest)
+
+    @property
+    def labels_in_words(self) -> str:
+        """What follows the count of questions, where a label is chosen too."""
+        if self.labels:
+            return f", and the likeliest of {counted(len(self.labels), 'label')}"
+        return ", and the likeliest of each one's choices" * any(map(self._labels_of, self.prompts))
 
     @property
     def metric_names(self) -> list[str]:
@@ -116,7 +138,26 @@ class Evaluator:
             return []
         expected = zip(self.prompts, self._expected[0], strict=True)
         has_calls = any(calls and source in (None, prompt.source) for prompt, calls in expected)
-        return [*score_names(prompt.kind for prompt in runnable), *[*TOOL_TITLES] * has_calls, *self.metrics]
+        names = score_names(prompt.kind for prompt in runnable)
+        if not has_calls and any(prompt.kind != "squad" and parsed(prompt.references[0]) for prompt in runnable):
+            names += JSON_TITLES
+        if any(map(self._labels_of, runnable)):
+            names += LABEL_TITLES
+        return [*names, *[*TOOL_TITLES] * has_calls, *self.metrics]
+
+    def _labels_of(self, prompt: EvalPrompt) -> Labels:
+        if self.labels is None or prompt.windows or prompt.calls or not prompt.references:
+            return ()
+        return prompt.choices or self.labels
+
+    @cached_property
+    def _classifier(self) -> Classifier:
+        return Classifier(self.dataset.encoder)
+
+    def longest_label(self) -> int:
+        """In tokens. It refuses a label that cannot be a reply."""
+        first = next(filter(self._labels_of, self.prompts), None)
+        return self._classifier.tree(Question(first.prompt_ids, self._labels_of(first))).longest if first else 0
 
     @cached_property
     def _expected(self) -> tuple[list[list[Call] | None], str | None]:
@@ -150,6 +191,7 @@ class Evaluator:
         """How many each validation can answer. It follows from counts, not from timing, so a run repeats."""
         lengths = [len(ids) for prompt in self.prompts for ids in prompt.to_run]
         cost_of_one = PROMPT_COST * np.mean(lengths) + NEW_TOKEN_COST * self.max_new_tokens / 2
+        cost_of_one += PROMPT_COST * len(self.labels or ()) * self.longest_label() / 4  # a search takes a part of them
         cost = cost_of_one * (len(lengths) / len(self.prompts))  # a question is asked in each of its windows
         return int(np.clip(SHARE_OF_RUN * trained_tokens / validations / cost, FEWEST_PROMPTS, MOST_PROMPTS))
 
@@ -186,7 +228,6 @@ class Evaluator:
     def losses(self, generator: Generator, only: np.ndarray | None = None) -> ExampleLosses:
         """The cross-entropy of all the examples, or `only` of those. Each is computed once, on one rank."""
         wrapper, ranks = generator.wrapper, generator.ranks
-        batcher = MicroBatcher(generator.plan.packer, wrapper.parallel, ranks)
         indices = only
         if indices is None:
             indices = np.argsort(self.dataset.groups, kind="stable")  # so that examples which share text meet
@@ -195,9 +236,7 @@ class Evaluator:
             sums = torch.zeros(len(indices), dtype=torch.float64, device=wrapper.parallel.device)
             for start in range(0, len(indices), chunk):
                 sequences = self.dataset.numbered_sequences(indices[start : start + chunk])
-                loss_of = partial(summed_loss, target_loss=partial(_added_to, sums[start : start + chunk]))
-                for microbatch in batcher.synchronize(batcher.plan(sequences)).microbatches:
-                    total_loss(wrapper, microbatch, loss_of=loss_of)
+                generator.read(sequences, partial(_added_to, sums[start : start + chunk]))
         return ExampleLosses(self.dataset, indices, wrapper.parallel.add_up(sums).cpu().numpy())
 
     def predict(self, generator: Generator) -> list[Prediction]:
@@ -207,7 +246,21 @@ class Evaluator:
             numbers = [number for number, own in enumerate(limits) if own == limit]
             questions = [self.prompts[number].to_run for number in numbers]
             answers.update(zip(numbers, reading.answers(generator, questions, limit), strict=True))
-        return [self._prediction(number, answers[number], generator) for number in range(len(self.prompts))]
+        predictions = [self._prediction(number, answers[number], generator) for number in range(len(self.prompts))]
+        return self._with_labels(predictions, generator)
+
+    def _with_labels(self, predictions: list[Prediction], generator: Generator) -> list[Prediction]:
+        """The greedy answer is mostly the likeliest label too, so a search starts from it."""
+        questions = {
+            number: Question(prompt.prompt_ids, labels, prompt.chat_template_kwargs, predictions[number].output)
+            for number, prompt in enumerate(self.prompts)
+            if (labels := self._labels_of(prompt))
+        }
+        found = self._classifier.probabilities(generator, list(questions.values()), "likeliest") if questions else []
+        for number, labels_found in zip(questions, found, strict=True):
+            label = next(iter(labels_found or ()), None)
+            predictions[number] = replace(predictions[number], has_labels=True, label=label)
+        return predictions
 
     def _prediction(self, number: int, answer: reading.Answer | None, generator: Generator) -> Prediction:
         """`answer` is None for a prompt that was too long to run."""
@@ -228,6 +281,12 @@ class Evaluator:
             expected_calls=expected,
             calls=() if expected is None else encoder.call_syntax.calls(output or "", prompt.tools),
         )
+
+
+def _of_loss(name: str, losses: ExampleLosses, kinds: Collection[Kind]) -> dict[str, float]:
+    if set(kinds) != {"text"}:
+        return {name: losses.mean}
+    return {name: losses.mean, "perplexity": torch.tensor(losses.mean, dtype=torch.float64).exp().item()}
 
 
 def _added_to(by_example: Tensor, logits: Tensor, targets: Targets) -> Tensor:

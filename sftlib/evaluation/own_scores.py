@@ -8,14 +8,14 @@ import numbers
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from sftlib.errors import InputError
 from sftlib.evaluation.scores import Prediction
-from sftlib.settings.run import metric_name
+from sftlib.settings.run import is_taken, metric_name
 
 Metric = Callable[[str, list[str]], Any]
 
@@ -89,17 +89,20 @@ def own_scores(metrics: dict[str, Metric], answers: Sequence[Prediction]) -> tup
     failures = []
     for name, metric in metrics.items():
         faults = []
+        keys: list[str] = []  # of its first result
         for own, answer in zip(scores, answers, strict=True):
             try:
                 value = metric(answer.output or "", list(answer.references))
             except (Exception, SystemExit) as error:
                 faults.append((answer, f"raised {_described(error)}"))
                 continue
-            value = value.item() if getattr(value, "ndim", None) == 0 else value  # NumPy's or torch's
-            if isinstance(value, numbers.Real) and math.isfinite(value):
-                own[name] = float(value)
+            values = dict(value) if isinstance(value, Mapping) else {name: value}
+            values = {key: part.item() if getattr(part, "ndim", None) == 0 else part for key, part in values.items()}
+            keys = keys or list(values)
+            if fault := _fault(values, keys, own):
+                faults.append((answer, f"returned {value!r:.60}, {fault},"))
             else:
-                faults.append((answer, f"returned {value!r:.60}, which is no finite number,"))
+                own |= {key: float(part) for key, part in values.items()}
         if faults:
             answer, fault = faults[0]
             failures.append(
@@ -107,6 +110,17 @@ def own_scores(metrics: dict[str, Metric], answers: Sequence[Prediction]) -> tup
                 f"It failed on {len(faults):,} of {len(answers):,} answers, so it has no mean this time"
             )
     return scores, failures
+
+
+def _fault(values: dict[Any, Any], keys: list[str], so_far: dict[str, float]) -> str | None:
+    if not values or not all(isinstance(value, numbers.Real) and math.isfinite(value) for value in values.values()):
+        return "which is no finite number" if len(values) < 2 else "of which not all are finite numbers"
+    for key in values:
+        if not (isinstance(key, str) and key.isidentifier()):
+            return f"whose key {key!r} is no plain name"
+        if is_taken(key) or key in so_far:
+            return f"whose key {key} is the name of another metric"
+    return None if values.keys() == set(keys) else f"where an earlier answer got the keys {', '.join(keys)}"
 
 
 def _described(error: BaseException) -> str:

@@ -18,7 +18,7 @@ from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import hints
 from sftlib.settings.sources import COLUMN_KEYS, names_objects
 
-_SAVED_WITH_THE_MODEL = {"prompt_style", "chat_template", "chat_template_kwargs", "tools_as_text"}
+_SAVED_WITH_THE_MODEL = {"prompt_style", "chat_template", "chat_template_kwargs", "tools_as_text", "labels"}
 
 
 def recorded_data(run: Path) -> DataSettings:
@@ -34,7 +34,7 @@ def _data_settings(info: RunRecord) -> dict[str, Any]:
     names = hints(DataSettings).keys() - _SAVED_WITH_THE_MODEL
     values = {name: value for name, value in info.settings.items() if name in names}
     # A run from a tuned model may have read its rows by that model's column flags.
-    return values | {name: info.chosen[name] for name in (*COLUMN_KEYS, "max_length") if name in info.chosen}
+    return values | {name: info.chosen[name] for name in (*COLUMN_KEYS, "system", "max_length") if name in info.chosen}
 
 
 @dataclass(frozen=True)

@@ -1,32 +1,42 @@
-"""Scores from 0 to 100: exact match and F1 by SQuAD's official rules, or else exact match and chrF; and tool calls.
+"""Scores from 0 to 100: exact match with SQuAD's F1 or with chrF, and those of labels, JSON and tool calls.
 
 A new score needs its title in `TITLES`, its kinds of data in `score_names`, and its value in `Prediction.scores` and
-`_scored_parts`. The settings' `SCORES` and the choices of --best-metric then name it too.
+`scored_parts`. The settings' `SCORES` and the choices of --best-metric then name it too.
 """
 
+import math
 import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import fmean
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from sacrebleu.metrics import CHRF
 
 from sftlib.console import counted
 from sftlib.data.corpus.dataset import CHARACTER_OR_WORD
 from sftlib.data.encoding.call_syntax import Call, same_calls
 from sftlib.data.example import NO_ANSWER, Kind
+from sftlib.evaluation.json_scores import Parsed, json_scores, parsed
 
-TITLES = {"val_loss": "loss", "loss": "loss", "exact_match": "exact match", "f1": "F1", "chrf": "chrF"}
+Scorer = Callable[[NDArray[np.float64]], float]
+
+TITLES = {"val_loss": "loss", "loss": "loss", "perplexity": "perplexity"}
+TITLES |= {"exact_match": "exact match", "f1": "F1", "chrf": "chrF"}
+JSON_TITLES = {"json_valid": "valid JSON", "json_match": "JSON match", "json_field_f1": "field F1"}
+LABEL_TITLES = {"accuracy": "accuracy", "macro_f1": "macro F1"}
 TOOL_TITLES = {"tool_decision": "tool decision", "tool_name": "tool name", "tool_call": "tool call"}
-TITLES |= TOOL_TITLES
+TITLES |= JSON_TITLES | LABEL_TITLES | TOOL_TITLES
 # The keys that stand beside scores, and those of the scores on a part of the questions.
-_NOT_SHOWN = re.compile(r"step|(\w+_)?questions|too_long|examples|missing|cut_short|(has|no)_answer_\w+|.*/.*")
+_NOT_SHOWN = re.compile(
+    r"step|(\w+_)?questions|too_long|examples|missing|cut_short|(has|no)_answer_\w+|.*/.*"
+    r"|model|unseen|per_label|per_field|confusions"
+)
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
@@ -46,11 +56,23 @@ class Prediction:
     place: str = ""
     expected_calls: Sequence[Call] | None = None  # None if it gets no tool scores
     calls: Sequence[Call] = ()  # in the output
+    has_labels: bool = False  # whether its replies are a closed set
+    label: str | None = None  # the likeliest of those, unless the prompt left them no room
     own_scores: dict[str, float] = field(default_factory=dict)  # of the user's metrics
 
     @cached_property
     def scores(self) -> dict[str, float]:
-        return self._text_scores() | self._tool_scores() | self.own_scores
+        scores = self._text_scores()
+        if self.json_reference:
+            scores |= json_scores(parsed(self.output), self.json_reference)
+        if self.has_labels:
+            scores["accuracy"] = 100.0 * (self.label == self.references[0])
+        return scores | self._tool_scores() | self.own_scores
+
+    @cached_property
+    def json_reference(self) -> Parsed | None:
+        """A tool call may be JSON too, and has scores of its own."""
+        return None if self.kind == "squad" or self.expected_calls else parsed(self.references[0])
 
     def _tool_scores(self) -> dict[str, float]:
         """The name and the arguments are scored only where the reference calls."""
@@ -79,6 +101,8 @@ class Prediction:
             "references": list(self.references),
             "output": self.output,
         }
+        if self.has_labels:
+            row["likeliest_label"] = self.label
         row |= self.scores
         if self.source is not None:
             row["source"] = self.source
@@ -128,17 +152,22 @@ def as_prediction(reply: str, kind: Kind, references: Sequence[str]) -> str:
 
 def totals(answers: Sequence[Prediction]) -> dict[str, float]:
     """Each score over the answers that it applies to, by their weights. One that is missing counts as wrong."""
-    result = {}
-    for key, part in _scored_parts(answers).items():
-        name = key.removeprefix("has_answer_").removeprefix("no_answer_")
-        if name == "chrf":
-            result[key] = _corpus_chrf(part)
-        else:
-            result[key] = fmean([answer.scores[name] for answer in part], [answer.weight for answer in part])
-    return result
+    parts = scored_parts(answers).items()
+    return {key: scorer(key, part)(np.array([answer.weight for answer in part])) for key, part in parts}
 
 
-def _scored_parts(answers: Sequence[Prediction]) -> dict[str, Sequence[Prediction]]:
+def scorer(key: str, answers: Sequence[Prediction]) -> Scorer:
+    """A score's total over these answers, as a function of how much each counts."""
+    name = key.removeprefix("has_answer_").removeprefix("no_answer_")
+    if name == "chrf":
+        return _corpus_chrf(answers)
+    if name == "macro_f1" and name not in answers[0].own_scores:
+        return _macro_f1(answers)
+    values = np.array([answer.scores[name] for answer in answers])
+    return lambda weights: float(np.float64(math.fsum((weights * values).tolist())) / math.fsum(weights.tolist()))
+
+
+def scored_parts(answers: Sequence[Prediction]) -> dict[str, Sequence[Prediction]]:
     """The answers that each score is over. Where none of them has an output, nothing was measured, so it has none."""
     squad = [answer for answer in answers if answer.kind == "squad"]
     others = [answer for answer in answers if answer.kind != "squad"]
@@ -150,6 +179,10 @@ def _scored_parts(answers: Sequence[Prediction]) -> dict[str, Sequence[Predictio
         possible = [answer for answer in squad if answer.references]
         for prefix, part in (("has_answer_", possible), ("no_answer_", impossible)):
             parts |= {f"{prefix}exact_match": part, f"{prefix}f1": part}
+    for name in JSON_TITLES:
+        parts[name] = [answer for answer in answers if answer.json_reference]
+    for name in LABEL_TITLES:
+        parts[name] = [answer for answer in answers if answer.has_labels]
     for name in TOOL_TITLES:
         parts[name] = [answer for answer in answers if name in answer.scores]
     for name in answers[0].own_scores if answers else ():
@@ -158,13 +191,26 @@ def _scored_parts(answers: Sequence[Prediction]) -> dict[str, Sequence[Predictio
     return {key: part for key, part in parts.items() if any(answer.output is not None for answer in part)}
 
 
-def _corpus_chrf(answers: Sequence[Prediction]) -> float:
+def _corpus_chrf(answers: Sequence[Prediction]) -> Scorer:
     """The counts of n-grams are pooled, as in sacrebleu's `corpus_score`, which itself takes no weights."""
     chrf = CHRF()
     outputs, references = [answer.output or "" for answer in answers], [answer.references[0] for answer in answers]
     counts = np.array(chrf._extract_corpus_statistics(outputs, [references]))  # [answer, count]
-    weights = np.array([answer.weight for answer in answers])
-    return chrf._compute_score_from_stats((weights @ counts).tolist()).score
+    return lambda weights: chrf._compute_score_from_stats((weights @ counts).tolist()).score
+
+
+def _macro_f1(answers: Sequence[Prediction]) -> Scorer:
+    """The mean F1 of the labels that are a reference or a prediction, as in scikit-learn."""
+    numbers: dict[str | None, int] = {None: 0}
+    wanted = np.array([numbers.setdefault(answer.references[0], len(numbers)) for answer in answers])
+    said = np.array([numbers.setdefault(answer.label, len(numbers)) for answer in answers])
+
+    def macro_f1(weights: NDArray[np.float64]) -> float:
+        right = np.bincount(wanted, weights * (said == wanted), len(numbers))[1:]
+        both = (np.bincount(wanted, weights, len(numbers)) + np.bincount(said, weights, len(numbers)))[1:]
+        return float(200 * (right[both > 0] / both[both > 0]).sum() / (both > 0).sum())
+
+    return macro_f1
 
 
 def with_counts(answers: Sequence[Prediction]) -> dict[str, float]:
@@ -179,7 +225,7 @@ def with_counts(answers: Sequence[Prediction]) -> dict[str, float]:
 def _counted(answers: Sequence[Prediction]) -> dict[str, float]:
     """A score that is over fewer than all the questions has a count of its own. A count of 0 is left out."""
     counts = {"questions": len(answers)}
-    for key, part in _scored_parts(answers).items():
+    for key, part in scored_parts(answers).items():
         if len(part) < len(answers):
             counts[f"{key}_questions"] = len(part)
     counts["too_long"] = sum(answer.output is None for answer in answers)
@@ -213,8 +259,8 @@ def heading(name: str) -> str:
     """The title above a column or a chart."""
     if name == "val_loss":
         return "Validation loss"
-    if name in TITLES and TITLES[name].islower():
-        return TITLES[name].capitalize()
+    if name in TITLES and name != "chrf":
+        return TITLES[name][0].upper() + TITLES[name][1:]
     return title(name)
 
 
@@ -256,6 +302,8 @@ def number(name: str, value: float) -> str:
     """Scores from 0 to 100 need one decimal. A loss needs more, and a user's own score may."""
     name = name.partition("/")[0].removeprefix("has_answer_").removeprefix("no_answer_")
     decimals = 1 if name in TITLES and not name.endswith("loss") else 4
+    if name in LABEL_TITLES and 0 < value < 1:  # a user's own accuracy may be a share
+        decimals = 4
     return f"{value:.{decimals}f}"
 
 

@@ -23,6 +23,8 @@ def render(answers: Sequence[Prediction], rows: int) -> str:
     """A few answers from all over the list, as plain text that standard output can encode."""
     shown = answers[:: max(1, len(answers) // rows)][:rows]
     name = _score_names(shown)[-1]
+    if name == "accuracy":  # which is not of the output that the table shows
+        name = "exact_match"
     table = Table(box=None, expand=True, padding=(0, 0, 0, 2))
     for heading in ("Prompt", "Reference", "Output"):
         table.add_column(heading, ratio=1, overflow="fold")

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -19,6 +19,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from sftlib.console import tell
 from sftlib.data.corpus.columns import refuse_unclear_template, with_saved_columns
 from sftlib.data.corpus.dataset import TokenizedDataset
+from sftlib.data.corpus.labels import training_labels
 from sftlib.data.corpus.prepare import PreparedData, prepare
 from sftlib.data.encoding import Encoder
 from sftlib.data.encoding.prompt_format import FILE_NAME, NO_PREAMBLE, PromptFormat, in_common
@@ -37,6 +38,7 @@ from sftlib.settings.sources import COLUMN_KEYS
 Tools = str | os.PathLike[str] | Sequence[dict[str, Any]]  # a list, or a JSON file that holds one; '' is none
 
 _SAMPLES = 500  # examples from all over the data, which show what its replies are like
+_NAMED_LABELS = 3
 _COPIED = 0.8  # the share of its words that a reply which copies has from its prompt
 
 
@@ -78,6 +80,8 @@ def with_saved_style(data: DataSettings, saved: PromptFormat | None) -> DataSett
 
 def _with_saved_prompt(data: DataSettings, saved: PromptFormat | None, sources: Sequence[Source]) -> DataSettings:
     """Return `data` with the saved wording wherever it leaves the choice open. The empty template asks for none."""
+    if saved and data.system is None:
+        data = replace(data, system=saved.added_system)
     if data.prompt_template == "":
         data = replace(data, prompt_template=None)
         saved = saved and replace(saved, prompt_template=None)
@@ -107,9 +111,20 @@ def as_trained(given: DataSettings, saved: PromptFormat | None, sources: Sequenc
     data = _with_saved_prompt(data, saved, sources)
     if saved.prompt_template and data.prompt_template is None and given.prompt_template is None:
         tell(f"The saved prompt template {saved.prompt_template!r} does not fit {sources[0].name}, so it is not used")
-    if reused := _spelt(_changed(given, data, *COLUMN_KEYS, "ignore_field", "max_length", "overlong")):
+    if reused := _spelt(_changed(given, data, *COLUMN_KEYS, "system", "ignore_field", "max_length", "overlong")):
         tell(f"As in training: {reused}")
     return data
+
+
+def on_rows_of(other: DataSettings, given: DataSettings, saved: PromptFormat | None) -> DataSettings:
+    """Return the settings that read the same rows as the `other` model's, worded as this one was trained."""
+    style = ("prompt_style", "chat_template", "chat_template_kwargs", "tools_as_text")
+    data = with_saved_style(replace(other, **{name: getattr(given, name) for name in style}), saved)
+    if saved is None:
+        return data
+    if (saved.prompt_template or saved.prompt_column) and given.prompt_template is given.prompt_column is None:
+        data = replace(data, prompt_template=saved.prompt_template, prompt_column=saved.prompt_column)
+    return replace(data, system=saved.added_system if given.system is None else given.system)
 
 
 def for_typed_prompts(data: DataSettings, saved: PromptFormat | None, source: ModelSource) -> DataSettings:
@@ -134,7 +149,8 @@ def prepare_training(
     data = _with_saved_prompt(given, saved, sources)
     encoder = model.encoder(data, resumed)
     is_usual_style = (data.prompt_style == "chat") == bool(encoder.tokenizer.chat_template)  # which auto chooses too
-    reused = _changed(given, data, *([] if is_usual_style else ["prompt_style"]), "chat_template_kwargs", *COLUMN_KEYS)
+    style = [] if is_usual_style else ["prompt_style"]
+    reused = _changed(given, data, *style, "chat_template_kwargs", "system", *COLUMN_KEYS)
     try:
         prepared = prepare(data, encoder, seed, offline=model.settings.offline, sources=sources)
     except UnusableRows as error:
@@ -147,6 +163,9 @@ def prepare_training(
         prepared.lines.append(f"As the model was tuned: {_spelt(reused)}")
     if shared := prompt_format.preamble.describe():
         prepared.lines.append(f"Saved with the model, as the rows share it: {shared}")
+    if labels := prompt_format.labels:
+        some = ", ".join(labels[:_NAMED_LABELS]) + ", ..." * (len(labels) > _NAMED_LABELS)
+        prepared.lines.append(f"Labels: {len(labels):,}, saved with the model ({some}); --labels none turns them off")
     if saved and not resumed and prepared.pool.has_prompts:
         if saved.prompt_template and data.prompt_template is None and given.prompt_template is None:
             pairs = [encoded.source for encoded in prepared.pool.sources if "pairs" in encoded.kinds]
@@ -174,14 +193,20 @@ def training_format(data: DataSettings, prepared: PreparedData) -> PromptFormat:
     """Return the prompt format that a run saves: its encoder's, with what its flags and its rows add."""
     encoder, train = prepared.pool.encoder, prepared.train
     shared = in_common(source.preamble for source in prepared.pool.sources if source.preamble) or NO_PREAMBLE
+    if data.system and not shared.system:
+        shared = replace(shared, system=data.system)
     variables = shared.variables if encoder.template else {}
     samples = _samples(train) if prepared.pool.has_prompts else []
+    labels = training_labels(data.labels, prepared.pool)
     return replace(
         encoder.prompt_format.with_preamble(shared),
         chat_template_kwargs=encoder.prompt_format.chat_template_kwargs | variables,
         kind=prepared.kinds[0],
-        greedy=_copies_or_labels(samples),
+        greedy=bool(labels) or _copies_or_labels(samples),
         first_label=_first_label(samples),
+        labels=labels,
+        chooses_by=None if data.labels == "none" else _chooses_by(samples),
+        added_system=data.system or None,
         format=data.format if isinstance(data.format, str) else "auto",  # a function cannot be saved
         prompt_column=data.prompt_column,
         response_column=data.response_column,
@@ -222,6 +247,15 @@ def _first_label(samples: list[tuple[str, str, bool]]) -> str:
                 return "0" if "(0) " in prompt else "1"
             return "a" if label[1].islower() else "A"
     return "A"
+
+
+def _chooses_by(samples: list[tuple[str, str, bool]]) -> Literal["label", "text"] | None:
+    """Return how most replies name one of the choices in their prompt, such as "(A) brick (B) cork", if they do."""
+    by_label = sum(f" ({reply.strip()}) " in prompt for prompt, reply, _ in samples)
+    by_text = sum(bool(re.search(rf" \(\w+\) {re.escape(reply.strip())}", prompt)) for prompt, reply, _ in samples)
+    if 2 * max(by_label, by_text) <= len(samples):
+        return None
+    return "label" if by_label >= by_text else "text"
 
 
 def with_tools(encoder: Encoder, given: Tools) -> Encoder:

@@ -30,7 +30,7 @@ from sftlib.data.corpus.prepare import SAMPLE_NOTE
 from sftlib.errors import InputError, SftlibError
 from sftlib.evaluation import table
 from sftlib.evaluation.evaluator import Evaluation, Evaluator
-from sftlib.evaluation.scores import in_words
+from sftlib.evaluation.scores import TITLES, in_words, shown_names
 from sftlib.lightning.guard import Guard
 from sftlib.lightning.loggers import MetricsFile, WandbRun
 from sftlib.lightning.module import CausalLMModule
@@ -125,7 +125,12 @@ class RunController(Checkpoint):
         assert evaluation is not None
         self.is_validation_due = False
         trainer.should_stop |= self.is_out_of_patience
-        say(f"Validation at step {self.step}: {in_words(evaluation.validation_metrics())}")
+        row = evaluation.validation_metrics()
+        say(f"Validation at step {self.step}: {in_words(row)}")
+        is_users = self.best_metric.partition("/")[0] not in TITLES
+        if is_users and self.best_metric not in row and not evaluation.failures and not self.guard.has_trained:
+            names = " or ".join(shown_names(row))
+            raise InputError(f"--best-metric {self.best_metric} is not among the validation's figures; use {names}")
         if evaluation.has_answers:
             with self.guard.deferring():
                 self.fit.ranks.run_on_rank0(partial(self._log_answers, evaluation))
@@ -450,11 +455,14 @@ def choose_best_metric(wanted: str, evaluator: Evaluator | None) -> str:
     available = evaluator.metric_names
     if wanted == "auto" and "tool_call" in available:  # the loss can fall while no call is made
         return "tool_call"
+    if wanted == "auto" and evaluator.labels and "accuracy" in available:
+        return "accuracy"
     if wanted == "auto":
         is_all_squad = "f1" in available and "chrf" not in available
         return "f1" if is_all_squad else "val_loss"
     if wanted not in available and evaluator.prompts and not evaluator.runnable:
         raise InputError(f"--best-metric {wanted} cannot be measured: {evaluator.too_long_warning()}")
-    if wanted not in available:
+    may_be_a_key = evaluator.metrics and wanted.partition("/")[0] not in TITLES  # of the dict that a metric returns
+    if wanted not in available and not may_be_a_key:
         raise InputError(f"--best-metric {wanted} does not apply to the validation data; use {' or '.join(available)}")
     return wanted

@@ -11,6 +11,7 @@ import jinja2
 from sftlib.checkpoint import atomic, layout
 from sftlib.checkpoint.metrics import Row
 from sftlib.console import clock, columns, printable
+from sftlib.evaluation.breakdown import confusions
 from sftlib.evaluation.scores import heading, number
 from sftlib.paths import are_private
 from sftlib.reporting.charts import charts, colour
@@ -41,11 +42,13 @@ def write_report(folders: list[Path], output: Path) -> list[History]:
         columns=answers,
         questions=list(questions.items())[:MOST_ANSWERS],
         question_count=len(questions),
+        confusions={run: _confusions(step, column) for (run, step), column in answers.items()},  # of its last step
         settings=settings,
         given=[name for name, row in values.items() if any(value not in (None, []) for value in row)],
         differing=[name for name, row in values.items() if any(value != row[0] for value in row)],
     )
     quoted = [path for folder in folders for path in (folder / layout.RUN_INFO, *layout.answers(folder).values())]
+    quoted += [path for folder in folders if (path := folder / layout.WORST_ROWS).exists()]
     atomic.write_text(output, printable(page), are_private(quoted, output.parent))
     return runs
 
@@ -93,6 +96,12 @@ def _answers(runs: list[History]) -> dict[tuple[int, int], Answers]:
             if answers := run.answers(step):
                 found[index, step] = {(str(answer.get("id")), str(answer.get("prompt"))): answer for answer in answers}
     return found
+
+
+def _confusions(step: int, answers: Answers) -> Row:
+    labelled = [answer for answer in answers.values() if answer.get("likeliest_label") and answer.get("references")]
+    pairs = [(str(answer["references"][0]), str(answer["likeliest_label"])) for answer in labelled]
+    return {"step": step, "questions": len(pairs), "rows": confusions(pairs)}
 
 
 def _labels(runs: list[History]) -> list[str]:

@@ -57,6 +57,12 @@ class DataSettings(Settings):
     chat_template: str | None = option(None, "a Jinja file, or another model to take it from", metavar="FILE|MODEL")
     chat_template_kwargs: dict[str, Any] | None = option(None, "variables for the chat template", metavar="JSON")
     tools_as_text: bool = option(False, "write tools, calls and results as text, for a chat template that has no tools")
+    system: str | None = option(None, "a system prompt for rows that have none; it is saved with the model")
+    labels: str | tuple[str, ...] = option(
+        "auto",
+        "the closed set of replies, one to a line; auto is the model's own, or found where a few replies repeat",
+        metavar="auto|none|FILE",
+    )
     train_on: Literal["assistant", "last", "all"] = option("assistant", "which turns carry loss")
     max_length: int | None = option(
         None,
@@ -65,8 +71,8 @@ class DataSettings(Settings):
     )
     overlong: Literal["skip", "truncate", "error", "windows"] | None = option(
         None,
-        "what to do with a longer example; windows reads a question's passage in overlapping parts (default: stop at a "
-        "training example)",
+        "what to do with a longer example; windows reads a question's passage, or plain text, in parts (default: plain "
+        "text in parts, and stop at any other training example)",
     )
     on_bad_row: Literal["error", "skip"] = option("error", "what to do with a row that cannot be used")
     data_rules: int = option(
@@ -97,6 +103,10 @@ class DataSettings(Settings):
     def has_old_rules(self) -> bool:
         """Whether rows are read and chosen as by sftlib 0.2.0 and earlier, for a run that those began."""
         return self.data_rules == 1
+
+    @property
+    def cuts_text_in_parts(self) -> bool:
+        return self.overlong in (None, "windows") and not self.has_old_rules
 
     @property
     def weights(self) -> tuple[float, ...] | None:

@@ -13,11 +13,14 @@ from sftlib.settings.model import LoraSettings, ModelSettings, StrategySettings,
 
 WARMUP_SHARE = 0.03
 SCORES = ("exact_match", "f1", "chrf", "tool_decision", "tool_name", "tool_call")
+# A user's metric may have one of these names, and then takes that score's place.
+REPLACEABLE_SCORES = ("accuracy", "macro_f1", "json_valid", "json_match", "json_field_f1")
 # The other keys of metrics.jsonl, of saved answers and of `sftlib evaluate --json`, which no metric may replace.
 _TAKEN = re.compile(
     r"(val_|router_)?loss(_scale)?|(has|no)_answer_\w+|step|epoch|questions|too_long|cut_short|missing|examples|lr|auto"
     r"|grad_norm|(computed_|target_)?tokens|seconds|peak_memory|skipped(_steps)?|answers"
-    r"|id|prompt|references?|output|source|place|calls|\w+_questions|model|unseen"
+    r"|id|prompt|references?|output|source|place|calls|\w+_questions|model|unseen|per_label|per_field|confusions"
+    r"|likeliest_label"
 )
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _WANDB_ANSWERS_HELP = "also send prompts, references and outputs to W&B"
@@ -55,6 +58,11 @@ def metric_name(metric: Any) -> str:
     return getattr(getattr(metric, "func", metric), "__name__", type(metric).__name__)
 
 
+def is_taken(name: str) -> bool:
+    """Tell whether a score of the user's cannot have this name."""
+    return name in SCORES or bool(_TAKEN.fullmatch(name))
+
+
 @dataclass(frozen=True, kw_only=True)
 class ScoringSettings(Settings):
     """What a validation generates. `CausalLMModule` takes these too."""
@@ -66,7 +74,9 @@ class ScoringSettings(Settings):
         None, "validation examples to generate answers for (default: by the run's size)", at_least=1, flag=False
     )
     metric: tuple[str | Callable[..., Any], ...] = option(
-        (), "a score of your own, from an output and its references; may be repeated", metavar="MODULE:FUNCTION"
+        (),
+        "a score of your own, or a dict of them, from an output and its references; may be repeated",
+        metavar="MODULE:FUNCTION",
     )
 
     def __post_init__(self) -> None:
@@ -77,7 +87,7 @@ class ScoringSettings(Settings):
                 raise InputError(f"--metric {metric} must name a module and its function, as in scores:is_right")
             if not name.isidentifier():
                 raise InputError(f"a metric is logged under its function's name, and {name} is none; write it with def")
-            if name in SCORES or _TAKEN.fullmatch(name) or names.count(name) > 1:
+            if is_taken(name) or names.count(name) > 1:
                 raise InputError(f"--metric {name} has the name of another metric; rename its function")
         if names and self.max_new_tokens == 0:
             raise InputError("--metric scores generated answers, which --max-new-tokens 0 turns off; drop one of them")
@@ -90,12 +100,12 @@ class EvaluationSettings(ScoringSettings):
     eval_every: int | None = option(
         None, "steps between validations (default: before the first and after the last only)", at_least=1
     )
-    best_metric: (
-        Literal["auto", "val_loss", "f1", "exact_match", "chrf", "tool_decision", "tool_name", "tool_call"] | str
-    ) = option(
+    best_metric: str = option(
         "auto",
-        "what the best checkpoint is chosen by; also a --metric's name, or one source's METRIC/NAME; auto is tool_call "
-        "where replies call tools, f1 for SQuAD, else val_loss",
+        "what the best checkpoint is chosen by: val_loss, a score such as f1, accuracy or a --metric's, or one "
+        "source's METRIC/NAME; auto is tool_call where replies call tools, accuracy for labels, f1 for SQuAD, else "
+        "val_loss",
+        metavar="METRIC",
     )
     patience: int | None = option(None, "stop after this many validations without a new best", at_least=1)
     final: Literal["auto", "last", "best"] = option(
@@ -104,9 +114,9 @@ class EvaluationSettings(ScoringSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        known = ["auto", "val_loss", *SCORES, *map(metric_name, self.metric)]
+        known = ["auto", "val_loss", *SCORES, *REPLACEABLE_SCORES]
         best = self.best_metric.partition("/")[0]
-        if best not in known:
+        if best not in known and not self.metric:  # the keys of a metric's dict are known only once it has run
             raise InputError(f"--best-metric must be {', '.join(known)} or a --metric's name, not {best!r}")
         if self.patience and not self.eval_every:
             raise InputError("--patience counts validations, and there are none before the end; add --eval-every N")

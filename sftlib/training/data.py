@@ -35,6 +35,11 @@ class RunData:
         """The optimizer steps of the whole run."""
         return self.step_source.steps
 
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        """What a validation chooses among, besides a row's own choices. None if it chooses among neither."""
+        return None if self.settings.labels == "none" or self.settings.has_old_rules else self.prompt_format.labels
+
     def prepare_for(self, source: ModelSource, resumed: RunRecord | None = None) -> None:
         """Read and encode the data, once. A run that goes on keeps the rules and the format that it has `resumed`."""
         saved = PromptFormat.from_json(resumed.prompt_format) if resumed and resumed.prompt_format else None

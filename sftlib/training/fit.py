@@ -47,7 +47,7 @@ from sftlib.training.holder import ModelHolder
 from sftlib.training.validation import History, Validation
 
 # Nodes may have these in different places, or different numbers of cores.
-_OF_EACH_NODE = ("model", "base_model", "init_adapter", "data", "val_data", "chat_template", "threads")
+_OF_EACH_NODE = ("model", "base_model", "init_adapter", "data", "val_data", "chat_template", "labels", "threads")
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ def _evaluator(data: RunData, settings: ScoringSettings, earlier: History) -> Ev
         raise InputError("--metric needs validation data; give --val-data or --val-fraction")
     if not data.prepared.val:
         return None
-    evaluator = Evaluator.of(data.prepared.val, settings)
+    evaluator = Evaluator.of(data.prepared.val, settings, data.labels)
     if earlier.has_old_rules:
         limit = settings.max_new_tokens or earlier.max_new_tokens or min(evaluator.max_new_tokens, OLD_MOST_NEW_TOKENS)
         evaluator = replace(evaluator, max_new_tokens=limit, longer_limits={}, has_old_rules=True)
@@ -117,7 +117,7 @@ def _validations(interval: object, steps: int) -> int:
 def _announcement(evaluator: Evaluator) -> str:
     count, total = len(evaluator.prompts), len(evaluator.dataset.eval_prompts())
     start = f"Scores: greedy answers of up to {evaluator.limit_in_words} to"
-    questions = counted(total, "validation question")
+    questions = counted(total, "validation question") + evaluator.labels_in_words
     if count < total:
         return f"{start} the same {count:,} of {questions} (--set evaluation.questions=N|all for more)"
     if total > 1:

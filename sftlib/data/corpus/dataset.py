@@ -144,6 +144,14 @@ class TokenizedDataset:
         """Return where an example is in its source, such as "train.csv, line 7"."""
         return self.pool.place(self._kept[index])
 
+    def texts(self, index: int) -> tuple[str, str]:
+        """Return what an example's first sequence gives the model and what it has it learn, with no special tokens."""
+        ids, mask = self.sequences(index)[0]
+        given, learnt = (
+            self.encoder.tokenizer.decode(part.tolist(), skip_special_tokens=True) for part in (ids[~mask], ids[mask])
+        )
+        return given, learnt
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the ids, masks and passages alone: the same for the same examples in any file or container."""
@@ -230,7 +238,7 @@ def _load_prompts(source: EncodedSource, chosen: Indices, name: str, rows_before
     with (entry.folder / "questions.jsonl").open() as lines:
         for row, row_id, turn, fields in map(json.loads, lines):
             row_id = str(rows_before + row) if row_id is None else row_id
-            fields |= {key: tuple(fields[key]) for key in ("references", "tools", "calls")}
+            fields |= {key: tuple(fields[key]) for key in ("references", "tools", "calls", "choices")}
             fields["prompt_ids"] = np.array(fields["prompt_ids"], np.int32)
             fields["windows"] = tuple(np.array(ids, np.int32) for ids in fields["windows"])
             fields["id"] = f"{row_id}#{turn}" if turn else row_id

@@ -2,7 +2,7 @@
 
 facts.bin     a record of `FACTS` for each example
 tokens.bin    its sequences as int32: each is its length and then its ids, of which the targets are inverted (~id)
-texts.bin     its place within its file, a zero byte, and its value of the --balance-by field
+texts.bin     its place within its file, its value of the --balance-by field and its short reply, as a JSON list
 reading.json  what was learnt while reading, so that every start reports the same
 """
 
@@ -28,7 +28,7 @@ from sftlib.data.encoding import Encoder
 from sftlib.data.encoding.encoder import Encoded
 from sftlib.data.encoding.limits import TemplateTooSlow, characters
 from sftlib.data.encoding.prompt_format import Preamble, in_common
-from sftlib.data.example import BadRow, Example, Kind, LeftOut, TokenSequence
+from sftlib.data.example import BadRow, Example, Kind, LeftOut, TokenSequence, short_reply
 from sftlib.data.formats.reader import BadRows, ExampleReader, Item, UnusableRows
 from sftlib.data.readers.rows import Remarks, split_place
 from sftlib.errors import InputError
@@ -40,6 +40,7 @@ FACTS = np.dtype(
         ("prompt_keys", "<u8", PROMPT_KEYS),
         ("has_passage", "?"),
         ("balance_key", "<u8"),
+        ("reply_key", "<u8"),  # of its `short_reply`, and else 0
         ("row", "<i8"),  # in the source, from 1
         ("origin", "<i4"),  # which of the source's files
         ("digest", "<u8"),  # a checksum of the ids and masks
@@ -52,6 +53,7 @@ FACTS = np.dtype(
         ("in_texts", "<i8", 2),
     ]
 )
+PART = ", part "  # after the place of a long text, and before the number of one of its parts
 _FILES = ("facts", "tokens", "texts")
 _CHUNK = 512  # examples that are read at once
 
@@ -63,7 +65,7 @@ BATCH_CHARACTERS = 500_000
 # These choose among encoded rows, or are in a fingerprint. Any other setting is part of the cache's key.
 _NOT_IN_KEY = (
     *("data", "data_weights", "split", "val_data", "val_split", "val_fraction"),
-    *("max_train", "max_val", "on_bad_row", "overlong"),
+    *("max_train", "max_val", "on_bad_row", "overlong", "labels"),
 )
 
 
@@ -72,6 +74,7 @@ class EncodedRow(NamedTuple):
     origin: int
     place: str
     balance_value: str
+    short_reply: str
     keys: Keys
     encoded: Encoded  # an overlong example has no sequence, but keeps its row, as it can be scored
 
@@ -86,7 +89,7 @@ class Block(NamedTuple):
     @classmethod
     def of(cls, rows: list[EncodedRow]) -> "Block":
         facts, ids, masks, texts = [], bytearray(), bytearray(), bytearray()
-        for number, origin, place, value, keys, (sequences, length, truncated, _) in rows:
+        for number, origin, place, value, reply, keys, (sequences, length, truncated, _) in rows:
             # A data set's fingerprint is made of the digests and stored in checkpoints, so their bytes must not change.
             digest = xxhash.xxh3_64()
             ids_start, texts_start, longest, tokens, targets = len(ids), len(texts), 0, 0, 0
@@ -97,8 +100,9 @@ class Block(NamedTuple):
                 ids += counted
                 masks += b"\0" + flags
                 longest, tokens, targets = max(longest, len(flags)), tokens + len(flags), targets + flags.count(1)
-            texts += f"{place}\0{value}".encode()
-            whence = xxhash.xxh3_64_intdigest(value.encode()), number, origin
+            texts += json.dumps([place, value, reply]).encode()
+            reply_key = xxhash.xxh3_64_intdigest(reply.encode()) if reply else 0
+            whence = xxhash.xxh3_64_intdigest(value.encode()), reply_key, number, origin
             sizes = length, truncated and tokens > 0, longest, tokens, targets
             facts.append((*keys, *whence, digest.intdigest(), *sizes, (ids_start, len(ids)), (texts_start, len(texts))))
         flat = np.frombuffer(ids, "<i4")
@@ -113,6 +117,13 @@ class Block(NamedTuple):
                 file.write(content)
         with (folder / "facts.bin").open("ab") as file:
             file.write(facts.tobytes())
+
+
+class Texts(NamedTuple):
+    origin: int  # the number of the example's file
+    place: str  # in there
+    balance_value: str
+    short_reply: str
 
 
 class Table:
@@ -142,11 +153,9 @@ class Table:
             sequences.append(TokenSequence(np.maximum(ids, ~ids), ids < 0))
         return tuple(sequences)
 
-    def texts(self, index: int) -> tuple[int, str, str]:
-        """Return the number of an example's file, its place in there, and its value of the --balance-by field."""
+    def texts(self, index: int) -> Texts:
         (facts,) = self._facts(index)
-        place, _, value = self._read("texts", *facts["in_texts"]).decode().partition("\0")
-        return int(facts["origin"]), place, value
+        return Texts(int(facts["origin"]), *json.loads(self._read("texts", *facts["in_texts"])))
 
     def targets(self, is_chosen: NDArray[np.bool_]) -> Iterator[NDArray[np.int32]]:
         """Yield the ids of the chosen examples' targets, a chunk at a time."""
@@ -212,15 +221,17 @@ class EncodedSource:
         self.preamble: Preamble | None = None  # what all its rows with a prompt share, if any has one
         if shared := reading["preamble"]:
             self.preamble = Preamble(**shared | {"tools": tuple(shared["tools"])})
-        self.rows_read = len(self.table) + self.bad.count + self.left_out
+        self.has_prose: bool = reading["has_prose"]
+        self.further_parts: int = len(self.table) - reading["usable"]  # of long texts, beyond one for each
+        self.rows_read: int = reading["usable"] + self.bad.count + self.left_out
         self.bad.enforce(reader.settings)  # the entry may have been written under --on-bad-row skip
         if not len(self.table):
             raise UnusableRows(self.bad.why_none_is_left(self.source.name))
 
     def place(self, index: int) -> str:
         """Return where an example is, such as "train.csv, line 7"."""
-        origin, place, _ = self.table.texts(index)
-        return self._names[origin] + place
+        texts = self.table.texts(index)
+        return self._names[texts.origin] + texts.place
 
     def check_unchanged(self) -> None:
         """Refuse, after a pass over the source, what is no longer the content that the cache's key describes."""
@@ -234,6 +245,7 @@ class EncodedSource:
             items = _hashed(items, outputs)
         encode = partial(_encode, self.encoder, self.source.origins, settings.has_old_rules)
         bad, remarks, kinds, left_out, preamble = BadRows(), Remarks(), set[Kind](), 0, None
+        usable = 0
         with Progress(f"Encoding {self.source.name}") as progress, closing(map_batches(encode, batched(items))) as done:
             for batch in done:
                 kinds |= batch.kinds
@@ -243,9 +255,10 @@ class EncodedSource:
                 for remark, place in batch.remarks:
                     remarks.add(remark, place)
                 left_out += batch.left_out
+                usable += batch.usable
                 preamble = in_common(filter(None, (preamble, batch.preamble)))
                 batch.block.append_to(folder)
-                progress.update(len(batch.block.facts) + len(batch.bad))
+                progress.update(batch.usable + len(batch.bad))
         self.check_unchanged()
         if "outputs" in self.inputs and outputs.hexdigest() != self.inputs["outputs"]:
             raise InputError(
@@ -257,6 +270,8 @@ class EncodedSource:
             "format": self.reader.format,
             "kinds": sorted(kinds),
             "left_out": left_out,
+            "usable": usable,
+            "has_prose": self.reader.has_prose,
             "notes": [Note.of(note, self._names) for note in notes],
             "bad": bad.count,
             "first_bad": [Note.of(message, self._names) for message in bad.first],
@@ -316,6 +331,7 @@ class _Batch(NamedTuple):
     bad: list[str]  # a message for each bad row
     remarks: list[tuple[str, str]]  # each with its row's place
     left_out: int
+    usable: int  # rows
 
 
 def _encode(encoder: Encoder, origins: list[str], has_old_rules: bool, items: list[Item]) -> _Batch:
@@ -325,7 +341,8 @@ def _encode(encoder: Encoder, origins: list[str], has_old_rules: bool, items: li
     except TemplateTooSlow as error:
         place = next((item.place for item in items if item.example is error.example), items[0].place)
         raise InputError(f"{place}: {error}") from None
-    kept, rows, bad, remarks = [], [], [], []
+    kept, bad, remarks = [], [], []
+    rows: list[EncodedRow] = []
     origin = 0
     for number, place, example, balance_value in items:
         result = next(results) if isinstance(example, Example) else example
@@ -334,9 +351,18 @@ def _encode(encoder: Encoder, origins: list[str], has_old_rules: bool, items: li
             for remark in result.remarks:
                 remarks.append((remark, place))
             origin, within = split_place(place, origins, origin)
-            rows.append(EncodedRow(number, origin, within, balance_value, keys_of(example, has_old_rules), result))
+            keys = keys_of(example, has_old_rules)
+            row = EncodedRow(number, origin, within, balance_value, short_reply(example), keys, result)
+            rows += _parts_of(row) if example.kind == "text" and len(result.sequences) > 1 else [row]
         elif not isinstance(result, LeftOut):
             bad.append(f"{place}: {result}")
     preamble = in_common(Preamble.of(example) for example in kept if example.kind not in ("text", "tokens"))
     kinds = {example.kind for example in kept}
-    return _Batch(Block.of(rows), kinds, preamble, bad, remarks, len(items) - len(kept) - len(bad))
+    return _Batch(Block.of(rows), kinds, preamble, bad, remarks, len(items) - len(kept) - len(bad), len(kept))
+
+
+def _parts_of(document: EncodedRow) -> Iterator[EncodedRow]:
+    """Each part is an example, so that a book does not make one step. With the same keys, they are held out as one."""
+    for number, sequence in enumerate(document.encoded.sequences, 1):
+        encoded = Encoded((sequence,), len(sequence.input_ids))
+        yield document._replace(place=f"{document.place}{PART}{number}", encoded=encoded)

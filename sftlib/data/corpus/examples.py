@@ -15,6 +15,7 @@ from sftlib.data.encoding.prompt_format import FILE_NAME
 from sftlib.data.example import BadRow, Example, LeftOut
 from sftlib.data.formats.reader import BadRows, ExampleReader, UnusableRows, readers_for
 from sftlib.data.readers.folders import find_files, is_files
+from sftlib.data.readers.rows import Fields
 from sftlib.data.readers.sources import Source, evaluation_sources, training_sources, validation_sources
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
@@ -112,6 +113,13 @@ def examples_of(sources: list[Source], settings: DataSettings, seed: int) -> Ite
     keys = np.array([keys_of(example).group for example in every], np.uint64)
     groups = number_groups(keys, np.array([bool(example.passage) for example in every]))
     return (every[index] for index in take_groups(groups, settings.max_val, seed))
+
+
+def rows_with_examples(sources: list[Source], settings: DataSettings) -> Iterator[tuple[Fields, Example | None]]:
+    """Yield every row's own fields with its example, or with None if it is left out or is a bad row that is skipped."""
+    for reader in unbalanced(readers_for(sources, settings)):
+        for row, item in zip(reader.source.copy().rows(reader.spec), reader.read(), strict=True):
+            yield row.fields, item.example if isinstance(item.example, Example) else None
 
 
 def _usable(readers: Iterable[ExampleReader]) -> Iterator[Example]:

@@ -8,6 +8,7 @@ import os
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sftlib.console import counted, tell, warn
 from sftlib.data.corpus.dataset import Indices, Pool, TokenizedDataset
@@ -19,6 +20,7 @@ from sftlib.data.example import Kind
 from sftlib.data.formats.reader import readers_for
 from sftlib.data.readers.sources import Source, evaluation_sources
 from sftlib.errors import InputError, Ways
+from sftlib.hashing import hashed
 from sftlib.settings.data import DataSettings
 from sftlib.settings.sources import as_mapping
 
@@ -53,8 +55,7 @@ def prepare(
 
     for_training, for_validation, origin = pool.everything, pool.everything[:0], ""
     if settings.val_fraction is not None:
-        keys = splittable_keys(pool.column("prompt_keys"), pool.column("group_key"))
-        is_held_out = hold_out(keys, settings.val_fraction, seed)
+        is_held_out = hold_out(_held_out_together(pool, settings.val_fraction), settings.val_fraction, seed)
         for_training, for_validation = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
         origin = f"held out by --val-fraction {settings.val_fraction}"
     elif val_readers:
@@ -110,14 +111,26 @@ def prepare_evaluation(
     return dataset
 
 
+def _held_out_together(pool: Pool, fraction: float) -> NDArray[np.uint64]:
+    """Return a key for each example. A text file is one document, if there are enough of them to hold one out."""
+    keys = splittable_keys(pool.column("prompt_keys"), pool.column("group_key"))
+    for number, (source, own) in enumerate(pool.by_source(pool.everything)):
+        if source.has_prose and len(source.source.origins) * fraction >= 1 and not pool.has_old_rules:
+            keys[own] = hashed(source.table.column("origin"), number)
+    return keys
+
+
 def _training_data(pool: Pool, candidates: Indices, settings: DataSettings, seed: int) -> TokenizedDataset:
     """Draw --max-train examples in whole passages. No overlong example is lost unless the user has given it up."""
-    if settings.overlong == "windows" and "squad" not in pool.kinds:
+    if settings.overlong == "windows" and {"squad", "text"}.isdisjoint(pool.kinds):
         raise InputError(
-            f"--overlong windows is for questions on a passage, in SQuAD's layout and with no --prompt-template, but "
-            f"the data is read as {pool.sources[0].format}",
+            "--overlong windows is for plain text, and for questions on a passage in SQuAD's layout with no "
+            f"--prompt-template, but the data is read as {pool.sources[0].format}",
             {"To cut long examples": {"overlong": "truncate"}, "To leave them out": {"overlong": "skip"}},
         )
+    if settings.system and not pool.has_prompts:
+        cause = f"--system goes before a prompt, but the data is read as {pool.sources[0].format}, which has none"
+        raise InputError(cause, {"To train without it": {"system": None}})
     chosen = candidates[pool.fits[candidates]]
     may_skip = settings.overlong in ("skip", "truncate") or (settings.has_old_rules and settings.overlong != "error")
     if len(chosen) < len(candidates) and not (may_skip and len(chosen)):
@@ -186,7 +199,9 @@ def _source_lines(label: str, pool: Pool) -> list[str]:
     for source, part in pool.by_source(pool.everything):
         kept = int(pool.fits[part].sum())
         cut = int(truncated[part].sum())
-        counts = [f"{source.rows_read:,} read", f"{kept:,} kept"]
+        counts = [f"{source.rows_read:,} read", f"{kept - source.further_parts:,} kept"]
+        if source.further_parts:
+            counts[-1] += f" (the long ones in parts, which makes {kept:,} examples)"
         if cut and source.encoder.has_windows:
             counts[-1] += f" ({cut:,} cut into windows)"
         elif cut:
@@ -234,7 +249,7 @@ def _balance_line(field: str, train: TokenizedDataset) -> str:
     shares = []
     for first, count in zip(firsts[:NAMED_VALUES], counts, strict=False):
         source, within = train.pool.locate(first)
-        shares.append(f"{count:,} {source.table.texts(within)[2][:30]!r}")
+        shares.append(f"{count:,} {source.table.texts(within).balance_value[:30]!r}")
     if len(firsts) > NAMED_VALUES:
         shares.append(f"and {counted(len(firsts) - NAMED_VALUES, 'more value')}")
     return f"  balanced by {field}: {', '.join(shares)}"
@@ -268,6 +283,8 @@ def _overlong_refusal(pool: Pool, chosen: Indices, role: str, policy: str | None
     kinds = {kind for source, own in pool.by_source(overlong) if len(own) for kind in source.kinds}
     if kinds == {"squad"} and policy != "windows":
         ways["To read a long passage in parts"] = {"overlong": "windows"}
+    if kinds == {"text"} and policy == "error":
+        ways["To train on them in parts"] = {"overlong": "windows"}
     if policy != "truncate":
         ways["To cut them"] = {"overlong": "truncate"}
     if len(overlong) < len(chosen):

@@ -35,14 +35,15 @@ _function: Callable[[Any], Any]  # set in workers only
 
 
 class Progress(tqdm):
-    """A count of rows on standard error, for work that turns out to be slow. They are streamed, so it has no total."""
+    """A count of rows on standard error, for work that turns out to be slow. With a `total` it has the time left."""
 
     monitor_interval = 0  # no thread, as workers are forked while it is open
 
-    def __init__(self, task: str) -> None:
+    def __init__(self, task: str, total: int | None = None, done: int = 0) -> None:
         pause = 0.2 if sys.stderr.isatty() else QUIET_SECONDS
-        line = "{desc}: {n:,} rows in {elapsed}"
-        super().__init__(desc=printable(task), bar_format=line, delay=QUIET_SECONDS, mininterval=pause, miniters=1)
+        line = "{desc}: {n:,} of {total:,} rows, {remaining} left" if total else "{desc}: {n:,} rows in {elapsed}"
+        pace = {"delay": QUIET_SECONDS, "mininterval": pause, "miniters": 1}
+        super().__init__(desc=printable(task), total=total, initial=done, bar_format=line, **pace)
 
 
 def worker_count() -> int:

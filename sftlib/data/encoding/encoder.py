@@ -26,7 +26,7 @@ from sftlib.data.encoding.turns import (
     join_turns,
     tokenize_trained,
 )
-from sftlib.data.example import BadRow, EvalPrompt, Example, Kind, TokenSequence, last_user_text
+from sftlib.data.example import BadRow, EvalPrompt, Example, Kind, TokenSequence, choice_replies, last_user_text
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 
@@ -68,9 +68,10 @@ class Encoder:
         self.max_length = max_length
         self.position_limit = position_limit  # the model's, past which no --max-length is advised
         self.has_windows = settings.overlong == "windows"
-        self.preamble = NO_PREAMBLE
+        self.preamble = Preamble(system=settings.system) if settings.system else NO_PREAMBLE
         self._train_on = settings.train_on
         self._truncates = settings.overlong == "truncate"
+        self._cuts_text = settings.cuts_text_in_parts
         self._cutter = overlong.Cutter(max_length)
 
         day = datetime.date.fromisoformat(date) if date else datetime.date.today()
@@ -131,7 +132,7 @@ class Encoder:
     def _fingerprint(self) -> str:
         wording = self.template and self.template.sources, self.prompt_format.chat_template_kwargs
         markers = self._tokens.start, self._turns.sanitizes, self.prompt_format.closes_reasoning
-        kept = self._train_on, self.max_length, self._truncates, self.has_windows
+        kept = self._train_on, self.max_length, self._truncates, self.has_windows, self._cuts_text
         return fingerprint(self.tokenizer, wording, markers, kept)
 
     @limits.watchdog.watching()
@@ -178,6 +179,16 @@ class Encoder:
             return self._turns.prompt_ids(after_preamble(self._turns, example, self.preamble))
         except BadRow as error:
             raise InputError(str(error)) from error
+
+    def reply_ids(self, reply: str, ending: str, variables: dict[str, Any] | None = None) -> list[int]:
+        """The targets that a reply trains as, stop token included, after a prompt whose text has this `ending`."""
+        example = Example(kind="pairs", prompt=f"a{ending}", response=reply, chat_template_kwargs=variables)
+        try:
+            turn = self._turns.ids(example)
+            self._turns.check(example, turn)
+        except BadRow as error:
+            raise InputError(f"the label {reply!r} cannot be a reply: {error}") from error
+        return turn.target
 
     def prompt_text(self, example: Example) -> str:
         """The text that a server tokenizes for a whole example's reply. One that cannot train is a `BadRow`."""
@@ -241,6 +252,8 @@ class Encoder:
             references=references,
             tools=asked.tools,
             calls=tuple(call["function"] for call in calls),
+            choices=choice_replies(example),
+            chat_template_kwargs=example.chat_template_kwargs,
         )
 
     def _tokenize(self, examples: list[Example], train_on: str) -> list[TrainedTurns | BadRow]:
@@ -256,6 +269,8 @@ class Encoder:
             return Encoded(join_turns(turns.ids, train_prompt), length)
         if self.has_windows and example.kind == "squad":
             return self._encode_windows(example, length)
+        if self._cuts_text and example.kind == "text" and not self._turns.is_rendered(example):
+            return self._encode_parts(turns.texts[0].target, turns.ids[0])
         if not self._truncates or self._turns.is_rendered(example):  # a cut could go through the template's markers
             return Encoded((), length)
         cut = [self._truncated(part, turn) for part, turn in zip(turns.examples, turns.ids, strict=True)]
@@ -269,6 +284,11 @@ class Encoder:
                 f"in --max-length {self.max_length}; {self.remedy(len(turn.prompt))}"
             )
         return turn
+
+    def _encode_parts(self, text: str, turn: TurnIds) -> Encoded:
+        whole = TurnIds(turn.prompt, [*self._tokens.encode_exactly([text])[0], turn.target[-1]])
+        parts = [join_turns([part])[0] for part in overlong.in_parts(whole, self.max_length)]
+        return Encoded(tuple(parts), whole.length, truncated=True)
 
     def _encode_windows(self, example: Example, length: int) -> Encoded:
         """A sequence for each window that holds the answer, and for a few that do not."""

@@ -1,5 +1,7 @@
-"""Fit an overlong example into --max-length: cut the text of its prompt, or read its passage in windows."""
+"""Fit an overlong example into --max-length: cut its prompt, read its passage in windows, or part its text."""
 
+import itertools
+import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -204,6 +206,22 @@ def longest_that_fits(cut: Cut, length: int, limit: int, measure: Callable[[Exam
         else:
             high, high_length = middle, measured
     return best, low_length
+
+
+def in_parts(text: TurnIds, limit: int) -> list[TurnIds]:
+    """A plain text in even parts, which have each of its targets once. A part opens with the token before its first.
+
+    <s> a b c d e f </s>   gives   <s> [a b c]   <s> c [d e]   <s> e [f </s>]
+    """
+    start = text.prompt if len(text.prompt) + 1 < limit else []
+    ids = text.prompt + text.target
+    first = max(1, len(text.prompt))  # nothing predicts a text's first token
+    count = math.ceil((len(ids) - first) / (limit - len(start) - 1))
+    bounds = [first + math.ceil((len(ids) - first) * number / count) for number in range(count + 1)]
+    return [
+        TurnIds(ids[:begin] if begin == first else [*start, ids[begin - 1]], ids[begin:end])
+        for begin, end in itertools.pairwise(bounds)
+    ]
 
 
 def reserved_tokens(room: int) -> int:

@@ -154,12 +154,15 @@ class PromptFormat:
     closes_reasoning: bool = True
     greedy: bool = False  # whether the replies copy from their prompts or are labels, so that sampling only harms them
     first_label: str = "A"  # of the choices in its prompts: A, a, 0 or 1
+    labels: tuple[str, ...] = ()  # the closed set of its replies, if they have one
+    chooses_by: Literal["label", "text"] | None = None  # how its replies name one of a row's choices
     longest: int | None = None  # of the sequences that it was trained on
     # What the training rows had in common.
     system: str | None = None
     system_role: str = "system"
     tools: tuple[dict[str, Any], ...] = ()
     # The flags of these names, where the run was given them.
+    added_system: str | None = None  # --system
     format: str = "auto"
     prompt_column: str | None = None
     response_column: str | None = None
@@ -192,7 +195,8 @@ class PromptFormat:
         if saved["style"] not in ("plain", "chat"):
             raise ValueError(f"unknown style {saved['style']!r}")
         values: dict[str, Any] = {"closes_reasoning": False, "greedy": saved.get("kind") == "squad"}  # as in format 1
-        values |= saved | {name: tuple(saved.get(name, ())) for name in ("stop_token_ids", "tools", "ignore_field")}
+        lists = ("stop_token_ids", "labels", "tools", "ignore_field")
+        values |= saved | {name: tuple(saved.get(name, ())) for name in lists}
         return cls(**values)
 
     @classmethod

@@ -53,22 +53,22 @@ class Tokens:
             return []
         if max(map(len, texts)) > 2 * self._piece:
             return [self._encode_long(text) for text in texts]
-        return self._encode(texts)
+        return self.encode_exactly(texts)
 
     def _encode_long(self, text: str) -> list[int]:
         """Ids may differ at the cuts between pieces, so they are only good for a text that is far too long to run."""
         if len(text) <= 2 * self._piece:
-            return self._encode([text])[0]
+            return self.encode_exactly([text])[0]
         ids: list[int] = []
         known, self._last_pieces = self._last_pieces, {}
         for piece in re.findall(rf"(?s).{{1,{self._piece}}}\S{{0,100}}", text):
-            self._last_pieces[piece] = known.get(piece) or self._encode([piece])[0]
+            self._last_pieces[piece] = known.get(piece) or self.encode_exactly([piece])[0]
             ids += self._last_pieces[piece]
         if len(ids) <= 2 * self._max_length:
-            return self._encode([text])[0]
+            return self.encode_exactly([text])[0]
         return ids
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
+    def encode_exactly(self, texts: list[str]) -> list[list[int]]:
         if self._backend is None:
             return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         # transformers leaves the options of its last call on the backend.

@@ -41,7 +41,9 @@ _PRINTED_PIECE = re.compile(
     r"""(?P<dropped>\barray(?=\()|,\s*dtype=[^)]*)"""
     r"""|(?P<end>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\])}\d])(?P<gap>\s+(?=['"{\[\d]|array))?"""
 )
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Example) if field.name not in ("kind", "id")}
+_DEFAULTS = {
+    field.name: field.default for field in dataclasses.fields(Example) if field.name not in ("kind", "id", "choices")
+}
 
 
 class Adapted(NamedTuple):

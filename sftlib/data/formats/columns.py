@@ -136,7 +136,7 @@ class Beside:
         reasoning = self._texts(fields, names["reasoning"] if reply else [], f"{asked}\n{reply}")
         has_passage = self._has_template or example.kind == "squad"
         passages = self._texts(fields, [] if has_passage else names["passage"], asked)
-        choices, choice_columns = ("", []) if self._has_template else self._choices(fields, names, asked, reply.strip())
+        choices, by_label, choice_columns = self._choices(fields, names, asked, reply.strip())
         self.passages |= dict.fromkeys(passages)
 
         for name, system in systems.items():
@@ -153,6 +153,8 @@ class Beside:
             example = replace(example, kind="squad", passage=passage, response=reply, references=(reply,))
         elif passage or choices or thoughts:
             example = _with_texts(example, passage, choices, thoughts)
+        if by_label:
+            example = replace(example, choices=tuple((str(label), text) for label, text in by_label.items() if text))
         return example, [*systems, *passages, *choice_columns, *reasoning]
 
     def _texts(self, fields: Fields, names: list[str], known: str) -> dict[str, str]:
@@ -171,14 +173,18 @@ class Beside:
                 texts[name] = as_text("\n\n".join(parts), name)
         return texts
 
-    def _choices(self, fields: Fields, names: dict[str, list[str]], asked: str, answer: str) -> tuple[str, list[str]]:
-        """Give the choices as they follow the prompt, labelled as the answers are, and their columns."""
+    def _choices(
+        self, fields: Fields, names: dict[str, list[str]], asked: str, answer: str
+    ) -> tuple[str, dict[str, str], list[str]]:
+        """Give the choices as they follow the prompt, the same by the answers' labels, and their columns."""
+        if self._has_template:
+            return "", {}, []
         choices, columns = _listed(fields, names)
         if isinstance(choices, str):
-            return ("" if choices in asked else choices), columns
+            return ("" if choices in asked else choices), {}, columns
         texts = list(choices.values() if isinstance(choices, dict) else choices)
         if all(text in asked and re.search(rf"\b\w[).:]\s*{re.escape(text)}", asked) for text in texts):
-            return "", columns
+            return "", {}, columns
         if isinstance(choices, list):
             self.first_label = "a" if re.fullmatch("[a-j]", answer) and answer not in texts else "A"
             if answer.isdecimal():
@@ -186,7 +192,7 @@ class Beside:
                 self.first_label = self.numberings[0]
             choices = dict(zip(labels_from(self.first_label, len(texts)), texts, strict=True))
         self.choices = columns
-        return " ".join(f"({label}) {text}" for label, text in choices.items() if text), columns
+        return " ".join(f"({label}) {text}" for label, text in choices.items() if text), choices, columns
 
     def _fitting_numberings(self) -> list[str]:
         """Give the first labels under which each answer names a choice, or a letter if the answers quote them."""

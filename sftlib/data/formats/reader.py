@@ -110,6 +110,7 @@ class ExampleReader:
         self.spec = spec_of(self.settings)
         self.peers = [self]  # the readers of all the run's sources, in order
         self.format = ""  # such as "pairs (prompt, completion)", once all rows are judged; later passes only read
+        self.has_prose = False  # whether any row so far was a piece of a text file
         self._adapter: Adapter | None = None
         self._doubts: tuple[str, list[str]] = "", []  # why a pass has stopped for some columns, and their names
 
@@ -137,6 +138,7 @@ class ExampleReader:
         for number, row in enumerate(rows, 1):
             if is_first_pass:
                 judgement.add_row(row)
+            self.has_prose |= row.is_prose
             if row.remark:
                 remarks.add(row.remark, row.place)
             try:

@@ -215,7 +215,7 @@ def _read_prose(path: Path, file: IO[str], spec: SourceSpec, note: Note) -> Iter
         for piece in [list(paragraph)] if by_paragraph else ([line] for line in paragraph):
             texts = [text.rstrip("\r\n") for _, text in piece if text is not None]
             problem = f"the row {TOO_LARGE}" if len(texts) < len(piece) else None
-            yield Row(f"{path}, line {piece[0][0]}", {"text": "\n".join(texts)}, problem)
+            yield Row(f"{path}, line {piece[0][0]}", {"text": "\n".join(texts)}, problem, is_prose=True)
 
 
 def _as_text(content: IO[bytes], encoding: str) -> IO[str]:

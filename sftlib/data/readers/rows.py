@@ -66,6 +66,7 @@ class Row:
     remark: str = ""  # what the user should know of a row that is used all the same
     left_out: str | None = None  # why its file itself says not to use it, such as "it is hidden"
     across: Collection[str] = ()  # in a sheet, the texts that are merged across several of its cells
+    is_prose: bool = False  # whether it is a paragraph or a line of a file that is one text
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +74,7 @@ class Unreadable:
     """A cell with no value, such as a spreadsheet's #REF!. It spoils its row only if its column is used."""
 
     reason: str
+    text: str = ""  # that the cell shows
 
 
 def as_row(place: str, value: object) -> Row:

@@ -139,7 +139,7 @@ def table_rows(name: str, unit: str, records: Iterator[Record], spec: SourceSpec
         elif not problem and len(cells) not in widths and (len(cells) < width or is_wider):
             problem = _wrong_width(record, width)
         elif not _ERRORS.isdisjoint(cells) and not spec.has_old_rules:
-            cells = [Unreadable(_ERROR_IN_TEXT.format(cell)) if cell in _ERRORS else cell for cell in cells]
+            cells = [Unreadable(_ERROR_IN_TEXT.format(cell), cell) if cell in _ERRORS else cell for cell in cells]
         fields = {} if problem else dict(zip(columns, cells, strict=False))
         remark = _BEYOND if fields and is_wider else ""
         place = f"{name}, {unit} {record.number}"

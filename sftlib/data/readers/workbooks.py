@@ -159,7 +159,7 @@ def _shown(cell: ReadOnlyCell, restyled: collections.Counter[str]) -> str | Unre
     """Give a cell's text. One whose spelling differs from the spreadsheet's is counted in `restyled`."""
     value = cell.value
     if cell.data_type == "e":
-        return Unreadable(f"is the spreadsheet error {value}; correct the cell")
+        return Unreadable(f"is the spreadsheet error {value}; correct the cell", str(value))
     if isinstance(value, str):
         return _ESCAPED_CONTROL.sub(lambda match: chr(int(match.group(1), 16)), value)
     if isinstance(value, bool):
