@@ -19,7 +19,7 @@ from tests.functional.test_sharing import train_plainly, tree_size
 from tests.shrinking import shrunk_model
 
 TURNS = 40
-MOST_OF_TREE, MOST_OF_TOKENS = 1.5, 0.5  # that a step may compute, with trees and with forks
+MOST_OF_TREE, MOST_OF_TOKENS = 1.5, 0.4  # that a step may compute, with trees and with forks
 
 
 def first_step(source, model, **settings):
@@ -44,6 +44,7 @@ def main() -> int:
     parser.add_argument("--squad", required=True)
     parser.add_argument("--gsm8k", required=True, type=Path, help="as JSON lines")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--only", default="", help="the models whose names start so")
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 8192, "initializer_range": 0.1}
@@ -51,6 +52,7 @@ def main() -> int:
         "Llama": tiny.model("tied", **sizes),
         "Mistral, with a window of 512": tiny.model("window", sliding_window=512, **sizes),
         "Qwen3.5": shrunk_model("qwen3_5_text", **sizes),
+        "Qwen3.5, checkpointed": shrunk_model("qwen3_5_text", **sizes),
     }
     rows = paper_rows(options.papers, options.tokenizer)[: PAPERS * QUESTIONS]
     long_texts = {
@@ -61,13 +63,14 @@ def main() -> int:
 
     print("| Text | Model | Ranks | Tokens | Tree | Computed | Gradient's error |\n|---|---|---|---|---|---|---|")
     too_much = False
-    for name, model in models.items():
+    for name, model in ((name, model) for name, model in models.items() if name.startswith(options.only)):
+        settings = {"activation_checkpointing": name.endswith("checkpointed")}
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
-            for title, step in (passages if name == "Qwen3.5" else long_texts).items():
+            for title, step in (passages if name.startswith("Qwen3.5") else long_texts).items():
                 for strategy, ranks in (("single", 1), ("fsdp2", 2)):
-                    found, size = train_plainly(folder, step, strategy, ranks)[0][0], tree_size(step)
+                    found, size = train_plainly(folder, step, strategy, ranks, **settings)[0][0], tree_size(step)
                     computed, tokens = found["computed_tokens"], found["tokens"]
                     if title != "SQuAD":
                         too_much |= computed > MOST_OF_TREE * size

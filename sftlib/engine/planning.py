@@ -63,8 +63,8 @@ def _keep_compiled_code() -> None:
     if os.environ.get(variable) not in (None, default_cache_dir()):  # torch sets it to its default as it is imported
         return
     kind = xxhash.xxh3_64_hexdigest(repr(sorted(torch.cpu.get_capabilities().items())).encode())
-    folder = cache_folder() / f"compiled-{os.getuid()}-{kind}"
-    with suppress(OSError):
+    with suppress(OSError, InputError):  # a model can be run where there is no cache
+        folder = cache_folder() / f"compiled-{os.getuid()}-{kind}"
         folder.mkdir(mode=0o700, exist_ok=True)
         if folder.stat().st_uid == os.getuid() and os.access(folder, os.W_OK):  # it holds code that will be run
             os.environ[variable] = str(folder)

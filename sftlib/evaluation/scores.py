@@ -1,7 +1,7 @@
 """Scores from 0 to 100: exact match with SQuAD's F1 or with chrF, and those of labels, JSON and tool calls.
 
 A new score needs its title in `TITLES`, its kinds of data in `score_names`, and its value in `Prediction.scores` and
-`scored_parts`. The settings' `SCORES` and the choices of --best-metric then name it too.
+`scored_parts`. The settings' `SCORES` then name it too.
 """
 
 import math
@@ -302,6 +302,8 @@ def number(name: str, value: float) -> str:
     """Scores from 0 to 100 need one decimal. A loss needs more, and a user's own score may."""
     name = name.partition("/")[0].removeprefix("has_answer_").removeprefix("no_answer_")
     decimals = 1 if name in TITLES and not name.endswith("loss") else 4
+    if name == "perplexity":
+        decimals = 2
     if name in LABEL_TITLES and 0 < value < 1:  # a user's own accuracy may be a share
         decimals = 4
     return f"{value:.{decimals}f}"

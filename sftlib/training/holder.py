@@ -201,10 +201,11 @@ class ModelHolder:
 
 
 def _adapter_plan(resumed: RunRecord) -> assembly.AdapterPlan:
+    alpha = resumed.identity.get("lora_alpha")
     return assembly.AdapterPlan(
         tokens=resumed.chosen.get("lora_tokens", []),
         rounds_base=resumed.chosen.get("rounds_base", False),
-        alpha=resumed.identity.get("lora_alpha"),
+        alpha=alpha if isinstance(alpha, int | float) else None,
         adapts_experts="experts" in re.split("[, ]", str(resumed.identity.get("lora_targets"))),
     )
 

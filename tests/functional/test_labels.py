@@ -248,6 +248,7 @@ def pairs(replies):
         (pairs(map(str, range(10))) * 5, ()),
         (pairs(["yes", "no " * 40] * 9), ()),
         (pairs(["yes"] * 9), ()),
+        (pairs(["yes</s>", "no</s>"] * 3), ("no", "yes")),
     ],
 )
 def test_labels_are_found_only_where_a_few_short_replies_repeat(data, labels):

@@ -93,7 +93,7 @@ def test_a_passage_that_cannot_be_read_is_named(run, tmp_path, content, phrase):
 def test_windows_are_refused_for_data_with_no_passages(tmp_path):
     data = tiny.save_rows(tmp_path / "pairs.jsonl", [{"prompt": "a", "response": "b"}])
     flags = ("--model", tiny.save_model(tmp_path / "model"), "--data", data, "--overlong", "windows")
-    sftlib("data", *flags).refused("--overlong windows is for questions on a passage")
+    sftlib("data", *flags).refused("--overlong windows is for plain text, and for questions on a passage")
 
 
 def train_with(folder, val_rows, *more):

@@ -170,7 +170,7 @@ def test_the_adapter_and_its_merge_are_the_trained_model(tmp_path, name, ranks):
 def test_a_frozen_base_is_bf16_when_computing_in_bf16_and_the_default_rate_is_higher(tmp_path):
     module, watch = fit(tiny.save_model(tmp_path), reference.as_rows(STEP), module={"lora_r": 2, "precision": "bf16"})
     dtypes = {(parameter.requires_grad, parameter.dtype) for parameter in module.model.parameters()}
-    assert dtypes == {(True, torch.float32), (False, torch.bfloat16)} and watch.rows[0]["lr"] == 1e-3
+    assert dtypes == {(True, torch.float32), (False, torch.bfloat16)} and watch.rows[0]["lr"] == 3e-3
 
 
 @pytest.mark.parametrize(

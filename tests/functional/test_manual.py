@@ -55,12 +55,16 @@ def stand_ins(tmp_path_factory):
             {"messages": [user(a), assistant("", tool_calls=[call(b)])], "tools": TOOLS[:1]} for a, b in pairs[:5]
         ],
         ("wmt.jsonl",): [{"translation": {"en": a, "fr": b}} for a, b in pairs],
+        ("fields.jsonl",): [{"text": a, "fields": {"word": b}} for a, b in pairs[:10]],
+        ("documents.jsonl",): [{"text": f"{a} sat. " * (5 + 300 * (a == "cat 0"))} for a, _ in pairs[:10]],
         ("new.jsonl",): [{"src": "cat"}],
         ("quiz.jsonl",): [{"stem": "cat?", "options": ["chat", "chien"], "right": "chat"}],
     }.items():
         for name in names:
             tiny.save_rows(folder / name, rows)
     (folder / "pairs.tsv").write_text("src\tdst\n" + "".join(f"{a}\t{b}\n" for a, b in pairs))
+    (folder / "labelled.csv").write_text("text,category\n" + "".join(f"{a},{len(a)}\n" for a, _ in pairs))
+    (folder / "new.csv").write_text("id,text\n007,cat\n")
     (folder / "my_scores.py").write_text(blocks_of(ROOT / "docs/steering.md")[0])
     (folder / "tools.json").write_text(json.dumps(TOOLS))
     (folder / "paper.txt").write_text("Nine patients took part. " * 60)
@@ -106,6 +110,8 @@ def run_commands(page, folder):
         ranks = max(ranks, int(value_of("--tensor-parallel", words, 1)))
         outcome = run_ranks(in_folder, folder, words, ranks=ranks)
         assert outcome.statuses == [0] * ranks, f"{shlex.join(words)}\n{outcome.out}\n{outcome.err}"
+    if page.name == "jobs.md":  # whose Python uses a run of its commands
+        run_ranks(run_block, folder, blocks_of(page)[0]).succeeded()
 
 
 # The tutorial's commands come between its Python blocks, so it has a test of its own.
@@ -128,6 +134,7 @@ def test_no_python_block_lacks_a_test():
         "notebooks.md": 1,
         "data.md": 1,
         "evaluation.md": 1,
+        "jobs.md": 1,
         "python.md": 2,
         "steering.md": 1,
         "tutorial.md": 2,

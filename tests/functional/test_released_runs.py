@@ -217,3 +217,16 @@ def test_an_edit_in_any_folder_of_the_data_package_changes_the_caches_key():
     keys = subprocess.run([sys.executable, "-c", script], cwd="copy", capture_output=True, text=True, check=True)
     folders = {path.parent for path in Path(copy, "data").rglob("*.py")}
     assert len(set(keys.stdout.split())) == len(folders) + 1
+
+
+def with_other_defaults():
+    from sftlib.optim import schedule
+
+    schedule.default_lr = lambda *_, **__: 0.5
+
+
+def test_a_run_at_the_default_rate_keeps_it_when_the_default_changes(tmp_path):
+    flags = ["train", "--model", "base", "--data", "train.jsonl", "--max-steps", 2, "--lora-r", 2, "--auto-resume"]
+    sftlib(*flags, "--ckpt-folder", tmp_path / "run", "--stop-at-step", 1).succeeded()
+    sftlib(*flags, "--ckpt-folder", tmp_path / "run", before=with_other_defaults).succeeded()
+    assert [row["lr"] for row in runs.metrics(tmp_path / "run", "lr")] == [3e-3] * 2

@@ -29,7 +29,7 @@ REPLIES = {"Oslo?": written("Oslo"), "Rain": "Wet.", "Brno?": written("Bern"), "
 def script_the_model(typed=""):
     """The reply goes by the last of the known words in the prompt."""
     from sftlib.generation import reading
-    from sftlib.inference import LoadedModel
+    from sftlib.generation.sampling import Sampler
 
     def reply(encoder, ids):
         prompt = encoder.tokenizer.decode(ids)
@@ -40,7 +40,7 @@ def script_the_model(typed=""):
     reading.answers = lambda generator, questions, _: [
         reading.Answer(ids, reply(generator.encoder, ids)) for (ids,) in questions
     ]
-    LoadedModel._sample = lambda self, ids, *_: reply(self.encoder, ids)
+    Sampler.reply = lambda self, ids, *_: reply(self.encoder, ids)
     sys.stdin = io.StringIO(typed)
 
 

@@ -71,7 +71,7 @@ def test_a_flag_with_two_values_is_refused_with_a_command_for_each(tmp_path, mod
 def test_a_second_model_is_refused_and_the_same_value_twice_is_not(tmp_path, model):
     data = tiny.save_rows(tmp_path / "rows.jsonl", pairs(range(4)))
     other = tiny.save_model(tmp_path / "other")
-    sftlib("evaluate", "--model", model, f"--model={other}", "--data", data).refused("--model is given 2 times")
+    sftlib("generate", "--model", model, f"--model={other}", "--data", data).refused("--model is given 2 times")
     sftlib("data", "--data", data, "--model", model, f"--model={model}").succeeded()
 
 

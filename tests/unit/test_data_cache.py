@@ -66,7 +66,7 @@ def test_a_second_start_encodes_nothing_and_reports_the_same(tmp_path, monkeypat
     assert second.summary() + second.warnings == [
         line.replace("old.jsonl", "new.jsonl") for line in first.summary() + first.warnings
     ]
-    prepared(tmp_path / "new.jsonl", seed=5, on_bad_row="skip", max_train=4, val_fraction=0.5, overlong="skip")
+    prepared(tmp_path / "new.jsonl", seed=5, on_bad_row="skip", max_train=4, val_fraction=0.5, labels="none")
 
 
 def test_an_edit_that_keeps_the_size_and_the_time_is_seen(path):

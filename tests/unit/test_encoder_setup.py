@@ -108,6 +108,7 @@ def test_the_fingerprint_changes_with_whatever_changes_the_ids():
         encoder(tokenizer=tiny.tokenizer(eos_token="<unused>")),
         encoder(max_length=9),
         encoder(overlong="truncate"),
+        encoder(overlong="skip"),
         encoder(train_on="all"),
         encoder(SIMPLE),
         encoder(SIMPLE + " "),
@@ -115,7 +116,7 @@ def test_the_fingerprint_changes_with_whatever_changes_the_ids():
         encoder("qwen3", chat_template_kwargs={"enable_thinking": False}),
     ]
     assert len({subject.fingerprint for subject in different}) == len(different)
-    assert encoder(overlong="skip", max_train=5).fingerprint == different[0].fingerprint
+    assert encoder(max_train=5).fingerprint == different[0].fingerprint
 
 
 @pytest.mark.parametrize(("template", "printed"), [("llama3_2", "03 Feb 2001"), ("gptoss", "2001-02-03")])

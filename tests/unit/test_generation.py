@@ -58,7 +58,7 @@ def test_replies_equal_stock_greedy_generate(tmp_path, name):
     ours, expected = generator(path), stock_replies(path, prompts(), [8] * len(prompts()))
     assert tokens(ours.replies(prompts(), 8)) == expected
     assert len(set(map(len, expected))) > 1
-    assert ours.method == ("padded" if name in ("conv", "bloom", "alibi", "mamba") else "tree")
+    assert ours.method == {"conv": "fork", "bloom": "fork", "alibi": "fork", "mamba": "padded"}.get(name, "tree")
     assert ours.wrapper.model.generation_config.repetition_penalty == 5.0
 
 
@@ -129,7 +129,7 @@ def test_bf16_keeps_the_fast_ways(tmp_path, name):
     model = load_model(tiny.save_model(tmp_path, name), accelerator="cpu", precision="bf16", threads=1)
     ours = model.generator_for(prompts())
     ours.replies(prompts(), 2)
-    assert ours.method == ("padded" if name == "conv" else "tree")
+    assert ours.method == ("fork" if name == "conv" else "tree")
 
 
 def test_a_generator_can_be_made_for_a_model_with_no_generation_config(tmp_path):

@@ -46,8 +46,8 @@ def test_a_text_that_is_tokenized_in_pieces_gives_what_it_gives_whole(overlong, 
     monkeypatch.setattr(tokens, "_PIECE", 10)
     enc = encoder(max_length=200, overlong=overlong)
     lengths = []
-    tokenize = enc._tokens._encode
-    monkeypatch.setattr(enc._tokens, "_encode", lambda texts: lengths.extend(map(len, texts)) or tokenize(texts))
+    tokenize = enc._tokens.encode_exactly
+    monkeypatch.setattr(enc._tokens, "encode_exactly", lambda texts: lengths.extend(map(len, texts)) or tokenize(texts))
     for pieced, expected in zip(enc.encode(examples), whole, strict=True):
         assert pieced.length == expected.length
         np.testing.assert_equal(pieced.sequences, expected.sequences)

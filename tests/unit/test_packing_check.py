@@ -4,9 +4,9 @@ import torch
 
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
-from sftlib.engine import forking
 from sftlib.engine.packing_check import PACKINGS, choose_packing
 from sftlib.errors import InputError
+from sftlib.model import caches
 from sftlib.model.attention import masks
 from sftlib.model.loading import load_wrapper
 from sftlib.model.plan import ExecutionPlan
@@ -54,12 +54,12 @@ def test_a_model_that_forgets_its_state_is_not_forked(tmp_path, model_type, prec
 
 @pytest.mark.parametrize(("precision", "factor"), [("fp32", 0.98), ("bf16", -3.0)])
 def test_a_fork_with_the_right_logits_and_a_wrong_gradient_is_caught(tmp_path, monkeypatch, precision, factor):
-    right = forking._for_each_row
+    right = caches.for_each_row
 
     def leaky(cache, rows):
-        return right(forking._copy_with(lambda state: _with_gradient_times(state, factor), cache), rows)
+        return right(caches.copy_with(lambda state: _with_gradient_times(state, factor), cache), rows)
 
-    monkeypatch.setattr(forking, "_for_each_row", leaky)
+    monkeypatch.setattr(caches, "for_each_row", leaky)
     verdict = check_packing(wrapper(tmp_path, "conv", precision, initializer_range=0.2))
     assert not verdict.plan.packer.forks and "the gradient would differ" in verdict.refused["fork"]
 
@@ -131,10 +131,11 @@ def test_a_run_says_in_one_line_that_all_is_well(tmp_path, capsys):
     assert line.endswith("The packing check passed.")
 
 
-def test_a_run_gives_the_cause_of_each_fallback(tmp_path, capsys):
+def test_a_run_gives_the_cause_of_each_fallback(tmp_path, capsys, monkeypatch):
     assert status_lines(tmp_path, "conv", capsys)[0].startswith("Packing: forks of the model's cache")
-    chosen, tree, fork, flat = status_lines(tmp_path, "conv", capsys, activation_checkpointing=True)
-    assert fork == "  Not using forks of the model's cache: --activation-checkpointing turns the model's cache off"
+    monkeypatch.setattr(caches, "for_one_pass", lambda cache: 1 / 0)
+    chosen, tree, fork, flat = status_lines(tmp_path, "conv", capsys)
+    assert fork.startswith("  Not using forks of the model's cache: the model raises ZeroDivisionError")
     assert chosen.startswith("Packing: none, so batches are padded")
     assert tree.startswith("  Not using prefix trees: the model raises RuntimeError")
     assert flat == "  Not using flat packing: the examples of a micro-batch would see each other"

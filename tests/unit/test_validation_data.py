@@ -202,4 +202,4 @@ def test_evaluation_keeps_the_questions_where_no_example_fits(capsys):
     assert (len(dataset), [question.prompt for question in dataset.eval_prompts()]) == (0, ["q"])
     assert "1 skipped as over 256 tokens" in capsys.readouterr().err
     with pytest.raises(InputError, match="1 of 1 evaluation example is over"):
-        evaluation([[{"text": "a" * 300}]])
+        evaluation([[{"text": "a" * 300}]], overlong="skip")

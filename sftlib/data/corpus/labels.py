@@ -48,7 +48,7 @@ def found_labels(pool: Pool) -> Labels:
     is_few = 1 < len(counts) <= min(MOST_FOUND, len(rows) / FEWEST_ROWS)
     if not is_few or (counts == 1).sum() > MOST_UNIQUE * len(rows):
         return ()
-    return tuple(sorted({_reply(pool, index) for index in rows[firsts]}))
+    return tuple(sorted({_reply(pool, index) for index in rows[firsts]} - {""}))
 
 
 def training_labels(setting: str | Labels, pool: Pool) -> Labels:
@@ -68,5 +68,7 @@ def training_labels(setting: str | Labels, pool: Pool) -> Labels:
 
 def _reply(pool: Pool, index: int) -> str:
     source, within = pool.locate(index)
+    if reply := source.table.texts(within).short_reply:
+        return pool.encoder.as_reference(reply)
     ids, mask = source.table.sequences(within)[-1]
-    return source.table.texts(within).short_reply or pool.encoder.reply_text(ids[mask])
+    return pool.encoder.reply_text(ids[mask])

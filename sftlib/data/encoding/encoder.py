@@ -218,6 +218,12 @@ class Encoder:
         ids = itertools.takewhile(lambda id: id not in self.stop_token_ids, map(int, generated_ids))
         return self._answer(self._tokens.decode(list(ids)))
 
+    def as_reference(self, reply: str) -> str:
+        """A reply of the data as it is scored: without reasoning, or a stop token that the data spells."""
+        for stop in self._turns.stops:
+            reply = reply.partition(stop)[0]
+        return self._answer(reply)
+
     def _window_prompts(self, example: Example, whole_length: int) -> list[list[int]]:
         """None unless the whole prompt leaves the answer too little room."""
         if not self.has_windows or example.kind != "squad":
