@@ -51,7 +51,7 @@ def test_a_text_that_is_tokenized_in_pieces_gives_what_it_gives_whole(overlong, 
     for pieced, expected in zip(enc.encode(examples), whole, strict=True):
         assert pieced.length == expected.length
         np.testing.assert_equal(pieced.sequences, expected.sequences)
-    assert max(lengths) < len(passage) / 4
+    assert sum(length >= len(passage) / 4 for length in lengths) == (overlong == "windows")  # a text that trains whole
 
 
 @pytest.mark.parametrize("template", [CHATML, NUMBERED, "qwen3", "llama3", "gemma3"])
