@@ -18,10 +18,7 @@ from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import find_model
 from sftlib.checkpoint.store import Damaged, Manifest
 from sftlib.console import say, tell, waiting_for, warn
-from sftlib.data.corpus.columns import refuse_unclear_template
-from sftlib.data.corpus.dataset import TokenizedDataset
-from sftlib.data.corpus.labels import Labels, found_labels, named_labels
-from sftlib.data.corpus.prepare import prepare_evaluation
+from sftlib.data.corpus.labels import Labels, named_labels
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.encoding.prompt_format import NO_PREAMBLE
 from sftlib.data.example import Example
@@ -36,6 +33,7 @@ from sftlib.engine.planning import first_plan
 from sftlib.errors import InputError, did_you_mean
 from sftlib.evaluation.evaluator import Evaluation, Evaluator
 from sftlib.evaluation.own_validation import OwnRun
+from sftlib.evaluation.scored_rows import Request, ScoredRows
 from sftlib.generation import prompting, reading
 from sftlib.generation.classifier import Classifier, Need, Question
 from sftlib.generation.generator import Generator, ReplyText, stop_tokens
@@ -47,7 +45,7 @@ from sftlib.model.plan import Choices, ExecutionPlan
 from sftlib.model.sharding import describe_layout
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.data import DataSettings, StepSettings
+from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import as_flag, builds, hints, part_of
 from sftlib.settings.inference import GenerationSettings, InferenceSettings, LoadSettings
 from sftlib.settings.model import DEFAULT_GRID, ModelSettings
@@ -208,7 +206,12 @@ class LoadedModel:
         fields: Mapping[str, str] | None = None,
     ) -> dict[str, float]:
         """Each label's probability, the likeliest first. `labels` is a list or a file, in place of the saved ones."""
-        known = self.labels if labels is None else named_labels(DataSettings(labels=cast(Any, labels)).labels)
+        if not isinstance(prompt, str) and not all(isinstance(message, Mapping) for message in prompt):
+            raise InputError("classify takes one text or one list of messages; call it for each of these")
+        if labels is None:
+            known: Labels | None = self.labels
+        else:
+            known = named_labels(os.fspath(labels) if isinstance(labels, str | os.PathLike) else tuple(labels))
         if not known:
             raise InputError(f"{self.settings.model} has no saved labels; give them, as in labels=['yes', 'no']")
         (example,) = self._examples([prompt], context, fields)
@@ -241,6 +244,9 @@ class LoadedModel:
                 texts[number] = text = ReplyText(label)
                 text.probability = probability
         return [texts.get(number) for number in range(len(examples))]
+
+    def to_answer(self, example: Example) -> Example:
+        return prompting.to_answer(example, self.saved_format, self.data)
 
     def labels_of(self, example: Example) -> Labels:
         """Those that its reply is chosen from: its choices, as the model was taught to name them, or the `labels`."""
@@ -343,77 +349,23 @@ class LoadedModel:
         for name in settings.keys() - hints(DataSettings).keys():
             raise InputError(f"evaluate has no setting {name}; {did_you_mean(name, hints(DataSettings))}")
         lengths = {name: value for name in ("max_length", "overlong") if (value := getattr(self.settings, name, None))}
-        scored, dataset = self.on_data({"data": data} | lengths | settings, seed, system, tools)
-        evaluator = Evaluator.of(dataset, ScoringSettings(**scoring), scored.labels_in(dataset))
+        scored, rows = self.on_data(Request({"data": data} | lengths | settings, seed, system, tools))
+        evaluator = Evaluator.of(rows.dataset, ScoringSettings(**scoring), rows.labels())
         evaluator.warn()
         with waiting_for("evaluating", tell):
             evaluation = scored.run(evaluator)
-        return scored.result(evaluation, dataset) | {"answers": [answer.as_row() for answer in evaluation.predictions]}
+        answers = [answer.as_row() for answer in evaluation.predictions]
+        return self.name_and_step() | rows.result(evaluation) | {"answers": answers}
 
-    def on_data(
-        self,
-        flags: dict[str, Any],
-        seed: int | None,
-        system: str | None,
-        tools: prompting.Tools | None,
-        like: "LoadedModel | None" = None,
-    ) -> tuple["LoadedModel", TokenizedDataset]:
-        """A copy that shares the weights and reads rows as a run's validation does, and the rows that `flags` name.
-
-        With no data among them, those are the validation data of the model's own run, or else the bundled sample.
-        `like` is such a copy of another model, whose rows this one is to read too.
-        """
-        given, saved, offline = DataSettings(**flags), self.saved_format, self.settings.offline
-        run = (like or self)._run
-        if saved and not given.data and not run:
+    def on_data(self, request: Request, like: ScoredRows | None = None) -> tuple["LoadedModel", ScoredRows]:
+        """A copy that shares the weights and prompts as the rows are read, and those rows."""
+        if self.saved_format and not (DataSettings(**request.flags).data or self._run or like):
             cause = f"{self.settings.model} has no run.json to tell what it was validated on"
             raise InputError(f"{cause}; give --data to score it on")
+        rows = ScoredRows.read(self.source, self.saved_format, self._run, request, like)
         scored = copy.copy(self)
-        scored._generator = None
-        if self._run and saved:
-            saved = scored.saved_format = self._run.with_own_variables(saved)
-        if like:
-            scored.data = prompting.on_rows_of(like.data, given, saved)
-        elif run and not given.data:
-            scored.data = prompting.with_saved_style(run.validation_settings(flags, seed), saved)
-        else:
-            scored._given = given = DataSettings(**(run.loss_flags() if run else {}) | flags)
-            scored.data = prompting.as_trained(given, saved, evaluation_sources(given, offline))
-        # A run adds to a row only its --system, and neither the system prompt nor the tools that its rows shared.
-        encoder = self.source.encoder(scored.data, saved)
-        scored.encoder = encoder.with_preamble(encoder.preamble.with_system(system))
-        if tools is not None:
-            scored.use_tools(tools)
-        if run and not given.data:
-            as_run = not (flags or like or system or tools)
-            return scored, run.validation_data(scored.data, scored.encoder, offline=offline, as_run=as_run)
-
-        shared = saved and replace(saved.preamble, system=None if saved.added_system else saved.system).describe()
-        if shared and system is None and tools is None:
-            tell(f"The training rows had the {shared}. Rows are scored as they are; --system and --tools add to them")
-        dataset = prepare_evaluation(
-            scored.data, scored.encoder, StepSettings.seed if seed is None else seed, offline=offline
-        )
-        if (
-            not like
-            and saved
-            and saved.prompt_template
-            and any(prompt.kind == "pairs" for prompt in dataset.eval_prompts())
-        ):
-            scored.require_template_choice()
-        return scored, dataset
-
-    def labels_in(self, dataset: TokenizedDataset) -> Labels | None:
-        """Those to score these rows by: the given ones, the saved ones if most rows have one, or else the rows' own."""
-        if self.data.labels == "none":
-            return None
-        if named := named_labels(self.data.labels):
-            return named
-        saved = self.saved_format.labels if self.saved_format else ()
-        references = [prompt.references[:1] for prompt in dataset.eval_prompts()] if saved else []
-        if 2 * sum(reference[0] in saved for reference in references if reference) > len(references):
-            return saved
-        return found_labels(dataset.pool)
+        scored.encoder, scored._generator = rows.dataset.encoder, None
+        return scored, rows
 
     def fingerprint(self, *more: object) -> str:
         """A hash of what decides its replies, and of `more`. Weights count by their place and time of writing."""
@@ -431,18 +383,7 @@ class LoadedModel:
         vars(self).pop("wrapper", None)
 
     def require_template_choice(self) -> None:
-        """Before pairs are run: the saved prompt template must be filled by them, or be turned off."""
-        template = self.saved_format.prompt_template if self.saved_format else None
-        if template and self.data.prompt_template is None and self._given.prompt_template is None:
-            refuse_unclear_template(template, self.data, evaluation_sources(self.data, self.settings.offline))
-
-    def result(self, evaluation: Evaluation, dataset: TokenizedDataset) -> dict[str, Any]:
-        """Which model was scored, its scores, and those of the `unseen` rows if its run has trained on others."""
-        examples = len(dataset) + dataset.overlong
-        result = self.name_and_step() | evaluation.result(examples)
-        if self._run and (places := self._run.trained_on(dataset, self.source, self.saved_format)):
-            result["unseen"] = evaluation.without(places).result(examples - len(places))
-        return result
+        prompting.require_template_choice(self.saved_format, self._given, self.data, self.settings.offline)
 
     def name_and_step(self) -> dict[str, Any]:
         """A run is named by the folder that it stands for. A model that sftlib has not saved has no step."""

@@ -20,6 +20,7 @@ from sftlib.settings.run import ScoringSettings
 
 if TYPE_CHECKING:
     from sftlib.evaluation.evaluator import Evaluation, Evaluator
+    from sftlib.evaluation.scored_rows import ScoredRows
     from sftlib.evaluation.scores import Prediction
     from sftlib.inference import LoadedModel
 
@@ -92,18 +93,18 @@ def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: 
 
 
 def _score_model(args: argparse.Namespace, data: DataSettings, write: Write) -> None:
-    ((model, evaluator),) = _prepared(args, data)
+    ((model, rows, evaluator),) = _prepared(args, data)
     from sftlib.evaluation import table
     from sftlib.evaluation.prediction_files import as_predictions
 
     dataset = evaluator.dataset
     # The data may be the run's own, and the source an adapter's base.
-    refuse_overwriting(_outputs(args), args, model.data, [*args.model, model.source.name])
+    refuse_overwriting(_outputs(args), args, rows.data, [*args.model, model.source.name])
     _require_answers_to_save(args, evaluator, is_turned_off=getattr(args, "max_new_tokens", None) == 0)
     if "save_losses" in args and not len(dataset):
         raise InputError("--save-losses has nothing to write, as every example is overlong; use --overlong truncate")
     evaluation = _run(model, evaluator)
-    _report(args, model.result(evaluation, dataset), evaluation.predictions, write)
+    _report(args, model.name_and_step() | rows.result(evaluation), evaluation.predictions, write)
     for name, text_of in {"save_answers": table.as_lines, "save_predictions": as_predictions}.items():
         if path := getattr(args, name, None):
             _save(path, text_of(evaluation.predictions), dataset.is_private(path.parent))
@@ -122,10 +123,10 @@ def _compare(args: argparse.Namespace, data: DataSettings, write: Write) -> None
     from sftlib.evaluation.comparison import as_table, differences
 
     evaluations, results = [], []
-    for model, evaluator in prepared:
+    for model, rows, evaluator in prepared:
         say(f"Model: {model.settings.model}")
         evaluations.append(_run(model, evaluator))
-        results.append(model.result(evaluations[-1], evaluator.dataset))
+        results.append(model.name_and_step() | rows.result(evaluations[-1]))
         model.unload()
     found = [differences(evaluations[0], other) for other in evaluations[1:]]
     if args.json:
@@ -140,21 +141,22 @@ def _compare(args: argparse.Namespace, data: DataSettings, write: Write) -> None
         raise InputError(_METRIC_FAILED)
 
 
-def _prepared(args: argparse.Namespace, data: DataSettings) -> "list[tuple[LoadedModel, Evaluator]]":
+def _prepared(args: argparse.Namespace, data: DataSettings) -> "list[tuple[LoadedModel, ScoredRows, Evaluator]]":
     """Each model with its rows, and no weights yet. The first that sftlib has tuned decides the rows and the labels."""
     each = [InferenceSettings(**given(args, InferenceSettings) | {"model": name}) for name in args.model]
     scoring = settings_from(args, ScoringSettings)
     with loading_libraries():
         from sftlib.evaluation.evaluator import Evaluator
+        from sftlib.evaluation.scored_rows import Request
         from sftlib.inference import LoadedModel
 
     models = [LoadedModel(settings, data) for settings in each]
-    flags, seed, system, tools = given(args, DataSettings), *map(vars(args).get, ("seed", "system", "tools"))
+    request = Request(given(args, DataSettings), *map(vars(args).get, ("seed", "system", "tools")))
     leader = next((model for model in models if model.saved_format), models[0])
-    leading = leader.on_data(flags, seed, system, tools)
-    labels = leading[0].labels_in(leading[1])
-    scored = [leading if model is leader else model.on_data(flags, seed, system, tools, leading[0]) for model in models]
-    return [(model, Evaluator.of(dataset, scoring, labels)) for model, dataset in scored]
+    leading = _, first_rows = leader.on_data(request)
+    labels = first_rows.labels()
+    scored = [leading if model is leader else model.on_data(request, first_rows) for model in models]
+    return [(model, rows, Evaluator.of(rows.dataset, scoring, labels)) for model, rows in scored]
 
 
 def _run(model: "LoadedModel", evaluator: "Evaluator") -> "Evaluation":

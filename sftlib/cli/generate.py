@@ -145,7 +145,8 @@ def _save_predictions(model: "LoadedModel", sampling: GenerationSettings, args: 
     path, (sources, data) = args.output, _prompts_of(model)
     refuse_overwriting({"output": path}, args, data, [model.settings.model, model.source.name])
     # All rows are read first, so that a bad one stops the job before it starts.
-    kinds = {bool(model.labels_of(example)) for example in examples_of(sources, data, StepSettings.seed)}
+    prompts = map(model.to_answer, examples_of(sources, data, StepSettings.seed))
+    kinds = {bool(model.labels_of(example)) for example in prompts}
     has_labels = True in kinds and not sampling.options()
     added = [PREDICTION, PROBABILITY] if has_labels else [PREDICTION]
     columns = prediction_file.columns_of((fields for fields, _ in rows_with_examples(sources, data)), added)
@@ -162,6 +163,8 @@ def _save_predictions(model: "LoadedModel", sampling: GenerationSettings, args: 
     done = model.ranks.run_on_rank0(start)
     if done:
         say(f"Going on after the {counted(done, 'row')} that {path} has.")
+    elif total > EXAMPLES_PER_RANK:
+        say("If this is stopped, the same command goes on from the last row that was written.")
     rows = itertools.islice(rows_with_examples(sources, data), done, None)
     cut_short = 0
     with Progress("Predicting", total, done) as progress:
@@ -189,12 +192,10 @@ def _predicted(
     model: "LoadedModel", rows: Iterator[tuple[T, Example | None]], sampling: GenerationSettings, done: int = 0
 ) -> "Iterator[list[tuple[T, ReplyText | None]]]":
     """Each row's key with its reply, a chunk at a time, so that results appear before a large file is done."""
-    from sftlib.generation.prompting import up_to_last_reply
-
     announced: set[Kind] = set()
     too_long: list[tuple[int, Kind]] = []  # each one's tokens
     while chunk := list(itertools.islice(rows, EXAMPLES_PER_RANK * model.parallel.data_ranks)):
-        examples = {number: up_to_last_reply(example) for number, (_, example) in enumerate(chunk) if example}
+        examples = {number: model.to_answer(example) for number, (_, example) in enumerate(chunk) if example}
         for kind in sorted({example.kind for example in examples.values()} - announced):
             say(f"Prompt: {model.encoder.prompt_format.describe(kind)}")
             announced.add(kind)

@@ -1,10 +1,12 @@
 """The file of `sftlib generate --output`: each row as it came, with its prediction.
 
 Rows are added as they are finished. Until the last, a hidden note beside the file says which job it is and how far that
-has got, so that the same command goes on from there.
+has got, so that the same command goes on from there. A finished file's hash is kept in the cache, so that a later job
+replaces it only if nobody has changed it.
 """
 
 import csv
+import hashlib
 import io
 import json
 import os
@@ -53,9 +55,18 @@ class PredictionFile:
 
     def finish(self) -> None:
         self._note.unlink()
+        with suppress(OSError):  # without the mark, the file is only never replaced
+            self._mark().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._mark().touch()
+
+    def _mark(self) -> Path:
+        from sftlib.data.corpus.cache import cache_folder
+
+        with self.path.open("rb") as file:
+            return cache_folder() / "predictions" / hashlib.file_digest(file, "sha256").hexdigest()
 
     def _rows_to_keep(self) -> int:
-        """Those of this job, if it was stopped. Only a finished file of predictions is replaced."""
+        """Those of this job, if it was stopped. Of other files, only predictions as they were written are replaced."""
         if not self.path.exists():
             return 0
         job, rows, size = None, 0, 0
@@ -69,10 +80,11 @@ class PredictionFile:
                 f"{self.path} has {counted(rows, 'row')} of a stopped job with another model, data or flags; run that "
                 "command again to finish it, or delete the file, or name another --output"
             )
-        with self.path.open(errors="replace") as file:
-            first = file.readline()
-        if first and PREDICTION not in first:
-            raise InputError(f"--output {self.path} exists, and is no file of predictions; name another, or delete it")
+        if self.path.stat().st_size > size and not self._mark().exists():
+            raise InputError(
+                f"--output {self.path} exists, and is no file of predictions as sftlib wrote it; "
+                "name another, or delete it"
+            )
         return 0
 
     def _write_note(self) -> None:

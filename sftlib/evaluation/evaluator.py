@@ -164,9 +164,13 @@ class Evaluator:
         return expected_calls(self.prompts, self.dataset.encoder)
 
     def warn(self) -> None:
-        """Of prompts and tool calls that will get no score."""
+        """Of prompts and tool calls that will get no score, and of references that no label can match."""
         for warning in filter(None, (self.too_long_warning(), self._expected[1])):
             warn(warning)
+        with_labels = [(prompt.references[0], self._labels_of(prompt)) for prompt in self.prompts if prompt.references]
+        if unknown := [reference for reference, labels in with_labels if labels and reference not in labels]:
+            rows = counted(len(unknown), "row")
+            warn(f"no label equals the reference of {rows}, such as {unknown[0]!r}, so accuracy counts that as wrong")
 
     @property
     def runnable(self) -> list[EvalPrompt]:

@@ -17,7 +17,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 
 from sftlib.console import tell
-from sftlib.data.corpus.columns import refuse_unclear_template, with_saved_columns
+from sftlib.data.corpus.columns import have_saved_prompt, refuse_unclear_template, with_saved_columns
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.labels import training_labels
 from sftlib.data.corpus.prepare import PreparedData, prepare
@@ -29,7 +29,7 @@ from sftlib.data.formats.fields import Template
 from sftlib.data.formats.reader import UnusableRows
 from sftlib.data.formats.tools import tools
 from sftlib.data.readers.files import read_passage
-from sftlib.data.readers.sources import Source, training_sources
+from sftlib.data.readers.sources import Source, evaluation_sources, training_sources
 from sftlib.errors import InputError, as_arguments
 from sftlib.model.source import ModelSource, explaining_failures
 from sftlib.settings.data import DataSettings
@@ -116,15 +116,26 @@ def as_trained(given: DataSettings, saved: PromptFormat | None, sources: Sequenc
     return data
 
 
-def on_rows_of(other: DataSettings, given: DataSettings, saved: PromptFormat | None) -> DataSettings:
-    """Return the settings that read the same rows as the `other` model's, worded as this one was trained."""
+def on_rows_of(
+    other: DataSettings, pairs: Sequence[Source], given: DataSettings, saved: PromptFormat | None
+) -> DataSettings:
+    """Return the settings that read the same rows as the `other` model's, worded as this one was trained.
+
+    `pairs` are those of its sources that have prompts and responses.
+    """
     style = ("prompt_style", "chat_template", "chat_template_kwargs", "tools_as_text")
     data = with_saved_style(replace(other, **{name: getattr(given, name) for name in style}), saved)
     if saved is None:
         return data
-    if (saved.prompt_template or saved.prompt_column) and given.prompt_template is given.prompt_column is None:
+    if given.prompt_template is given.prompt_column is None and have_saved_prompt(pairs, saved, other):
         data = replace(data, prompt_template=saved.prompt_template, prompt_column=saved.prompt_column)
     return replace(data, system=saved.added_system if given.system is None else given.system)
+
+
+def require_template_choice(saved: PromptFormat | None, given: DataSettings, data: DataSettings, offline: bool) -> None:
+    """Before pairs are run: the saved prompt template must be filled by them, or be turned off."""
+    if saved and saved.prompt_template and data.prompt_template is None and given.prompt_template is None:
+        refuse_unclear_template(saved.prompt_template, data, evaluation_sources(data, offline))
 
 
 def for_typed_prompts(data: DataSettings, saved: PromptFormat | None, source: ModelSource) -> DataSettings:
@@ -305,6 +316,13 @@ def as_example(prompt: str, template: str | None, context: str | None, fields: M
         return Example(kind="pairs", prompt=fill(given | {unfilled[0]: prompt}))
     except BadRow as error:
         raise InputError(str(error)) from error
+
+
+def to_answer(example: Example, saved: PromptFormat | None, data: DataSettings) -> Example:
+    """Return a row as a prompt. A model that was tuned on replies goes on with plain text only under --format text."""
+    if example.kind == "text" and data.format != "text" and saved and saved.kind not in ("text", "tokens"):
+        return replace(as_example(example.response, saved.prompt_template, None, {}), id=example.id)
+    return up_to_last_reply(example)
 
 
 def up_to_last_reply(example: Example) -> Example:

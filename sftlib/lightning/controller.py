@@ -15,19 +15,15 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.loops import _TrainingEpochLoop
 
 from sftlib.checkpoint import atomic, layout
-from sftlib.checkpoint.export import export
-from sftlib.checkpoint.layout import MODEL_CARD
-from sftlib.checkpoint.metrics import Validations, is_loss, read_metrics, save_answers
+from sftlib.checkpoint.metrics import Validations, is_loss, save_answers
 from sftlib.checkpoint.record import CHOICES, LAYOUT, UPDATE, RunRecord
-from sftlib.checkpoint.restore import restore_weights
 from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.checkpoint.shards import size_of
-from sftlib.checkpoint.store import Damaged, read_verified
 from sftlib.checkpoint.verify import sample_of
 from sftlib.checkpoint.writer import checkpoint_size
 from sftlib.console import counted, say, waiting_for, warn
 from sftlib.data.corpus.prepare import SAMPLE_NOTE
-from sftlib.errors import InputError, SftlibError
+from sftlib.errors import InputError
 from sftlib.evaluation import table
 from sftlib.evaluation.evaluator import Evaluation, Evaluator
 from sftlib.evaluation.scores import TITLES, in_words, shown_names
@@ -38,6 +34,7 @@ from sftlib.lightning.signals import StopOnSignal
 from sftlib.lightning.strategies import SFTStrategy
 from sftlib.reporting.page import is_report, write_report
 from sftlib.settings.run import Run
+from sftlib.training.final import write_final
 from sftlib.training.fit import Fit
 
 ANSWERS_SHOWN = 3  # after each validation
@@ -160,7 +157,7 @@ class RunController(Checkpoint):
             self._save(trainer, overlap=False)
         has_finished = self.step == self.fit.data.steps or self.is_out_of_patience
         if has_finished and not self.signals.agreed:
-            self._export()
+            self.final_step = write_final(self.fit, self.folder, self.validations, self.evaluation.final)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finish(trainer.global_step, exit_code=128 + self.signals.agreed if self.signals.agreed else 0)
@@ -335,7 +332,7 @@ class RunController(Checkpoint):
         is_timer_due = not output.save_every and now - self._saved_at >= 60 * output.save_minutes
         return is_out_of_time, is_timer_due
 
-    # Saving and exporting
+    # Saving
 
     @waiting_for("saving a checkpoint")
     def _save(self, trainer: Trainer, overlap: bool) -> None:
@@ -348,63 +345,6 @@ class RunController(Checkpoint):
         path = layout.checkpoint_path(folder.path, self.step)
         trainer.save_checkpoint(path, False, storage_options=options)
         self.latest, self._saved_step, self._saved_at = path, self.step, time.monotonic()
-
-    @waiting_for("writing and checking final/")
-    def _export(self) -> None:
-        fit, final = self.fit, self.folder.path / layout.FINAL
-        kept = fit.ranks.run_on_rank0(self.folder.kept_weights)
-        self.final_step = step = self.validations.step_for_final(self.evaluation.final, self.step, kept)
-        if self.evaluation.final == "best" and self.best_step not in (None, step):
-            say(f"The best step, {self.best_step}, has no checkpoint any more, so final/ is step {step}.")
-        if step == self.step:
-            self._require_trained()
-        elif kept[step] != final:  # an export is checked against the live model, which a loaded one goes on to be
-            read_verified(kept[step], fit.ranks)
-            restore_weights(fit.wrapper, kept[step])
-
-        if self._stands(final, step, is_only_copy=kept[step] == final):
-            return
-        export(
-            kept[step],
-            final,
-            fit.wrapper,
-            fit.ranks,
-            self.folder.make_room_for_final,
-            card=fit.ranks.run_on_rank0(partial(self._card, step)),
-            sample=sample_of(fit.data.prepared.val or fit.data.prepared.train),
-            last_step=self.step,
-        )
-
-    def _stands(self, final: Path, step: int, is_only_copy: bool) -> bool:
-        """Whether final/ is that of `step` already. Then it stays, and only learns where the run has got to."""
-        ranks, last_step = self.fit.ranks, self.step
-        try:
-            manifest = read_verified(final, ranks)
-        except Damaged:
-            if is_only_copy:
-                raise
-            return False
-        if manifest.step == step and manifest.last_step != last_step:
-            ranks.run_on_rank0(partial(replace(manifest, run=manifest.run | {"last_step": last_step}).write, final))
-        return manifest.step == step
-
-    def _card(self, step: int) -> str | None:
-        try:
-            return self.fit.card(self.folder.record, read_metrics(self.folder.path), step)
-        except Exception as error:  # the model matters more than its card
-            warn(f"the finished model has no {MODEL_CARD}, which could not be made ({type(error).__name__}: {error})")
-            return None
-
-    def _require_trained(self) -> None:
-        rows = [row for row in self.fit.validation.rows if row["step"] == self.step]
-        if self.fit.engine.skipped_in_a_row > 1 or (rows and not math.isfinite(rows[-1]["val_loss"])):
-            raise SftlibError(
-                "the run ended with a loss or a gradient that is not finite, so there is no export; use a lower --lr"
-            )
-        if self.fit.engine.loss_scale and self.fit.engine.loss_scale.skipped_steps == self.step:
-            raise SftlibError(
-                "every step overflowed fp16 and was skipped, so there is no export; train longer, or in fp32"
-            )
 
 
 class ScheduledEpochLoop(_TrainingEpochLoop):

@@ -201,6 +201,29 @@ def test_no_file_but_one_of_predictions_is_replaced_and_a_bad_row_stops_before_a
     predict(tuned, data, out, "--on-bad-row", "skip").succeeded()
     assert [bool(row["prediction"]) for row in read_csv(out)] == [True, False, True]
     predict(tuned, out, tmp_path / "again.csv", "--on-bad-row", "skip").refused("already")
+    predict(tuned, data, out, "--on-bad-row", "skip").succeeded()
+    corrected = save_csv(out, [row | {"prediction": "fee"} for row in read_csv(out)]).read_text()
+    predict(tuned, data, out, "--on-bad-row", "skip").refused("as sftlib wrote it")
+    assert out.read_text() == corrected
+
+
+def test_plain_text_is_a_prompt_to_a_model_that_was_tuned_on_replies(tuned, tmp_path):
+    (tmp_path / "new.txt").write_text("\n\n".join(PROMPTS))
+    predict(tuned, tmp_path / "new.txt", tmp_path / "out.csv").succeeded()
+    expected = [max(found.values()) for found in alone(tuned / "run/final", PROMPTS, LABELS)]
+    assert [float(row["probability"]) for row in read_csv(tmp_path / "out.csv")] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_later_model_keeps_to_the_first_ones_columns_and_an_unknown_label_is_named(tuned, tmp_path):
+    other = [{"question": row["text"], "intent": row["intent"]} for row in rows(20)]
+    flags = ["--data", save_csv(tmp_path / "other.csv", other), "--prompt-column", "question", *CPU]
+    flags += ["--response-column", "intent", "--max-steps", 1, "--ckpt-folder", tmp_path / "run"]
+    sftlib("train", "--model", tuned / "model", *flags, "--labels", "none").succeeded()
+    data = save_csv(tmp_path / "test.csv", [*other * 2, {"question": "what", "intent": "new"}])
+    models = [f"--model={tmp_path / 'run'}", f"--model={tuned / 'run'}"]
+    assert "41 examples" in sftlib("evaluate", *models, "--data", data, *CPU).succeeded().out
+    second = sftlib("evaluate", models[1], "--data", data, "--prompt-column", "question", *CPU).succeeded()
+    assert "the reference of 1 row, such as 'new'" in second.err
 
 
 def test_a_base_and_a_run_are_compared_on_the_runs_rows(tuned):

@@ -196,3 +196,11 @@ def test_stacked_experts_are_not_counted_as_4_bits(tmp_path):
     setup = Setup(on_gpu=False, precision="bf16", lora=LoraSettings(lora_r=2, load_in_4bit=True))
     held = sum(parameter.nbytes for parameter in module.model.parameters())
     assert Estimator(open_model(ModelSettings(folder))).footprint(setup, []).weights == pytest.approx(held, rel=0.05)
+
+
+def test_a_cpu_with_little_memory_gets_smaller_micro_batches(tmp_path):
+    data = tiny.save_rows(tmp_path / "rows.jsonl", [{"text": f"{number} " * 60} for number in range(32)])
+    model = tiny.save_model(tmp_path / "model", intermediate_size=4096)
+    flags = ["train", "--model", model, "--data", data, "--precision", "fp32", "--accelerator", "cpu", "--ckpt-folder"]
+    out = sftlib(*flags, tmp_path / "run", before=partial(with_memory, 850 * 10**6)).succeeded().out
+    assert 128 < int(re.search(r"up to ([\d,]+) tokens a micro", out)[1].replace(",", "")) < 2048

@@ -97,6 +97,12 @@ def with_saved_columns(data: DataSettings, saved: PromptFormat, sources: Sequenc
     return data
 
 
+def have_saved_prompt(sources: Sequence[Source], saved: PromptFormat, data: DataSettings) -> bool:
+    """Whether there are sources, and each has the columns that the model's prompts were made from."""
+    names = [saved.prompt_column] if saved.prompt_column else _fields(saved.prompt_template)
+    return bool(names and sources) and all(_Columns(source, data).has(*names) for source in sources)
+
+
 def refuse_unclear_template(template: str, data: DataSettings, sources: Sequence[Source]) -> None:
     """Refuse pairs that lack the saved template's fields: they may be meant to fill it, or be worded in full."""
     for source in sources:

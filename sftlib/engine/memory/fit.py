@@ -38,8 +38,8 @@ UNMEASURED_GPU_SIZE = 2048
 USABLE_SHARE = 0.9  # of a device; the rest is for the holes that passes of differing sizes leave in torch's cache
 GATHERED_SHARE = 0.75  # up to which gathered weights may fill it, as FSDP2 cannot recover from running out
 GENERATION_PASSES = 3  # decoding holds the keys and values of two micro-batches while it reads a third
-# On a CPU the micro-batch size is fixed, so activations are measured only where they might matter: the weights and
-# their state take this share of the memory, or a micro-batch may have this many tokens.
+# On a CPU the usual micro-batch size mostly fits, so activations are measured only where they might matter: the weights
+# and their state take this share of the memory, or a micro-batch may have this many tokens.
 CROWDED_SHARE, MANY_TOKENS = 0.25, 4096
 MORE_GPUS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
@@ -132,7 +132,7 @@ class MemoryCheck:
     def judge(self, tokens: int | None) -> Fit:
         """Estimate the run with micro-batches of `tokens`, or else of the device's own size."""
         try:
-            size = tokens or (self._largest_size() if self.setup.on_gpu else CPU_MICRO_BATCH_TOKENS)
+            size = tokens or self._largest_size()
             microbatches = self.heaviest(size)
             footprint = self.estimator.footprint(self.setup, microbatches)
         except Unmeasurable as reason:  # then only the state is known, which may be too much by itself
@@ -151,7 +151,9 @@ class MemoryCheck:
 
     def _largest_size(self) -> int:
         footprint = partial(self.estimator.footprint, self.setup)
-        size = _largest(lambda tokens: footprint([full_microbatch(tokens)]).total, self.capacity)
+        size = CPU_MICRO_BATCH_TOKENS
+        if self.setup.on_gpu:
+            size = _largest(lambda tokens: footprint([full_microbatch(tokens)]).total, self.capacity)
         # What shares a long sequence comes on top of it, so such a run may need a smaller size.
         return _largest(lambda tokens: footprint(self.heaviest(tokens)).total, self.capacity, size)
 
