@@ -18,6 +18,7 @@ from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import find_model
 from sftlib.checkpoint.store import Damaged, Manifest
 from sftlib.console import say, tell, waiting_for, warn
+from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.labels import Labels, named_labels
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.encoding.prompt_format import NO_PREAMBLE
@@ -30,6 +31,7 @@ from sftlib.distributed.ranks import PATIENCE, Ranks
 from sftlib.engine.memory.fit import inference_micro_batch_tokens
 from sftlib.engine.packing_check import PACKINGS, choose_packing
 from sftlib.engine.planning import first_plan
+from sftlib.engine.preferences import Reference
 from sftlib.errors import InputError, did_you_mean
 from sftlib.evaluation.evaluator import Evaluation, Evaluator
 from sftlib.evaluation.own_validation import OwnRun
@@ -49,7 +51,7 @@ from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import as_flag, builds, hints, part_of
 from sftlib.settings.inference import GenerationSettings, InferenceSettings, LoadSettings
 from sftlib.settings.model import DEFAULT_GRID, ModelSettings
-from sftlib.settings.run import ScoringSettings
+from sftlib.settings.run import OptimizerSettings, ScoringSettings
 from sftlib.settings.sources import COLUMN_KEYS
 
 Typed = str | Sequence[dict[str, Any]]  # a prompt: a text, or a list of messages
@@ -404,7 +406,23 @@ class LoadedModel:
                 f"no example fits --max-length {self.encoder.max_length} and no prompt is to be answered, "
                 "so there is nothing to measure; use --overlong truncate"
             )
+        if evaluator.dataset.has_preferences and len(evaluator.dataset):
+            evaluator = replace(evaluator, reference=self._reference(evaluator.dataset, texts))
         return evaluator.run(self.generator_for(texts))
+
+    def _reference(self, pairs: TokenizedDataset, texts: list[Prompt]) -> Reference:
+        """The model that its run of DPO began from, which is loaded for the while. Any other is its own reference."""
+        in_use, model = self._run.info.in_use() if self._run else {}, self
+        if start := in_use.get("reference"):
+            tell(f"Preferences are scored against the model that the run began from, {start['model']}")
+            model = copy.copy(self)
+            model.unload()
+            model.source = find_model(replace(part_of(self.settings, ModelSettings), **{"base_model": None} | start))
+        else:
+            tell(f"{self.settings.model} lies in no run of DPO, so its preferences are scored against itself, as ties")
+        generator, reference = model.generator_for(texts), Reference(in_use.get("dpo_beta", OptimizerSettings.dpo_beta))
+        reference.add(generator.wrapper, generator.plan, self.ranks, pairs, pairs.by_group)
+        return reference
 
     def _sample_texts(self, evaluator: Evaluator) -> list[Prompt]:
         """For the packing check: the longest example and a few more, or the prompts that fit if no example does."""

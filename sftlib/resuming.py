@@ -27,7 +27,8 @@ from sftlib.settings.sources import is_mapping, names_objects
 _OF_ONE_START = ("ckpt_folder", "auto_resume", "resume", "stop_at_step", "max_time", "show_layout", "trust_remote_code")
 _SHARDING = ("strategy", "tensor_parallel", "replicas", "cpu_offload")
 _PROCESSES = ("devices", "num_nodes")
-_PATHS = ("model", "base_model", "init_adapter", "chat_template", "labels", "data", "val_data", "ckpt_mirror")
+_MODELS = ("model", "base_model", "init_adapter", "teacher")
+_PATHS = (*_MODELS, "chat_template", "labels", "data", "val_data", "ckpt_mirror")
 
 # A setting that is given anew, and the run's own settings that give way to it.
 _REPLACES = {

@@ -24,6 +24,7 @@ from sftlib.checkpoint.record import RunRecord
 from sftlib.console import clock, counted, say, warn
 from sftlib.distributed.failures import leaving_stacks
 from sftlib.distributed.ranks import Ranks
+from sftlib.engine.memory.estimate import Estimator
 from sftlib.engine.memory.fit import describe_fit
 from sftlib.errors import InputError, SftlibError, explaining_machine_failures
 from sftlib.evaluation.evaluator import Evaluator
@@ -43,6 +44,7 @@ from sftlib.settings.model import ModelSettings
 from sftlib.settings.run import Run, ScoringSettings
 from sftlib.training.description import planned_record
 from sftlib.training.fit import require_same_on_all
+from sftlib.training.teacher import Teacher
 
 
 def train(config: fdl.Config[Run], flags: Sequence[str] = (), earlier: RunRecord | None = None) -> int:
@@ -64,10 +66,11 @@ def benchmark(config: fdl.Config[Run]) -> int:
 def estimate(run: Run, gibibytes: float) -> list[str]:
     """Whether the run fits on cards of that size. It needs only the model's config, and with data its tokenizer."""
     source, data = find_model(run.model, run.lora.init_adapter), SFTDataModule(**as_keywords(run.data, run.steps))
+    teacher = Teacher.find(run.optimizer.teacher, run.model).source if run.optimizer.teacher else None
     if not run.data.data:
-        return describe_fit(run, source, None, gibibytes)
+        return describe_fit(run, Estimator(source, teacher), None, gibibytes)
     data.prepare_for(source)
-    return describe_fit(run, source, data.step_source, gibibytes)
+    return describe_fit(run, Estimator(source, teacher), data.step_source, gibibytes)
 
 
 class Training:
@@ -155,6 +158,7 @@ class Training:
     def _prepare_data(self) -> None:
         """A run that goes on calls its sources what it has called them, and so does the metric that it goes by."""
         self.data.prepare_for(self.module.holder.source, self.earlier)
+        self.module.holder.require_objective(self.data)
         if self.earlier is None:
             return
         names, wanted = self.data.keep_names(self.earlier), self.run.evaluation.best_metric

@@ -16,7 +16,7 @@ import figures
 import heat
 import psutil
 import torch
-from contenders import ATTENTIONS, BATCHES, CONTENDERS, EXTRAS, ON_PAPERS, RANKS
+from contenders import ATTENTIONS, BATCHES, CONTENDERS, EXTRAS, ON_PAPERS, ON_PREFERENCES, RANKS
 from heat import DEVICE
 from peak import matrix_product_peak
 from results import Results
@@ -26,7 +26,7 @@ from sftlib.distributed.hardware import best_precision
 from sftlib.errors import SftlibError
 
 PRECISION = best_precision(torch.device(DEVICE))  # as `--precision auto` chooses
-USUAL = ("squad", "lora", "chats", "gsm8k", "papers")
+USUAL = ("squad", "lora", "chats", "gsm8k", "papers", "dpo", "dpo-squad")
 PROCESS_MEMORY = 7e9  # bytes that a contender may take with the default model
 
 
@@ -97,6 +97,8 @@ def fastest_settings(options, results):
 
 
 def contenders_for(workload, options, results):
+    if workload in ON_PREFERENCES:
+        return ["sftlib", *ON_PREFERENCES[workload]]
     if workload == "papers":
         return ["sftlib", f"{ON_PAPERS}, compiled"]
     trainers = [f"{name}, compiled" for name in fastest_settings(options, results)]
@@ -110,8 +112,8 @@ def contenders_for(workload, options, results):
 
 
 def sized_for(workload, options):
-    """A step on the papers takes a peer as long as eight of SQuAD."""
-    if workload != "papers" or DEVICE != "cpu":
+    """A step on the papers takes a peer as long as eight of SQuAD, and one of preferences as two or three."""
+    if workload not in ("papers", *ON_PREFERENCES) or DEVICE != "cpu":
         return options
     return argparse.Namespace(**vars(options) | {"steps": max(1, options.steps // 3), "warm_rows": 1})
 
@@ -122,6 +124,7 @@ def main():
     parser.add_argument("--squad", default="rajpurkar/squad", help="a file or a hub id")
     parser.add_argument("--gsm8k", default="openai/gsm8k:main", help="a file or a hub id")
     parser.add_argument("--papers", default="deepset/covid_qa_deepset", help="a file or a hub id")
+    parser.add_argument("--preferences", default="trl-lib/ultrafeedback_binarized", help="a file or a hub id")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a folder or a hub id")
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=[*USUAL])
     parser.add_argument(

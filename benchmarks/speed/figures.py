@@ -4,6 +4,8 @@ import torch
 from contenders import RANKS
 from workloads import TITLES, WORKLOADS
 
+PEERS = ("Trainer", "TRL", "DPOTrainer")
+
 
 def on_meta(model):
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -19,7 +21,7 @@ def fastest(contenders, *libraries):
 
 def table(workload, contenders, peak, parameters):
     """The share of the peak counts the blocks' products for each token run: 6 a weight, or 4 if it is frozen."""
-    peer = contenders.get(fastest(contenders, "Trainer", "TRL"))
+    peer = contenders.get(fastest(contenders, *PEERS))
     lines = [
         f"| {TITLES[workload]} | Runs | Examples a second | Against the fastest peer | Peak memory | Share of peak "
         "| To the end of step 1 | Outside the model and optimizer |",
@@ -47,7 +49,7 @@ def chart(results, path):
     for axes, (workload, contenders) in zip(
         figure.subplots(len(results), squeeze=False)[:, 0], results.items(), strict=True
     ):
-        shown = ["sftlib", "sftlib, flat", fastest(contenders, "Trainer"), fastest(contenders, "TRL")]
+        shown = ["sftlib", "sftlib, flat", *(fastest(contenders, peer) for peer in PEERS)]
         speeds = {name: contenders[name]["speed"] for name in shown if name in contenders}
         colours = [
             "#1f6feb" if label == "sftlib" else "#9ec1f7" if "sftlib" in label else "#9aa0a6" for label in speeds

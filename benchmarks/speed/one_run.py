@@ -20,6 +20,10 @@ from peers import LORA_R, RATE
 from turns import STEP
 
 
+def length_of(row):
+    return max(map(length_of, row.values())) if "chosen" in row else len(row["input_ids"])
+
+
 def end_step(ends):
     ends.append(time.time())
     if os.environ.get("RANK", "0") == "0":
@@ -72,7 +76,7 @@ def sftlib_steps(job, rows, ends, **settings):
         module = CausalLMModule(
             job["model"], lr=RATE, precision=job["precision"], lora_r=LORA_R if job["lora"] else None, **settings
         )
-        longest = max(len(row["input_ids"]) for row in rows)
+        longest = max(map(length_of, rows))
         data = SFTDataModule(rows, global_batch_size=job["batch"], shuffle="none", max_length=longest)
         trainer.fit(module, datamodule=data)
     figures = {"tokens": sum(computed[warm:]), "inside": inside[warm:]}
@@ -102,9 +106,7 @@ def peer_steps(job, rows, ends, library, attention=None, batch=8, by_length=Fals
     model.get_input_embeddings().register_forward_pre_hook(count)
     if by_length:  # the best that grouping by length can do, with the same rows in the timed steps
         rows = [
-            row
-            for part in (rows[:untimed], rows[untimed:])
-            for row in sorted(part, key=lambda row: -len(row["input_ids"]))
+            row for part in (rows[:untimed], rows[untimed:]) for row in sorted(part, key=lambda row: -length_of(row))
         ]
     settings |= {
         "precision": precision,

@@ -1,4 +1,4 @@
-"""Train with transformers' Trainer or TRL's SFTTrainer, on the token ids and the update that sftlib gets."""
+"""Train with transformers' Trainer or one of TRL's, on the token ids and the update that sftlib gets."""
 
 import tempfile
 
@@ -40,14 +40,23 @@ def train(library, model, name, rows, on_step_end, *, precision, step, batch, **
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    labelled = datasets.Dataset.from_list([_labelled(row["input_ids"], row["loss_mask"]) for row in rows])
+    labelled = datasets.Dataset.from_list(list(map(_as_pair if library == "DPOTrainer" else _labelled, rows)))
     settings |= {"per_device_train_batch_size": batch, "gradient_accumulation_steps": step // batch}
     settings |= {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
     settings |= {"learning_rate": RATE, "optim": "adamw_torch_fused"}
     settings |= {"bf16": precision == "bf16", "fp16": precision == "fp16"}
     settings |= {"use_cpu": not torch.cuda.is_available(), "save_strategy": "no", "report_to": []}
     with tempfile.TemporaryDirectory() as folder:
-        if library == "TRL":
+        if library == "DPOTrainer":
+            import trl
+
+            class Tokenized(trl.DPOTrainer):
+                def _prepare_dataset(self, dataset, *_):
+                    return dataset
+
+            config = trl.DPOConfig(folder, max_length=None, precompute_ref_log_probs=True, **settings)
+            trainer = Tokenized(model, None, config, None, labelled, processing_class=tokenizer, callbacks=[Clock()])
+        elif library == "TRL":
             import trl
 
             config = trl.SFTConfig(folder, max_length=None, **settings)
@@ -58,6 +67,15 @@ def train(library, model, name, rows, on_step_end, *, precision, step, batch, **
         trainer.train()
 
 
-def _labelled(ids, mask):
-    labels = [token if is_target else -100 for token, is_target in zip(ids, mask, strict=True)]
-    return {"input_ids": ids, "labels": labels}
+def _labelled(row):
+    ids, mask = row["input_ids"], row["loss_mask"]
+    return {
+        "input_ids": ids,
+        "labels": [token if is_target else -100 for token, is_target in zip(ids, mask, strict=True)],
+    }
+
+
+def _as_pair(row):
+    start = row["chosen"]["loss_mask"].index(1)
+    replies = {f"{side}_ids": sequence["input_ids"][start:] for side, sequence in row.items()}
+    return replies | {"prompt_ids": row["chosen"]["input_ids"][:start]}

@@ -14,6 +14,7 @@ SYSTEM_WORDS = 400  # over 500 tokens
 STEPS_SEEN = 100  # that the typical ones are chosen from
 PAPER_TOKENS = range(2000, 4001)
 PAPERS, QUESTIONS = 2, 6  # in a step, and on each of them
+CHAT_PAIRS = 8  # in a step, which have as many tokens as 64 questions
 PAPER_STEPS = 115  # of an epoch over the 1,380 questions of COVID-QA
 WORKLOADS = {
     "squad": "SQuAD",
@@ -22,16 +23,18 @@ WORKLOADS = {
     "chat": "Chat with a long system prompt",
     "papers": "Questions on long papers",
     "gsm8k": "GSM8K",
+    "dpo": "DPO on chats",
+    "dpo-squad": "DPO on SQuAD",
 }
 TITLES = WORKLOADS | {"search": "The search on SQuAD"}
 
 
 def batch_of(workload):
-    return PAPERS * QUESTIONS if workload == "papers" else BATCH
+    return {"papers": PAPERS * QUESTIONS, "dpo": CHAT_PAIRS}.get(workload, BATCH)
 
 
 def source_of(workload, options):
-    return {"gsm8k": options.gsm8k, "papers": options.papers}.get(workload, options.squad)
+    return {"gsm8k": options.gsm8k, "papers": options.papers, "dpo": options.preferences}.get(workload, options.squad)
 
 
 def token_rows(workload, options):
@@ -46,6 +49,12 @@ def token_rows(workload, options):
     elif workload == "chats":
         rows, data = _typical_steps(options, shuffled_chats(options.squad), chat_template=CHAT_TEMPLATE)
         run_tokens = tree_size(data.step_source.sequences(0)) * data.steps
+    elif workload == "dpo":
+        rows, data = _typical_steps(options, options.preferences, batch, chat_template=CHAT_TEMPLATE, overlong="skip")
+        run_tokens = tree_size(data.step_source.sequences(0)) * data.steps
+    elif workload == "dpo-squad":
+        rows, data = _typical_steps(options, _right_and_wrong(options.squad))
+        run_tokens = tree_size(data.step_source.sequences(0)) * data.steps
     elif workload == "papers":
         papers = paper_rows(options.papers, options.model)
         papers *= 1 + (options.warm_steps + options.steps) * batch // len(papers)  # there are few
@@ -57,10 +66,27 @@ def token_rows(workload, options):
     whole = set(np.linspace(0, batch - 1, options.warm_rows).astype(int))
     for number in range(options.warm_steps * batch):
         if number % batch not in whole:
-            rows[number] = {"input_ids": rows[number]["input_ids"][-2:], "loss_mask": [0, 1]}
+            rows[number] = _shortest(rows[number])
     steps = [data.step_source.sequences(step) for step in range(options.warm_steps + options.steps)]
     tree_share = sum(map(tree_size, steps)) / sum(len(ids) for step in steps for ids, _ in step)
     return rows, {"run_tokens": run_tokens, "tree_share": tree_share}
+
+
+def _shortest(row):
+    if "chosen" in row:
+        return {side: {"input_ids": [1, token], "loss_mask": [0, 1]} for token, side in enumerate(row, 2)}
+    return {"input_ids": row["input_ids"][-2:], "loss_mask": [0, 1]}
+
+
+def _right_and_wrong(source):
+    """Each question with its answer, and with as many words from elsewhere in its passage."""
+    rows, draws = [], random.Random(0)
+    for example in examples(DataSettings((source,)), 0):
+        words, length = example.passage.split(), len(example.response.split())
+        wrong = " ".join(words[draws.randrange(max(1, len(words) - length)) :][:length])
+        rows.append({"context": example.passage, "question": example.prompt, "chosen": example.response})
+        rows[-1]["rejected"] = wrong
+    return rows
 
 
 def shuffled_chats(source, count=0, seed=0):
@@ -103,7 +129,10 @@ def _typical_steps(options, source, batch=BATCH, **settings):
     steps = [data.step_source.sequences(step) for step in range(min(max(STEPS_SEEN, wanted), len(dataset) // batch))]
     sizes = np.array([(sum(len(ids) for ids, _ in step), tree_size(step)) for step in steps])
     nearest = np.abs(sizes / sizes.mean(0) - 1).sum(1).argsort(kind="stable")[:wanted][::-1]
-    return [_as_row(*sequence) for step in nearest for sequence in steps[step]], data
+    rows = [_as_row(*sequence) for step in nearest for sequence in steps[step]]
+    if dataset.has_preferences:
+        rows = [{"chosen": chosen, "rejected": other} for chosen, other in zip(rows[::2], rows[1::2], strict=True)]
+    return rows, data
 
 
 def _chats(options):

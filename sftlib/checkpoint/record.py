@@ -26,7 +26,11 @@ if TYPE_CHECKING:
 
 # Groups of the values in use. A resume may change them, and says so.
 UPDATE = (
-    *(setting.name for setting in dataclasses.fields(OptimizerSettings) if setting.name != "optimizer"),
+    *(
+        setting.name
+        for setting in dataclasses.fields(OptimizerSettings)
+        if setting.name not in ("optimizer", "teacher")
+    ),
     *("lora_dropout", "loss", "fp8_autocast", "model_accelerator"),
 )
 LAYOUT = ("strategy", "ranks", "accelerator")
@@ -43,6 +47,7 @@ WORDING = {
     "base_weights": "the fingerprint of the base model's weights",
     "base_embedding": "the fingerprint of the base model's embedding",
     "base_4bit_weights": "the fingerprint of the base model's 4-bit weights",
+    "teacher": "the teacher's fingerprint",
     "frozen": "the fingerprint of the loaded model's frozen weights",
     "steps": "the number of steps",
     "ranks": "the number of ranks",
@@ -210,7 +215,7 @@ class RunRecord:
 
     def differences(self, saved: "RunRecord") -> list[str]:
         """What makes this another run than the `saved` one. Before the weights load, it has only some of the facts."""
-        found = changes(saved.identity, self.identity)
+        found = changes({"teacher": None} | saved.identity, self.identity)
         found += changes(saved.model_config, self.model_config, "the model's {}".format)[:3]  # it may differ in many
         # A model may move, but where anything else differs, another name is the likely cause.
         return found and self.changes_since(saved, ["model"]) + found

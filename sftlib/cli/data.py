@@ -4,10 +4,9 @@ import argparse
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sftlib.cli.config_file import read_config
 from sftlib.cli.flags import add_flags, given, settings_from
@@ -21,9 +20,6 @@ from sftlib.settings.data import DataSettings, StepSettings
 from sftlib.settings.fields import S
 from sftlib.settings.model import ModelSettings
 from sftlib.version import __version__
-
-if TYPE_CHECKING:
-    from sftlib.data.corpus.dataset import TokenizedDataset
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
         tell(f"sftlib {__version__}: loading the tokenizer and reading the data.")
         with torch_hidden(unless=model.trust_remote_code):
             from sftlib.checkpoint.locate import find_model
-            from sftlib.cli.data_view import render, step_lines
+            from sftlib.cli.data_view import as_row, render, step_lines
             from sftlib.data.batching.sampler import StepSource
             from sftlib.data.encoding import PromptFormat
             from sftlib.generation.prompting import prepare_training
@@ -92,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
     for warning in prepared.warnings:
         warn(warning)
     if args.json:
-        _write(_json_lines(prepared.train))
+        _write(json.dumps(as_row(prepared.train, index)) + "\n" for index in range(len(prepared.train)))
 
 
 def _add_config(args: argparse.Namespace) -> None:
@@ -107,12 +103,6 @@ def _add_config(args: argparse.Namespace) -> None:
 
 def _settings(args: argparse.Namespace, recorded: RecordedRun | None, group: type[S]) -> S:
     return recorded.settings(group, given(args, group)) if recorded else settings_from(args, group)
-
-
-def _json_lines(dataset: "TokenizedDataset") -> Iterator[str]:
-    """A line for each example, in the `tokens` format, so that the output is itself valid --data."""
-    for index in range(len(dataset)):
-        yield json.dumps({"sequences": [sequence.as_json() for sequence in dataset.sequences(index)]}) + "\n"
 
 
 def _write(texts: Iterable[str]) -> None:

@@ -25,6 +25,7 @@ TARGET_STYLE = "bold green"
 SHOWN_CHARACTERS = 300  # at each end of a long stretch of text
 SHOWN_TARGET = 70  # characters, in the list of a step's rows
 SHOWN_SEQUENCES = 4  # of one example
+SIDES = ("chosen", "rejected")
 BINS = 8
 BAR_WIDTH = 40  # characters of the longest bar
 MEASURED_STEPS = 200  # most steps that prefix sharing is counted over
@@ -51,14 +52,17 @@ def _examples(
 ) -> Iterator[Text]:
     """Give the examples to show, spread from the first to the last, so that several sources are all seen."""
     if show:
-        yield Text.assemble("The model learns to produce the ", ("target tokens".join(marks), TARGET_STYLE), ".")
+        learns = "to prefer the chosen" if dataset.has_preferences else "to produce the"
+        yield Text.assemble(f"The model learns {learns} ", ("target tokens".join(marks), TARGET_STYLE), ".")
     places = np.linspace(0, len(dataset) - 1, min(show, len(dataset)))
     for index in places.round().astype(int).tolist():
         sequences = dataset.sequences(index)
         shown = sequences if full else sequences[:SHOWN_SEQUENCES]
         for number, sequence in enumerate(shown, 1):
             title = f"Example {index + 1:,} of {len(dataset):,}"
-            if len(sequences) > 1:
+            if dataset.has_preferences:
+                title += f", {SIDES[number - 1]}"
+            elif len(sequences) > 1:
                 title += f", sequence {number} of {len(sequences)}"
             sizes = f"{counted(len(sequence.input_ids), 'token')}, {counted(int(sequence.loss_mask.sum()), 'target')}"
             yield Text.assemble((f"{title}: {sizes}", "bold"), "\n", _marked(sequence, tokenizer, marks, full))
@@ -173,14 +177,19 @@ def _saving(shared: int, apart: int) -> str:
     return f"instead of {apart:,} ({ratio}x fewer)"
 
 
+def as_row(dataset: TokenizedDataset, index: int) -> dict[str, object]:
+    """An example's ids and masks, as a row that is itself valid --data."""
+    written = [sequence.as_json() for sequence in dataset.sequences(index)]
+    return dict(zip(SIDES, written, strict=True)) if dataset.has_preferences else {"sequences": written}
+
+
 def step_lines(source: StepSource, step: int, *, as_json: bool, full: bool) -> Iterator[str]:
     """List the rows of one step, which counts from 1, as in the metrics."""
     dataset, indices = source.dataset, source.indices(step - 1).tolist()
     if as_json:
         for index in indices:
-            written = [sequence.as_json() for sequence in dataset.sequences(index)]
-            row = {"source": dataset.source_name(index), "place": dataset.place(index), "sequences": written}
-            yield json.dumps(row) + "\n"
+            row = {"source": dataset.source_name(index), "place": dataset.place(index)}
+            yield json.dumps(row | as_row(dataset, index)) + "\n"
         return
     rows = [["Row", "Tokens", "Targets", "Target"]]
     for index in indices:

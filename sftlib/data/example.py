@@ -63,6 +63,10 @@ class NumberedSequence(TokenSequence):
         return self._example
 
 
+class PairedSequence(NumberedSequence):
+    """One side of a preference pair. In pair `n`, the chosen reply has the number `2n`, and the rejected `2n + 1`."""
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Example:
     """One row of data. `kind` says which fields are set.
@@ -94,6 +98,7 @@ class Example:
     sequences: tuple[Any, ...] = ()  # each a TokenSequence, once it is read
     chat_template_kwargs: dict[str, Any] | None = None
     choices: tuple[tuple[str, str], ...] = ()  # that sftlib has put in the prompt, each as its label and its text
+    rejected: "Example | None" = None  # in a preference pair, the same prompt with the worse reply
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -166,7 +171,7 @@ def choice_replies(example: Example) -> tuple[str, ...]:
 
 def short_reply(example: Example) -> str:
     """Return the example's one reply if it could be a label, or else the empty text."""
-    if example.kind in ("text", "tokens") or example.choices:
+    if example.kind in ("text", "tokens") or example.choices or example.rejected:
         return ""
     if example.messages:
         last = example.messages[-1]

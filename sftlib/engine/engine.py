@@ -60,16 +60,20 @@ class StepResult:
     def row(self) -> dict[str, float]:
         """The step's row of metrics."""
         measured, dataset = self.measured, self.losses.dataset
-        row = measured.terms | {
-            "grad_norm": measured.grad_norm,
-            "lr": self.lr,
-            "examples": len(self.step.indices),
-            "tokens": self.step.tokens,
-            "computed_tokens": measured.computed_tokens,
-            "target_tokens": int(self.losses.targets.sum()),
-            "seconds": self.seconds,
-            "peak_memory": self.peak_memory,
-        }
+        row = (
+            measured.terms
+            | self.losses.scores()
+            | {
+                "grad_norm": measured.grad_norm,
+                "lr": self.lr,
+                "examples": len(self.step.indices),
+                "tokens": self.step.tokens,
+                "computed_tokens": measured.computed_tokens,
+                "target_tokens": int(dataset.targets[self.step.indices].sum()),
+                "seconds": self.seconds,
+                "peak_memory": self.peak_memory,
+            }
+        )
         if dataset.is_mixed:
             row |= {f"examples/{name}": 0 for name in dataset.source_names}
         for name, part in self.losses.by_source().items():
@@ -118,7 +122,7 @@ class TrainEngine:
 
         def accumulate(microbatches: list[MicroBatch]) -> None:
             torch.manual_seed(seed)  # so that no checkpoint needs a random generator's state
-            gradients.accumulate(self.plan, microbatches, step.denominator, scale, len(step.indices))
+            gradients.accumulate(self.plan, microbatches, step.denominator, scale, step.indices.tolist())
 
         self.plan = accumulate_within_memory(gradients, accumulate, step.share, self.plan, self.ranks)
         measured = gradients.reduce()
@@ -136,7 +140,7 @@ class TrainEngine:
         return StepResult(
             step=step,
             measured=measured,
-            losses=ExampleLosses(self.steps.dataset, step.indices, np.array(measured.example_losses)),
+            losses=ExampleLosses.of(self.steps.dataset, step.indices, np.array(measured.by_example)),
             lr=lr,
             loss_scale=loss_scale,
             seconds=step.seconds + time.perf_counter() - started,

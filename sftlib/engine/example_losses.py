@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +18,35 @@ QUOTED = 200  # characters of a prompt or a reply
 class ExampleLosses:
     dataset: TokenizedDataset
     indices: NDArray[np.int64]  # of the examples, in the data set
-    sums: NDArray[np.float64]  # over each one's targets
+    sums: NDArray[np.float64]  # over each one's targets, or a preference pair's one loss
+    margins: NDArray[np.float64] | None = None  # of each pair's rewards
+
+    @classmethod
+    def of(cls, dataset: TokenizedDataset, indices: NDArray[np.int64], values: NDArray[np.float64]) -> Self:
+        """`values` are summed losses or, for preference pairs, margins."""
+        if dataset.has_preferences:
+            return cls(dataset, indices, np.logaddexp(0, -values), values)
+        return cls(dataset, indices, values)
 
     @property
     def targets(self) -> NDArray[np.int64]:
+        """What each counts for in the mean."""
+        if self.margins is not None:
+            return np.ones_like(self.indices)
         return self.dataset.targets[self.indices].astype(np.int64)
+
+    def pair_scores(self) -> dict[str, NDArray[np.float64]]:
+        """Each pair's own. A tie, as before the first step, is half right."""
+        if self.margins is None:
+            return {}
+        return {"preference_accuracy": 50 + 50 * np.sign(self.margins), "reward_margin": self.margins}
+
+    def scores(self) -> dict[str, float]:
+        return {name: float(values.mean()) for name, values in self.pair_scores().items()}
+
+    def _part(self, is_kept: NDArray[np.bool_]) -> "ExampleLosses":
+        margins = None if self.margins is None else self.margins[is_kept]
+        return ExampleLosses(self.dataset, self.indices[is_kept], self.sums[is_kept], margins)
 
     @property
     def mean(self) -> float:
@@ -33,16 +57,12 @@ class ExampleLosses:
         if not self.dataset.is_mixed:
             return {}
         sources = self.dataset.sources[self.indices]
-        parts = {}
-        for number in np.unique(sources):
-            own = sources == number
-            parts[self.dataset.source_names[number]] = ExampleLosses(self.dataset, self.indices[own], self.sums[own])
-        return parts
+        return {self.dataset.source_names[number]: self._part(sources == number) for number in np.unique(sources)}
 
     def without(self, places: Collection[str]) -> "ExampleLosses | None":
         """The losses of all examples but those at these places, if any is left."""
         is_kept = np.array([self.dataset.place(index) not in places for index in self.indices.tolist()])
-        return ExampleLosses(self.dataset, self.indices[is_kept], self.sums[is_kept]) if is_kept.any() else None
+        return self._part(is_kept) if is_kept.any() else None
 
     def worst_first(self) -> list[dict[str, Any]]:
         """Every example, by its loss for each target."""
@@ -61,9 +81,9 @@ class ExampleLosses:
 
     def _rows(self, order: NDArray[np.int64]) -> list[dict[str, Any]]:
         rows = []
-        for index, total in zip(self.indices[order].tolist(), self.sums[order].tolist(), strict=True):
+        for index, mean in zip(self.indices[order].tolist(), (self.sums / self.targets)[order].tolist(), strict=True):
             targets = int(self.dataset.targets[index])
-            loss = total / targets if math.isfinite(total) else None  # JSON has no NaN
+            loss = mean if math.isfinite(mean) else None  # JSON has no NaN
             source, place = self.dataset.source_name(index), self.dataset.place(index)
             rows.append({"source": source, "place": place, "loss": loss, "targets": targets})
         return rows

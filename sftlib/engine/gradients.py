@@ -1,6 +1,7 @@
 """A step's gradient: scaled in fp16, added up over its micro-batches and ranks, measured and clipped."""
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -25,7 +26,7 @@ class StepMetrics:
     terms: dict[str, float]  # of the objective, each over its denominator
     grad_norm: float  # before clipping
     computed_tokens: int  # padding included, and shared text once a micro-batch
-    example_losses: tuple[float, ...]  # each summed over its targets
+    by_example: tuple[float, ...]  # as `ExampleLosses.of` takes them
 
     @property
     def loss(self) -> float:
@@ -64,18 +65,21 @@ class GradientAccumulator:
         microbatches: list[MicroBatch],
         denominator: int,
         loss_scale: float = 1.0,
-        examples: int = 0,
+        examples: Sequence[int] = (),
     ) -> None:
         """The passes of `compute`, and the start of its reduction. It starts from zero, so all ranks can repeat it.
 
-        If the step's number of `examples` is given, each one's loss is measured too.
+        `examples` are the step's indices in the data set. Without them it is a trial, and no example's loss is kept.
         """
         self.running = None
         self.drop()
         self.reduction.zero()
         scale = loss_scale * self._undo_mean / denominator
-        with self.wrapper.following(plan), self.wrapper.gathered_once():
-            self.objective.prepare(examples)
+        with (
+            self.wrapper.following(plan),
+            self.wrapper.gathered_once(),
+            self.objective.stepping(microbatches, examples),
+        ):
             for number, microbatch in enumerate(microbatches, 1):
                 self.running = microbatch
                 self._backward(microbatch, scale, number == len(microbatches))

@@ -34,6 +34,7 @@ class Targets(NamedTuple):
 
     ids: Tensor
     examples: Tensor  # which of the step's examples each belongs to
+    first: int = 0  # how many of the pass's targets come before these
 
 
 TargetLoss = Callable[[Tensor, Targets], Tensor]  # from logits of [targets, vocabulary] to a value for each target
@@ -50,22 +51,31 @@ def summed_loss(
     target_loss: TargetLoss = lambda logits, targets: cross_entropy(logits, targets.ids),
     scale: float | None = None,
     chunk: int | None = None,
+    preview: Callable[[Tensor, Targets], object] | None = None,
     **more_inputs: Any,
 ) -> Tensor:
     """The sum of `target_loss` over the targets of one pass, which it gets `chunk` at a time.
 
     `scale` is what the caller will multiply the sum by for its backward pass. With it, no chunk's logits are kept.
+    `preview` sees all the logits, without gradients, before `target_loss` gets any.
     """
     plan = wrapper.plan
-    size = chunk or _chunk_size(wrapper, microbatch)
+    size = chunk or chunk_size(wrapper.model.config.get_text_config().vocab_size, microbatch, plan.on_gpu)
 
     def loss(wrapper: ModelWrapper) -> Tensor:
         inputs = model_inputs(wrapper, microbatch) | more_inputs
         ids, examples = on_device(wrapper, microbatch.target_ids), on_device(wrapper, microbatch.target_examples)
         if len(ids) <= size or plan.head_use != "chunked":
-            return target_loss(logits_at(wrapper, microbatch.target_places, inputs), Targets(ids, examples))
+            logits = logits_at(wrapper, microbatch.target_places, inputs)
+            if preview:
+                preview(logits.detach(), Targets(ids, examples))
+            return target_loss(logits, Targets(ids, examples))
         hidden, to_logits = split_at_head(wrapper.model, inputs, on_device(wrapper, microbatch.target_places))
-        chunks = list(map(Targets, ids.split(size), examples.split(size)))
+        chunks = list(map(Targets, ids.split(size), examples.split(size), range(0, len(ids), size)))
+        if preview:
+            with torch.no_grad():
+                for states, targets in zip(hidden.split(size), chunks, strict=True):
+                    preview(to_logits(states), targets)
 
         def chunk_loss(states: Tensor, targets: Targets) -> Tensor:
             return target_loss(to_logits(states), targets)
@@ -79,10 +89,9 @@ def summed_loss(
         return wrapper(loss).sum()
 
 
-def _chunk_size(wrapper: ModelWrapper, microbatch: MicroBatch) -> int:
-    vocabulary = wrapper.model.config.get_text_config().vocab_size
+def chunk_size(vocabulary: int, microbatch: MicroBatch, on_gpu: bool) -> int:
     size = max(1, CHUNK_LOGITS // vocabulary)
-    if wrapper.plan.on_gpu:
+    if on_gpu:
         return max(size, min(GPU_CHUNK_LOGITS // vocabulary, math.ceil(microbatch.size / 4)))
     return size
 

@@ -28,22 +28,24 @@ def term_weights(settings: ModuleSettings) -> dict[str, float]:
 class Objective:
     """Supervised fine-tuning: each target's cross-entropy or the user's `loss`, and the routers' balancing loss."""
 
-    sums: Tensor  # [terms], of this rank's passes since `prepare`
+    sums: Tensor  # [terms], of this rank's passes in the step
     by_example: Tensor  # [examples], the same for the term `loss`
 
     def __init__(self, wrapper: ModelWrapper, settings: ModuleSettings) -> None:
         self.wrapper = wrapper
-        self.weights = term_weights(settings)
+        self.weights = term_weights(settings)  # a term of weight 0 is only logged
         self.user_loss = settings.loss
 
     def denominator(self, sequences: Sequence[TokenSequence]) -> int:
         """The target tokens of a whole step, which every rank knows without asking."""
         return sum(int(sequence.loss_mask.sum()) for sequence in sequences)
 
-    def prepare(self, examples: int) -> None:
-        """Start a step of so many `examples`. With 0, their own losses are not kept."""
+    @contextmanager
+    def stepping(self, microbatches: list[MicroBatch], examples: Sequence[int]) -> Iterator[None]:
+        """The context of a step's passes. `examples` are its indices in the data set, of which a trial has none."""
         self.sums = torch.zeros(len(self.weights), dtype=torch.float64, device=self.wrapper.parallel.device)
-        self.by_example = self.sums.new_zeros(examples)
+        self.by_example = self.sums.new_zeros(len(examples))
+        yield
 
     def target_terms(self, logits: Tensor, targets: Targets) -> dict[str, Tensor]:
         """The terms that have a value for each target. `logits` are [targets, vocabulary], a chunk at a time."""
@@ -80,6 +82,7 @@ class Objective:
         for number, (name, weight) in enumerate(self.weights.items()):
             if name in terms:
                 self.sums[number] += terms[name].detach().sum()
+            if name in terms and weight:
                 weighted.append(weight * terms[name])
         return sum(weighted[1:], weighted[0])
 

@@ -6,7 +6,7 @@ checks of `checks.py` run on the live model. Every rank runs them together, and 
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -130,6 +130,32 @@ def choose_packing(
             f"--packing {candidates[0]} would be wrong for {wrapper.source.name}: {failure}; use --packing auto"
         )
     return Verdict(plan, refused, trials.refused_kernels)
+
+
+def with_teacher(
+    verdict: Verdict,
+    choose: Callable[..., Verdict],
+    student: ModelWrapper,
+    teacher: ModelWrapper,
+    plan: ExecutionPlan,
+    candidates: tuple[Packing, ...],
+) -> Verdict:
+    """The student's `verdict`, slowed to what its teacher gets right too. `choose` is `choose_packing` on the text."""
+
+    def from_layout_of(packer: Packer) -> tuple[Packing, ...]:
+        if "none" not in candidates:  # the user named a packing
+            return (*candidates, packer.packing) if packer.packing not in candidates else candidates
+        slower = PACKINGS[PACKINGS.index(packer.packing) :]
+        return ("fork", *slower) if packer.name == "fork" else slower
+
+    own_plan = replace(plan, keeps_gathered=False, recomputes=False)
+    taught = choose(teacher, own_plan, from_layout_of(verdict.plan.packer), training=False)
+    if taught.plan.packer.packing != verdict.plan.packer.packing:
+        slower = choose(student, plan, from_layout_of(taught.plan.packer))
+        slower = replace(slower, refused={name: f"in the teacher, {why}" for name, why in taught.refused.items()})
+        return with_teacher(slower, choose, student, teacher, plan, candidates)
+    packer = verdict.plan.packer.within(taught.plan.packer)
+    return replace(verdict, plan=replace(verdict.plan, packer=packer, teacher=taught.plan))
 
 
 def _for_trees(trials: "_Trials", plan: ExecutionPlan, longest: int) -> Verdict:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from sftlib.distributed import hardware
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.checks import CheckMemoryError
-from sftlib.engine.packing_check import PACKINGS, choose_packing
+from sftlib.engine.packing_check import PACKINGS, choose_packing, with_teacher
 from sftlib.errors import InputError
 from sftlib.model.patches import noting_missing_kernels
 from sftlib.model.plan import Choices, ExecutionPlan
@@ -99,6 +100,7 @@ def with_packing(
     earlier: Packing | None,
     datasets: list[TokenizedDataset],
     ranks: Ranks,
+    teacher: ModelWrapper | None,
 ) -> ExecutionPlan:
     """Run the packing check on the run's own text and lengths, and say what passed. Every rank must call this."""
     # A resumed run starts from the packing that its checkpoint recorded, and not from the fastest.
@@ -112,7 +114,10 @@ def with_packing(
     while True:
         try:
             with noting_missing_kernels() as missing:
-                verdict = choose_packing(wrapper, plan, candidates, text, longest, ranks, no_forks=no_forks)
+                choose = partial(choose_packing, tokens=text, longest=longest, ranks=ranks, no_forks=no_forks)
+                verdict = choose(wrapper, plan, candidates)
+                if teacher:
+                    verdict = with_teacher(verdict, choose, wrapper, teacher, plan, candidates)
             break
         except CheckMemoryError:
             if plan.micro_batch_tokens <= SMALLEST_CHECK:

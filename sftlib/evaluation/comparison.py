@@ -1,6 +1,7 @@
 """Did it help? The difference between two models' scores on the same rows, with a paired bootstrap interval."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,9 +71,15 @@ def _statistics(evaluation: Evaluation, rows: dict[str, int]) -> dict[str, Stati
     if losses and losses.keys() <= rows.keys():
         sums, targets = np.array(list(losses.values())).T
         statistics["loss"] = over(list(losses), lambda weights: float(weights @ sums / (weights @ targets)))
+        for name, values in evaluation.losses.pair_scores().items() if evaluation.losses else ():
+            statistics[name] = over(list(losses), partial(_mean, values))
     for key, part in scored_parts(evaluation.predictions).items():
         statistics[key] = over([answer.place for answer in part], scorer(key, part))
     return statistics
+
+
+def _mean(values: NDArray[np.float64], weights: Weights) -> float:
+    return float(weights @ values / weights.sum())
 
 
 def as_table(results: list[dict[str, Any]], found: list[dict[str, dict[str, float]]]) -> str:

@@ -7,12 +7,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from sftlib.console import counted, warn
 from sftlib.data.corpus.dataset import TokenizedDataset
@@ -21,7 +20,8 @@ from sftlib.data.corpus.selection import take_balanced
 from sftlib.data.encoding.call_syntax import Call
 from sftlib.data.example import NO_ANSWER, EvalPrompt, Kind
 from sftlib.engine.example_losses import ExampleLosses
-from sftlib.engine.loss import Targets, cross_entropy
+from sftlib.engine.preferences import Reference
+from sftlib.engine.reading import cross_entropies
 from sftlib.errors import InputError
 from sftlib.evaluation.breakdown import breakdown
 from sftlib.evaluation.json_scores import parsed
@@ -39,9 +39,7 @@ from sftlib.evaluation.tool_scores import expected_calls
 from sftlib.generation import reading
 from sftlib.generation.classifier import Classifier, Question
 from sftlib.generation.generator import Generator, ReplyText
-from sftlib.settings.run import ScoringSettings
-
-EXAMPLES_PER_RANK = 256  # packed at a time for the loss
+from sftlib.settings.run import PREFERENCE_SCORES, ScoringSettings
 
 SHARE_OF_RUN = 0.1  # of the training time, that generation aims at
 FEWEST_PROMPTS, MOST_PROMPTS = 32, 1000
@@ -94,6 +92,7 @@ class Evaluator:
     weights: dict[str, float] = field(default_factory=dict)  # by source: the prompts that each drawn one stands for
     labels: Labels | None = None  # the closed set of replies, besides each row's own choices; None turns both off
     has_old_rules: bool = False  # of sftlib 0.2.0, which had no weights and split every answer at spaces
+    reference: Reference | None = None  # for preference pairs
 
     @classmethod
     def of(cls, dataset: TokenizedDataset, settings: ScoringSettings, labels: Labels | None = None) -> Self:
@@ -126,9 +125,10 @@ class Evaluator:
     @property
     def metric_names(self) -> list[str]:
         """What a validation can be judged by."""
-        names = ["val_loss", *self._score_names(None)]
+        of_losses = ["val_loss", *PREFERENCE_SCORES * self.dataset.has_preferences]
+        names = of_losses + self._score_names(None)
         for number, source in enumerate(self.dataset.source_names if self.dataset.is_mixed else ()):
-            own = ["val_loss"] * (number in self.dataset.sources) + self._score_names(source)
+            own = of_losses * (number in self.dataset.sources) + self._score_names(source)
             names += [f"{name}/{source}" for name in own]
         return names
 
@@ -230,18 +230,13 @@ class Evaluator:
         return Evaluation(losses, answers, failures)
 
     def losses(self, generator: Generator, only: np.ndarray | None = None) -> ExampleLosses:
-        """The cross-entropy of all the examples, or `only` of those. Each is computed once, on one rank."""
-        wrapper, ranks = generator.wrapper, generator.ranks
-        indices = only
-        if indices is None:
-            indices = np.argsort(self.dataset.groups, kind="stable")  # so that examples which share text meet
-        chunk = EXAMPLES_PER_RANK * ranks.size
-        with wrapper.evaluating(generator.plan):  # which leaves inference mode, whose tensors could not be added to
-            sums = torch.zeros(len(indices), dtype=torch.float64, device=wrapper.parallel.device)
-            for start in range(0, len(indices), chunk):
-                sequences = self.dataset.numbered_sequences(indices[start : start + chunk])
-                generator.read(sequences, partial(_added_to, sums[start : start + chunk]))
-        return ExampleLosses(self.dataset, indices, wrapper.parallel.add_up(sums).cpu().numpy())
+        """The loss of all the examples, or `only` of those. Each is computed once, on one rank."""
+        dataset, indices = self.dataset, self.dataset.by_group if only is None else only
+        values = cross_entropies(generator.wrapper, generator.plan, generator.ranks, dataset, indices)
+        if dataset.has_preferences:
+            assert self.reference is not None
+            values = self.reference.beta * (values - self.reference.of(dataset, indices))
+        return ExampleLosses.of(dataset, indices, values)
 
     def predict(self, generator: Generator) -> list[Prediction]:
         limits = [self.longer_limits.get(prompt.place, self.max_new_tokens) for prompt in self.prompts]
@@ -288,16 +283,9 @@ class Evaluator:
 
 
 def _of_loss(name: str, losses: ExampleLosses, kinds: Collection[Kind]) -> dict[str, float]:
-    if set(kinds) != {"text"}:
-        return {name: losses.mean}
+    if set(kinds) != {"text"} or losses.dataset.has_preferences:
+        return {name: losses.mean} | losses.scores()
     return {name: losses.mean, "perplexity": torch.tensor(losses.mean, dtype=torch.float64).exp().item()}
-
-
-def _added_to(by_example: Tensor, logits: Tensor, targets: Targets) -> Tensor:
-    """Each target's cross-entropy, which is also added to its example's sum."""
-    losses = cross_entropy(logits, targets.ids)
-    by_example.index_add_(0, targets.examples, losses.double())
-    return losses
 
 
 def _enough_new_tokens(dataset: TokenizedDataset, prompts: Sequence[EvalPrompt]) -> tuple[int, dict[str, int]]:

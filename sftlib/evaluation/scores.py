@@ -27,6 +27,7 @@ from sftlib.evaluation.json_scores import Parsed, json_scores, parsed
 Scorer = Callable[[NDArray[np.float64]], float]
 
 TITLES = {"val_loss": "loss", "loss": "loss", "perplexity": "perplexity"}
+TITLES |= {"preference_accuracy": "preference accuracy", "reward_margin": "reward margin"}
 TITLES |= {"exact_match": "exact match", "f1": "F1", "chrf": "chrF"}
 JSON_TITLES = {"json_valid": "valid JSON", "json_match": "JSON match", "json_field_f1": "field F1"}
 LABEL_TITLES = {"accuracy": "accuracy", "macro_f1": "macro F1"}
@@ -301,7 +302,7 @@ def with_note(row: dict[str, Any], key: str) -> str:
 def number(name: str, value: float) -> str:
     """Scores from 0 to 100 need one decimal. A loss needs more, and a user's own score may."""
     name = name.partition("/")[0].removeprefix("has_answer_").removeprefix("no_answer_")
-    decimals = 1 if name in TITLES and not name.endswith("loss") else 4
+    decimals = 1 if name in TITLES and not name.endswith(("loss", "margin")) else 4
     if name == "perplexity":
         decimals = 2
     if name in LABEL_TITLES and 0 < value < 1:  # a user's own accuracy may be a share

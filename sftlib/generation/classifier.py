@@ -23,6 +23,7 @@ from torch import Tensor
 from sftlib.data.encoding import Encoder
 from sftlib.data.example import NumberedSequence, TokenSequence
 from sftlib.engine.loss import Targets, on_device
+from sftlib.engine.reading import read
 from sftlib.generation.generator import Generator
 from sftlib.generation.tree_decoder import Prompt
 
@@ -167,7 +168,7 @@ def _run_rounds(generator: Generator, searches: list[_Search]) -> None:
             own.update({key: [next(values) for _ in following] for key, following in zip(nodes, tokens, strict=True)})
         return logits.new_zeros(len(logits), dtype=torch.float32)
 
-    generator.read(sequences, at_targets)
+    read(generator.wrapper, generator.ranks, sequences, at_targets)
     found = {key: values for part in generator.ranks.gather(own) for key, values in part.items()}
     for (number, node), values in sorted(found.items()):
         targets[number][0].learn(node, values)

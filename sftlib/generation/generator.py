@@ -3,17 +3,15 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Self
 
 from sftlib.data.batching import tree
-from sftlib.data.batching.packing import MicroBatcher, Packer
+from sftlib.data.batching.packing import Packer
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.data.encoding import Encoder
-from sftlib.data.example import TokenSequence
 from sftlib.distributed.ranks import Ranks
-from sftlib.engine.forking import total_loss
-from sftlib.engine.loss import TargetLoss, logits_at, on_device, summed_loss
+from sftlib.engine.loss import logits_at, on_device
 from sftlib.generation import hf_generate, tree_decoder
 from sftlib.generation.decoding_check import Method, choose_method
 from sftlib.generation.fork_decoder import ForkDecoder
@@ -68,12 +66,6 @@ class Generator:
         if max_new_tokens is None:
             self._finish(fitting, replies)
         return [replies.get(number) for number in range(len(prompts))]
-
-    def read(self, sequences: Sequence[TokenSequence], at_targets: TargetLoss) -> None:
-        """Run this rank's share of the sequences, and hand `at_targets` their logits. Call it while `evaluating`."""
-        batcher = MicroBatcher(self.plan.packer, self.wrapper.parallel, self.ranks)
-        for microbatch in batcher.synchronize(batcher.plan(sequences)).microbatches:
-            total_loss(self.wrapper, microbatch, loss_of=partial(summed_loss, target_loss=at_targets))
 
     def _finish(self, prompts: dict[int, Prompt], replies: dict[int, Reply]) -> None:
         """Extend the replies that have not stopped. A batch is sized by its limit, so the model's would batch none."""

@@ -17,7 +17,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 
 from sftlib.console import tell
-from sftlib.data.corpus.columns import have_saved_prompt, refuse_unclear_template, with_saved_columns
+from sftlib.data.corpus.columns import for_preferences, have_saved_prompt, refuse_unclear_template, with_saved_columns
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.labels import training_labels
 from sftlib.data.corpus.prepare import PreparedData, prepare
@@ -157,6 +157,8 @@ def prepare_training(
         # A run saves the variables that its rows share too, and those are not for rows that lack them.
         has_inherited = resumed.chat_template_kwargs == saved.chat_template_kwargs
         saved = resumed if has_inherited else replace(resumed, chat_template_kwargs={})
+    elif saved:
+        saved = for_preferences(saved, given, sources)
     data = _with_saved_prompt(given, saved, sources)
     encoder = model.encoder(data, resumed)
     is_usual_style = (data.prompt_style == "chat") == bool(encoder.tokenizer.chat_template)  # which auto chooses too

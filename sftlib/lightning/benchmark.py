@@ -80,7 +80,7 @@ def _validation_seconds(fit: Fit) -> float:
         return 0.0
     dataset, generator = evaluator.dataset, fit.validation.generator(fit.engine)
     count = EXAMPLES_TIMED * fit.wrapper.parallel.data_ranks
-    some = np.argsort(dataset.groups, kind="stable")[:count]
+    some = dataset.by_group[:count]
     share = _size(dataset, some) / _size(dataset, range(len(dataset)))
     seconds = _timed(lambda: evaluator.losses(generator, some)) / share
     if evaluator.prompts:

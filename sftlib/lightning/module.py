@@ -154,6 +154,7 @@ class CausalLMModule(LightningModule):
             return
         fit, self.is_started = self.current_fit, False
         vars(fit.engine).pop("gradients", None)  # as large as the model
+        vars(fit.engine.objective).pop("teacher", None)
         fit.wrapper = returned or fit.wrapper
         if fit.is_training:
             self._trained = fit

@@ -130,6 +130,8 @@ class SFTStrategy(Strategy):
             self.module.start(self.placement, resumed)
         elif not self.module.is_started:
             self.module.start(self.placement)
+        if "reference" in checkpoint:
+            self.module.current_fit.take_reference(checkpoint["reference"])
         return checkpoint
 
     def setup(self, trainer: Trainer) -> None:
@@ -192,6 +194,8 @@ class SFTStrategy(Strategy):
         fit, with_optimizer = self.module.current_fit, "optimizer_states" in checkpoint
         checkpoint["record"] = fit.record()
         checkpoint["validation"] = asdict(fit.validation.history)
+        if fit.reference:
+            checkpoint["reference"] = fit.reference.as_stored()
         checkpoint["live_state"] = fit.live_state(self.module.run_config, with_optimizer)
         if with_optimizer and fit.has_user_optimizer:
             checkpoint["own_optimizer"] = describe_optimizer(fit.wrapper, self.optimizers[0])

@@ -107,14 +107,15 @@ def for_inference(
     grid = grid or source.grid
     if source.adapter:
         then = source.adapter.note
-        in_4bit = then.load_in_4bit and not grid and parallel.tensor_ranks == 1
+        in_4bit = then.load_in_4bit and not grid and parallel.tensor_ranks == 1 and not parallel.sharded
         settings = LoraSettings(qat4=bool(grid), qat_grid=grid or DEFAULT_GRID, load_in_4bit=in_4bit)
         wrapper, note = _frozen_base(source, settings, parallel, precision, ranks, vocabulary, then.rounds_base)
         import_lora().add_adapter(wrapper, settings, note)
     elif source.is_finer_than_bf16 and precision == "bf16" and not grid:
         wrapper = load_wrapper(source, parallel, precision, vocabulary=vocabulary)
         round_as_exported(wrapper.model)
-        cast_in_place(wrapper.model, torch.bfloat16)
+        if not parallel.sharded:  # FSDP casts what it gathers
+            cast_in_place(wrapper.model, torch.bfloat16)
     else:
         # Fake quantization must start from the saved values, and bf16 could not hold its results.
         dtype = torch.float32 if grid else DTYPES[precision]

@@ -31,6 +31,7 @@ class ExecutionPlan:
     is_compiled: bool = False
     recomputes: bool = False  # whether a long pass makes its cheap activations again
     keeps_gathered: bool = False  # whether FSDP's whole weights stay from a step's first pass to its last
+    teacher: "ExecutionPlan | None" = None  # its own use of the head and its kernels, on the same micro-batches
 
     def after_out_of_memory(self, tokens: int) -> Self:
         """The plan to go on with, in micro-batches of up to so many `tokens`."""

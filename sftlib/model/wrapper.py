@@ -59,8 +59,11 @@ class ModelWrapper(nn.Module):
 
     def forward(self, work: Callable[["ModelWrapper"], T]) -> T:
         """Run `work(self)` under autocast. It is a module's call so that FSDP gathers the root's weights for it."""
-        with torch.autocast(self.parallel.device.type, self.compute_dtype, enabled=self.precision != "fp32"):
+        with self.autocast():
             return work(self)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.parallel.device.type, self.compute_dtype, enabled=self.precision != "fp32")
 
     @contextmanager
     def following(self, plan: ExecutionPlan) -> Iterator[None]:

@@ -12,6 +12,8 @@ from sftlib.settings.run import OptimizerSettings
 
 Groups = list[dict[str, Any]]  # torch's parameter groups
 
+DPO_SHARE = 0.1  # of the usual rate; docs/performance.md has the sweep
+
 
 class OptimizerSpec(Protocol):
     """All that checkpoints, the memory estimate and the schedule need to know of an optimizer."""
@@ -74,9 +76,10 @@ OPTIMIZERS: dict[str, OptimizerSpec] = {
 }
 
 
-def default_lr(width: int, optimizer: str, is_lora: bool) -> float:
+def default_lr(width: int, optimizer: str, is_lora: bool, is_dpo: bool = False) -> float:
     """The peak learning rate when `--lr` is not given, to two significant digits."""
-    return float(f"{OPTIMIZERS[optimizer].default_lr(width, is_lora):.2g}")
+    rate = OPTIMIZERS[optimizer].default_lr(width, is_lora) * (DPO_SHARE if is_dpo else 1)
+    return float(f"{rate:.2g}")
 
 
 def make_optimizer(wrapper: ModelWrapper, settings: OptimizerSettings) -> torch.optim.Optimizer:

@@ -25,11 +25,11 @@ class Schedule:
     min_lr: float = 0.0
 
     @classmethod
-    def of(cls, settings: OptimizerSettings, wrapper: ModelWrapper, steps: int) -> "Schedule":
+    def of(cls, settings: OptimizerSettings, wrapper: ModelWrapper, steps: int, is_dpo: bool) -> "Schedule":
         """The schedule for a run of `steps`, with defaults for what the settings leave open."""
         lr = settings.lr
         if lr is None:
-            lr = default_lr(wrapper.width, settings.optimizer, is_lora=bool(wrapper.adapter))
+            lr = default_lr(wrapper.width, settings.optimizer, is_lora=bool(wrapper.adapter), is_dpo=is_dpo)
         warmup_steps = settings.warmup_steps
         if warmup_steps is None:
             warmup_steps = math.ceil(WARMUP_SHARE * steps)

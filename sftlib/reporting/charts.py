@@ -13,6 +13,7 @@ MOST_POINTS = 400  # of one curve, so that a long run's page stays small
 MOST_MARKERS = 30  # a score with more points is drawn as a bare line
 
 _OF_STEPS = {
+    "teacher_kl": "KL divergence from the teacher",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
     "tokens_per_second": "Tokens a second",
@@ -86,7 +87,7 @@ def _draw(metric: str, curves: list[Series], last_step: int) -> str:
                 axes.plot(*zip(*curve, strict=True), gid=f"{metric}-{run}", clip_on=False, **style)
         axes.set_xlim(0, max(last_step, 1))
         # The losses and a user's own scores keep matplotlib's own range, which fits the curve.
-        if (metric in TITLES or metric in _OF_STEPS) and not metric.endswith("loss"):
+        if (metric in TITLES or metric in _OF_STEPS) and not metric.endswith(("loss", "margin")):
             highest = max(value for curve in curves for _, value in curve)
             axes.set_ylim(0, 1.08 * highest or (100 if metric in TITLES else 1))
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))

@@ -16,6 +16,7 @@ from sftlib.checkpoint.store import standing_final
 from sftlib.console import warn
 from sftlib.errors import InputError
 from sftlib.evaluation.scores import number, of_each_source, shown_names, title, with_note
+from sftlib.settings.run import PREFERENCE_SCORES
 
 Series = list[tuple[int, float]]  # (step, value)
 
@@ -95,7 +96,9 @@ class History:
 
     def series(self, name: str) -> Series:
         """One metric's values by step, without those that are missing or not finite."""
-        return [(row["step"], row[name]) for row in self.rows if is_number(row.get(name))]
+        is_score = name.partition("/")[0] in PREFERENCE_SCORES  # which steps have too
+        rows = [row for row in self.rows if "val_loss" in row] if is_score else self.rows
+        return [(row["step"], row[name]) for row in rows if is_number(row.get(name))]
 
     def scores(self, name: str) -> Series:
         """A validation metric's values, up to those of the run's model."""

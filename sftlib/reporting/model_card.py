@@ -22,6 +22,7 @@ from sftlib.data.encoding.prompt_format import NO_PREAMBLE, plain_prompt, squad_
 from sftlib.data.example import Example
 from sftlib.evaluation.scores import TITLES, heading, shown_names, with_note
 from sftlib.settings.data import DEFAULT_MAX_LENGTH, DataSettings
+from sftlib.settings.run import PREFERENCE_SCORES
 
 UNSCORED_NEW_TOKENS = 256  # in the snippet of a model whose run generated no answers
 
@@ -145,7 +146,7 @@ def _front_matter(run: RunRecord, is_adapter: bool) -> dict[str, Any]:
         fields["base_model"] = base
     if datasets := run.chosen.get("hub_data"):
         fields["datasets"] = datasets
-    fields["tags"] = ["sftlib", "sft"]
+    fields["tags"] = ["sftlib", "dpo" if "reference" in run.chosen else "sft", *["distillation"] * bool(_teacher(run))]
     if is_adapter:
         fields["library_name"] = "peft"
         fields["tags"].append("lora")
@@ -158,7 +159,16 @@ def _introduction(run: RunRecord, is_adapter: bool) -> str:
         origin = f"[{base}](https://huggingface.co/{base})"
     made = "A LoRA adapter for" if is_adapter else "A fine-tune of"
     libraries = ", ".join(f"{name} {version}" for name, version in run.versions.items())
-    return f"{made} {origin}, trained with {libraries}. The licences of the base model and the data apply."
+    how = " by DPO" if "reference" in run.chosen else ""
+    if teacher := _teacher(run):
+        how = f" on the distributions of the teacher {_code(teacher)}, whose licence applies too,"
+    return f"{made} {origin}, trained{how} with {libraries}. The licences of the base model and the data apply."
+
+
+def _teacher(run: RunRecord) -> str | None:
+    """Its last name alone, as a relative path looks like a hub id."""
+    path = Path(run.settings.get("teacher") or "")
+    return path.parent.name if path.name == layout.FINAL else path.name or None
 
 
 def _snippet(run: RunRecord, usage: Usage) -> str:
@@ -203,10 +213,14 @@ def _scores(run: RunRecord, rows: list[Row], step: int) -> list[str]:
         figures = ["" if row.get(name) is None else with_note(row, name) for name in names]
         table.append([str(row["step"] or "0 (before training)"), *figures])
     note = "Measured during training on the validation data below."
+    if "reward_margin" in names:
+        note += " The loss is DPO's. It, the preference accuracy and the margin are against the model as the run began."
+        names = [name for name in names if name not in PREFERENCE_SCORES]
     if len(names) > 1:
         counts = dict.fromkeys(f"{row['questions']:,}" for row in rows if "questions" in row)
         answered = " and then ".join(counts)
-        note += f" All but the loss run from 0 to 100, and score greedy answers to {answered} of its examples."
+        which = "The others" if "reward_margin" in rows[-1] else "All but the loss"
+        note += f" {which} run from 0 to 100, and score greedy answers to {answered} of its examples."
     if own := [_code(name) for name in names if name not in TITLES]:
         note += f" The exception is the trainer's own {' and '.join(own)}, on a scale of its own."
     if too_long := rows[-1].get("too_long"):
@@ -233,6 +247,7 @@ def _data(run: RunRecord, prompt_format: PromptFormat) -> list[str]:
 def _settings(run: RunRecord, is_adapter: bool) -> dict[str, Any]:
     in_use = run.in_use()
     shown = set(_SHOWN_SETTINGS)
+    shown |= {"dpo_beta"} if "reference" in run.chosen else {"teacher_weight"} if _teacher(run) else set()
     if is_adapter or in_use.get("lora_r"):  # a merged model is no adapter, but was trained as one
         shown |= {name for name in in_use if name.startswith("lora_") and name != "lora_tokens"}
     return {name: value for name, value in in_use.items() if name in shown and value not in (None, [])}

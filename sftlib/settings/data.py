@@ -9,6 +9,7 @@ from sftlib.errors import InputError
 from sftlib.settings.fields import Settings, option
 from sftlib.settings.sources import COLUMN_KEYS, READING_KEYS, as_mapping, check_mapping, weights_of
 
+Format = Literal["auto", "squad", "pairs", "alpaca", "chat", "preference", "text", "tokens"]
 Shuffle = Literal["groups", "examples", "none"]
 
 DEFAULT_MAX_LENGTH = 2048  # of a window, and for a model that states no positions
@@ -39,9 +40,7 @@ class DataSettings(Settings):
     max_val: int = option(0, "validate on at most this many examples; 0 is all", at_least=0)
     balance_by: str | None = option(None, "field whose values get even shares of --max-train", metavar="FIELD")
     # From Python, also a function from a row's dict to an `Example`.
-    format: Literal["auto", "squad", "pairs", "alpaca", "chat", "text", "tokens"] | Callable[..., Any] = option(
-        "auto", "layout of a row; auto reads it from the columns"
-    )
+    format: Format | Callable[..., Any] = option("auto", "layout of a row; auto reads it from the columns")
     prompt_column: str | None = option(None, "column with the prompt, dotted for nested fields", metavar="FIELD")
     response_column: str | None = option(None, "column with the response, dotted for nested fields", metavar="FIELD")
     prompt_template: str | None = option(None, "prompt built from columns, such as 'Translate: {src}'")

@@ -6,13 +6,14 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from sftlib.errors import InputError, did_you_mean
-from sftlib.paths import require_folder_name
+from sftlib.paths import require_folder_name, require_model_name
 from sftlib.settings.data import DataSettings, StepSettings
 from sftlib.settings.fields import Settings, as_flag, hints, option
 from sftlib.settings.model import LoraSettings, ModelSettings, StrategySettings, TrainingComputeSettings
 
 WARMUP_SHARE = 0.03
 SCORES = ("exact_match", "f1", "chrf", "tool_decision", "tool_name", "tool_call")
+PREFERENCE_SCORES = ("preference_accuracy", "reward_margin")
 # A user's metric may have one of these names, and then takes that score's place.
 REPLACEABLE_SCORES = ("accuracy", "macro_f1", "json_valid", "json_match", "json_field_f1")
 # The other keys of metrics.jsonl, of saved answers and of `sftlib evaluate --json`, which no metric may replace.
@@ -20,7 +21,7 @@ _TAKEN = re.compile(
     r"(val_|router_)?loss(_scale)?|(has|no)_answer_\w+|step|epoch|questions|too_long|cut_short|missing|examples|lr|auto"
     r"|grad_norm|(computed_|target_)?tokens|seconds|peak_memory|skipped(_steps)?|answers"
     r"|id|prompt|references?|output|source|place|calls|\w+_questions|model|unseen|per_label|per_field|confusions"
-    r"|likeliest_label"
+    r"|likeliest_label|teacher_kl|preference_accuracy|reward_margin"
 )
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _WANDB_ANSWERS_HELP = "also send prompts, references and outputs to W&B"
@@ -41,6 +42,9 @@ class OptimizerSettings(Settings):
     weight_decay: float = option(0.0, "decoupled weight decay; never applied to biases and norms", at_least=0)
     grad_clip: float = option(1.0, "largest gradient norm; 0 turns clipping off", at_least=0)
     router_aux_loss: float = option(0.0, "weight of a mixture of experts' load-balancing loss", at_least=0)
+    dpo_beta: float = option(0.1, "on preference pairs, how firmly the model is held to its start", above=0)
+    teacher: str | None = option(None, "learn from this model's distribution at each target", metavar="MODEL")
+    teacher_weight: float = option(0.5, "the teacher's share of the loss, up to 1", at_least=0)
     min_lr: float = option(0.0, "rate that the schedule falls to", at_least=0, flag=False)
     betas: tuple[float, float] = option((0.9, 0.999), "AdamW's decay rates", at_least=0, below=1, flag=False)
     eps: float = option(1e-8, "AdamW's epsilon", above=0, flag=False)
@@ -49,6 +53,13 @@ class OptimizerSettings(Settings):
         super().__post_init__()
         if self.lr is not None and self.lr > 1:
             raise InputError(f"--lr {self.lr:g} would wreck the model; give a rate such as 2e-4, with its minus sign")
+        if self.teacher_weight > 1:
+            raise InputError(f"--teacher-weight is a share of the loss, from 0 to 1, not {self.teacher_weight:g}")
+        if self.teacher is None and self.teacher_weight != OptimizerSettings.teacher_weight:
+            raise InputError("--teacher-weight applies only with a teacher; add --teacher MODEL")
+        if self.teacher == "":
+            raise InputError("--teacher is empty; give a hub id or a folder")
+        require_model_name("--teacher", self.teacher or "")
 
 
 def metric_name(metric: Any) -> str:
@@ -114,13 +125,13 @@ class EvaluationSettings(ScoringSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        known = ["auto", "val_loss", *SCORES, *REPLACEABLE_SCORES]
+        known = ["auto", "val_loss", *SCORES, *REPLACEABLE_SCORES, *PREFERENCE_SCORES]
         best = self.best_metric.partition("/")[0]
         if best not in known and not self.metric:  # the keys of a metric's dict are known only once it has run
             raise InputError(f"--best-metric must be {', '.join(known)} or a --metric's name, not {best!r}")
         if self.patience and not self.eval_every:
             raise InputError("--patience counts validations, and there are none before the end; add --eval-every N")
-        if self.max_new_tokens == 0 and best not in ("auto", "val_loss"):
+        if self.max_new_tokens == 0 and best not in ("auto", "val_loss", *PREFERENCE_SCORES):
             raise InputError(
                 f"--best-metric {self.best_metric} scores generated answers, which --max-new-tokens 0 turns off; "
                 "drop one of them"

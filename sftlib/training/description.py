@@ -49,6 +49,8 @@ def planned_record(holder: ModelHolder, data: RunData) -> RunRecord:
         "qat4": settings.qat4 if settings.qat_grid == DEFAULT_GRID else settings.qat_grid,
         "load_in_4bit": settings.load_in_4bit,
     }
+    if holder.teacher is None or holder.teacher.fingerprint:
+        identity["teacher"] = holder.teacher and holder.teacher.fingerprint
     if base.fingerprint:
         identity["base"] = base.fingerprint
     if settings.lora_r or (holder.loaded is None and not holder.source.adapter):

@@ -25,10 +25,13 @@ from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine import planning
 from sftlib.engine.compiling import with_compiling
+from sftlib.engine.distillation import Distillation
 from sftlib.engine.engine import TrainEngine
 from sftlib.engine.gradients import LossScale
+from sftlib.engine.memory.estimate import Estimator
 from sftlib.engine.memory.fit import MemoryCheck
 from sftlib.engine.objective import Objective, check_user_loss
+from sftlib.engine.preferences import Preferences, Reference
 from sftlib.errors import InputError
 from sftlib.generation.generator import stop_tokens
 from sftlib.model import assembly
@@ -41,13 +44,17 @@ from sftlib.optim.schedule import Schedule
 from sftlib.reporting.model_card import Usage, model_card
 from sftlib.settings.fields import as_flag, as_keywords, as_plain
 from sftlib.settings.model import StrategySettings
+from sftlib.training import reference
 from sftlib.training.data import RunData
 from sftlib.training.description import adapter_identity, data_choices, fingerprint, flat_config, planned_record
 from sftlib.training.holder import ModelHolder
 from sftlib.training.validation import History, Validation
 
 # Nodes may have these in different places, or different numbers of cores.
-_OF_EACH_NODE = ("model", "base_model", "init_adapter", "data", "val_data", "chat_template", "labels", "threads")
+_OF_EACH_NODE = (
+    *("model", "base_model", "init_adapter", "teacher"),
+    *("data", "val_data", "chat_template", "labels", "threads"),
+)
 
 
 @dataclass(frozen=True)
@@ -115,14 +122,20 @@ class Fit:
                 f"{resumed.folder} is past this run's last step, {data.steps}; raise --max-steps or --epochs"
             )
         history = resumed.history if resumed else History()
-        self.validation = Validation(data, self.settings, history, interval, is_training)
+        self.reference = None
+        if data.prepared.train.has_preferences:
+            if is_training or holder.reference is None:
+                holder.reference = Reference(self.settings.dpo_beta)
+            self.reference = holder.reference
+        self.validation = Validation(data, self.settings, history, interval, is_training, self.reference)
 
     @waiting_for("loading the model")
     def load(self, swap_layers: Callable[[ModelWrapper], None]) -> None:
         """Make the plan, and place the model for it. `swap_layers` applies --model-accelerator."""
         holder, settings, parallel = self.holder, self.settings, self.placement.parallel
         plan = self._keeping_oom_size(planning.first_plan(settings, self._earlier, parallel, self.ranks))
-        memory = MemoryCheck.of(settings, holder.source, self.data.step_source, parallel, self.ranks, plan.precision)
+        estimator = Estimator(holder.source, holder.teacher.source if holder.teacher else None)
+        memory = MemoryCheck.of(settings, estimator, self.data.step_source, parallel, self.ranks, plan.precision)
         plan = replace(plan, micro_batch_tokens=memory.micro_batch_tokens(plan.micro_batch_tokens or None))
 
         if not holder.is_placed_for(plan.precision, self.saved):
@@ -131,10 +144,27 @@ class Fit:
         if self.is_training:
             self.wrapper.train()  # `from_pretrained` leaves a model in eval mode, and so would Lightning
         plan = planning.spending_memory(plan, self.wrapper, settings, memory.can_keep_gathered)
-        objective = Objective(self.wrapper, settings)
-        self.engine = TrainEngine(objective, plan, self.data.step_source, settings.grad_clip, self.ranks)
+        self.engine = TrainEngine(self._objective(), plan, self.data.step_source, settings.grad_clip, self.ranks)
         if self.resumed:
             self._go_on_from(self.resumed)
+
+    def _objective(self) -> Objective:
+        teacher, train = self.holder.teacher, self.data.prepared.train
+        if self.reference:
+            return Preferences(self.wrapper, self.settings, train, self.reference, self.ranks)
+        if teacher and self.is_training:
+            teacher.read_fingerprint(self.ranks)
+            loaded = teacher.load(self.wrapper, len(train.encoder.tokenizer), self.ranks)
+            return Distillation(self.wrapper, self.settings, loaded)
+        return Objective(self.wrapper, self.settings)
+
+    def take_reference(self, stored: dict[str, torch.Tensor]) -> None:
+        """From a checkpoint, before its weights replace those that any new pairs must be scored with."""
+        if self.reference is None:
+            return
+        self.reference.restore(stored)
+        if not reference.is_complete(self.reference, self.data, self.is_training):
+            self.check_packing()
 
     def _earlier_choices(self) -> Choices:
         """On the same layout, the same choices give the same bits. A model that is placed keeps its precision."""
@@ -194,7 +224,12 @@ class Fit:
         if engine.plan.packer is EACH_ALONE:  # the default, which the check never leaves
             datasets = [dataset for dataset in (prepared.train, prepared.val) if dataset]
             first = self._earlier.packing
-            engine.plan = planning.with_packing(engine.plan, self.wrapper, self.settings, first, datasets, self.ranks)
+            teacher = getattr(engine.objective, "teacher", None)
+            engine.plan = planning.with_packing(
+                engine.plan, self.wrapper, self.settings, first, datasets, self.ranks, teacher
+            )
+            if self.reference:
+                reference.complete(self.reference, self.data, engine, self.is_training)
 
     def _require_trainable(self) -> None:
         wrapper, settings = self.wrapper, self.settings
@@ -214,7 +249,7 @@ class Fit:
         settings = self.settings
         if settings.lr is None and self.saved and self.saved.settings.get("lr") is None:
             settings = replace(settings, lr=self.saved.chosen.get("lr"))
-        return Schedule.of(settings, self.wrapper, self.data.steps)
+        return Schedule.of(settings, self.wrapper, self.data.steps, is_dpo=self.reference is not None)
 
     def summary(self) -> list[str]:
         """The model, the steps and the hardware, with each automatic setting as it was resolved."""
@@ -229,6 +264,10 @@ class Fit:
             model += f", of which {trainable:,} train ({method})"
         if wrapper.grid:
             model += f", through 4-bit rounding to {wrapper.grid}"
+        if self.reference:
+            model += f", by DPO with beta {settings.dpo_beta:g}"
+        if settings.teacher:
+            model += f", taught by {settings.teacher} at a weight of {settings.teacher_weight:g}"
         lr = f"{schedule.lr:g}"
         if settings.lr is None:
             lr += " (the default for this model)"
@@ -256,6 +295,8 @@ class Fit:
         chosen = asdict(self.schedule) | data.reused_flags | data_choices(data)
         chosen |= self.placement.as_recorded() | asdict(engine.plan.choices())
         chosen |= {"revision": self.holder.base.revision, "loss": as_plain(self.settings.loss)}
+        if self.reference:
+            chosen["reference"] = self.holder.start()
         if evaluator and evaluator.prompts:
             chosen["max_new_tokens"] = evaluator.max_new_tokens
         if adapter := self.wrapper.adapter:

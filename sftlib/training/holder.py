@@ -9,6 +9,7 @@ import copy
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from sftlib.checkpoint.record import RunRecord
 from sftlib.console import say
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
+from sftlib.engine.preferences import Reference, require_plain_loss
 from sftlib.errors import InputError
 from sftlib.inference import InMemory
 from sftlib.model import assembly, borrowed, fingerprints, linear_layers
@@ -31,6 +33,7 @@ from sftlib.settings.fields import as_flag, part_of
 from sftlib.settings.model import ModelSettings, Precision
 from sftlib.settings.run import ModuleSettings
 from sftlib.training.data import RunData
+from sftlib.training.teacher import Teacher
 
 _FOR_LOADING = ("base_model", "revision", "attn_implementation", "init_adapter", "load_in_4bit")
 _FOR_A_NEW_ADAPTER = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets")
@@ -51,6 +54,7 @@ class ModelHolder:
         self.loaded = None if isinstance(settings.model, str) else settings.model
         self.wrapper: ModelWrapper | None = None  # while the model is placed on its devices
         self.frozen: object = None  # what a resume compares of a loaded model's frozen weights
+        self.reference: Reference | None = None  # of the last fit on preference pairs
         self._base: Base | None = None
         self._tokenizer = settings.tokenizer
         self._source: ModelSource | None = None
@@ -72,9 +76,22 @@ class ModelHolder:
             self._source = replace(found, own_tokenizer=self._tokenizer)
         return self._source
 
+    @cached_property
+    def teacher(self) -> Teacher | None:
+        return Teacher.find(self.settings.teacher, self.settings) if self.settings.teacher else None
+
     @property
     def base(self) -> Base:
         return self._base or Base(self.source.lasting_name, self.source.settings.revision, None)
+
+    def start(self) -> dict[str, str | None]:
+        """The settings that load the model as the run began. They are empty for one that was given loaded."""
+        if self.loaded is not None:
+            return {}
+        base, adapter = self.base, self.source.adapter
+        if adapter:
+            return {"model": str(adapter.folder.resolve()), "base_model": base.name, "revision": base.revision}
+        return {"model": base.name, "revision": base.revision}
 
     def read_base(self, ranks: Ranks) -> None:
         """Take the fingerprint of the base's files, once. Every rank must call this."""
@@ -88,6 +105,8 @@ class ModelHolder:
             # It is one of the run's own, as after `load_from_checkpoint`, and so no other base.
             self._base = Base(saved.base, saved.chosen.get("revision"), saved.identity.get("base"))
         self.read_base(ranks)
+        if self.teacher:
+            self.teacher.read_fingerprint(ranks)
         has_moved = self.base.fingerprint and saved.base not in (None, self.base.name)
         if "base" in saved.identity or not all(ranks.gather(bool(has_moved) and Path(str(saved.base)).is_dir())):
             return saved
@@ -117,8 +136,18 @@ class ModelHolder:
         _require_one_kind_of_layer(self.settings, parallel)
         data.prepare_for(self.source, resumed)
         self._data = data
+        self.require_objective(data)
         if self.wrapper:
             _fit_vocabulary(self.wrapper, len(data.encoder.tokenizer))
+
+    def require_objective(self, data: RunData) -> None:
+        """Refuse the settings of a loss that this data cannot have."""
+        if data.prepared.train.has_preferences:
+            require_plain_loss(self.settings)
+        elif self.settings.dpo_beta != ModuleSettings.dpo_beta:
+            raise InputError("--dpo-beta applies only to rows with a chosen and a rejected reply; drop it")
+        if self.teacher:
+            self.teacher.require_fit_for(data.prepared.train)
 
     def _take_as_it_is_now(self, data: RunData, parallel: ParallelLayout, resumed: RunRecord | None) -> None:
         if parallel.tensor_ranks > 1:

@@ -6,6 +6,7 @@ from typing import Any
 
 from sftlib.console import counted, say, waiting_for
 from sftlib.engine.engine import TrainEngine
+from sftlib.engine.preferences import Reference
 from sftlib.errors import InputError
 from sftlib.evaluation.evaluator import Evaluation, Evaluator
 from sftlib.generation.generator import Generator
@@ -31,14 +32,21 @@ class Validation:
     """`interval` is the Trainer's `val_check_interval`. With `is_training` off, every prompt is answered."""
 
     def __init__(
-        self, data: RunData, settings: ScoringSettings, earlier: History, interval: object, is_training: bool
+        self,
+        data: RunData,
+        settings: ScoringSettings,
+        earlier: History,
+        interval: object,
+        is_training: bool,
+        reference: Reference | None,
     ) -> None:
         dataset = data.prepared.val
         fingerprint = dataset.fingerprint if dataset else None
         if earlier.data not in (None, fingerprint):  # scores on other data cannot be compared with those to come
             earlier = History()
         self.history = replace(earlier, data=fingerprint)
-        self.evaluator = evaluator = _evaluator(data, settings, earlier)
+        evaluator = _evaluator(data, settings, earlier)
+        self.evaluator = evaluator = evaluator and replace(evaluator, reference=reference)
         self.has_new_limit = False  # whether the scores to come have another limit on new tokens than those so far
         self.last: Evaluation | None = None
         self._generator: Generator | None = None

@@ -271,7 +271,6 @@ STOPS = [
         "in 2 ways",
         [pair("Hi all\n\nHi", "Hello"), pair("Context: Hi all Question: Who?", "all")],
     ),
-    (["preference.jsonl", CHAT], "", "is preference data", [pair("Name a prime.", "Seven.")]),
     (
         [CHAT],
         """--chat-template-kwargs '{"enable_thinkng": false}'""",

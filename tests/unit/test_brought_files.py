@@ -169,20 +169,56 @@ def test_a_pair_with_tools_is_a_user_turn_and_a_call(read):
     assert (context, target) == (reference[0].replace("Be brief.\n\n", ""), reference[1])
 
 
+PRIME = "Name a prime."
+GPT = [{"from": "gpt", "value": reply} for reply in ("Seven.", "Nine.")]
+OUTPUTS = {"preferred_output": [assistant("Seven.")], "non_preferred_output": [assistant("Nine.")]}
+WHOLE = {"chosen": [user(PRIME), assistant("Seven.")], "rejected": [user(PRIME), assistant("Nine.")]}
+PREFERRED = [[(ASKED.format(PRIME), "Seven.<|im_end|>"), (ASKED.format(PRIME), "Nine.<|im_end|>")]]
+
+
 @pytest.mark.parametrize(
     "data",
     [
         "preference.jsonl",
-        [{"Frage": "Name a prime.", "chosen": "Seven.", "rejected": "Nine."}],
-        [{"text": "Name a prime.", "chosen": "Seven.", "rejected": "Nine."}],
-        [{"prompt": [user("Name a prime.")], "chosen": [assistant("Seven.")], "rejected": [assistant("Nine.")]}],
-        [{"chosen": [user("Name a prime."), assistant("Seven.")], "rejected": [user("?"), assistant("Nine.")]}],
+        [{"instruction": PRIME, "input": "", "chosen": "Seven.", "rejected": "Nine."}],
+        [{"prompt": [user(PRIME)], "chosen": [assistant("Seven.")], "rejected": [assistant("Nine.")]}],
+        [WHOLE],
+        [WHOLE | {"prompt": PRIME, "messages": WHOLE["chosen"], "score_chosen": 8.0, "score_rejected": 2.5}],
+        [{"input": {"messages": [user(PRIME)]}} | OUTPUTS],
+        [{"conversations": [{"from": "human", "value": PRIME}], "chosen": GPT[0], "rejected": GPT[1]}],
     ],
 )
-def test_preference_data_is_named_and_its_flags_train_the_chosen_reply(data, read):
-    with pytest.raises(InputError, match="is preference data") as refusal:
+def test_preference_data_gives_both_replies(data, read):
+    assert read(data)[0] == PREFERRED
+
+
+@pytest.mark.parametrize("column", ["Frage", "text"])
+def test_the_prompt_of_preference_data_is_asked_for_and_a_flag_picks_one_reply(column, read):
+    data = [{column: PRIME, "chosen": "Seven.", "rejected": "Nine."}]
+    with pytest.raises(InputError, match="which of them is the prompt is not clear") as refusal:
         read(data)
-    assert read(data, advised(refusal))[0] == [[(ASKED.format("Name a prime."), "Seven.<|im_end|>")]]
+    assert read(data, advised(refusal))[0] == PREFERRED
+    assert read(data, f"{advised(refusal)} --response-column chosen")[0] == [PREFERRED[0][:1]]
+
+
+def test_what_both_replies_start_with_is_their_prompt(read):
+    earlier = [user("Hi"), assistant("Hello")]
+    assert targets(read([{side: earlier + turns for side, turns in WHOLE.items()}])[0]) == targets(PREFERRED)
+    texts = read([{"chosen": "The sky is blue.", "rejected": "The sky is green."}])[0]
+    assert [context for context, _ in texts[0]] == ["The sky is "] * 2 and targets(texts) == [["blue.", "green."]]
+    with pytest.raises(InputError, match="follow different prompts"):
+        read([WHOLE | {"rejected": [user("?"), assistant("Nine.")]}])
+
+
+def test_a_pair_of_equal_replies_is_counted_and_left_out(read):
+    examples, said = read([WHOLE | {"rejected": WHOLE["chosen"]}, WHOLE])
+    assert examples == PREFERRED and "2 read, 1 kept, 1 left out" in said and "its two replies are equal" in said
+
+
+def test_both_replies_of_a_cut_pair_keep_one_prompt(read):
+    row = {"prompt": "word " * 400 + "Which?", "chosen": "This one, for a reason.", "rejected": "That."}
+    (((prompt, _), (other, _)),) = examples = read([row], "--max-length 90 --overlong truncate")[0]
+    assert prompt == other and prompt.count("word") < 400 and targets(examples) == [[row["chosen"], row["rejected"]]]
 
 
 def test_rows_in_several_layouts_are_named_as_such(read):

@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sftlib.data.batching import forks, tree
 from sftlib.data.batching.tree import Integers, MicroBatch
@@ -61,6 +62,15 @@ class Packer:
             return "fork"
         return self.packing
 
+    def within(self, other: "Packer") -> "Packer":
+        """The packer that keeps to the limits of both, which have one layout."""
+
+        def least(name: str) -> Any:
+            return min((limit for own in (self, other) if (limit := getattr(own, name)) is not None), default=None)
+
+        limits = ("micro_batch_tokens", "alone_above", "forks", "dense_limit", "flat_below")
+        return replace(self, **{name: least(name) for name in limits})
+
     def limit(self, longest: Any) -> Any:
         """The most tokens in a micro-batch of sequences that share a trunk, by the length of the longest.
 
@@ -90,23 +100,27 @@ class Packer:
             packable.sort(key=lambda sequence: -len(tree.inputs(sequence)))
 
         lengths, shared = self._lengths_and_shared(packable, self.packing == "tree")
-        cuts = self._cheapest_cuts(lengths, shared)
+        parts_pair = tree.parts_pair(packable)
+        cuts = self._cheapest_cuts(lengths, shared, parts_pair)
         still_wanted = count - len(microbatches)
         # More cuts would have a long trunk computed again.
         if len(cuts) - 1 < still_wanted and self.packing != "none" and not self._shares_long(lengths, shared):
-            cuts = split_evenly(lengths, shared, still_wanted)
+            bounds, lengths, shared = _pairs_joined(lengths, shared, parts_pair)
+            cuts = bounds[split_evenly(lengths, shared, still_wanted)].tolist()
         microbatches += [self.pack(packable[start:end]) for start, end in pairwise(cuts) if start < end]
         return microbatches + [tree.dummy_microbatch()] * (count - len(microbatches))
 
     def split_across_ranks(self, sequences: Sequence[TokenSequence], ranks: int) -> list[list[TokenSequence]]:
         """Each rank's sequences, in tree order. Of two ways to split, it takes the one whose busiest rank does less.
 
-        A long trunk is not repeated on a second rank for a small gain, so there the mean load counts too.
+        A long trunk is not repeated on a second rank for a small gain, so there the mean load counts too. A
+        preference pair is always on one rank.
         """
         ordered = tree.in_tree_order(sequence for sequence in sequences if sequence.loss_mask.any())
         if ranks == 1:
             return [ordered]
         lengths, shared = self._lengths_and_shared(ordered, self.packing == "tree" or self.forks)
+        bounds, lengths, shared = _pairs_joined(lengths, shared, tree.parts_pair(ordered))
 
         def cost(split: list[list[Stretch]]) -> float:
             loads = [sum(_tokens_in(lengths, shared, stretch) for stretch in stretches) for stretches in split]
@@ -119,7 +133,7 @@ class Packer:
         for stretches in min(cut, deal_subtrees(lengths, shared, ranks), key=cost):
             share: list[TokenSequence] = []
             for start, end in sorted(stretches):
-                share += ordered[start:end]
+                share += ordered[bounds[start] : bounds[end]]
             shares.append(share)
         return shares
 
@@ -155,13 +169,14 @@ class Packer:
         both_can_share = can_share & np.roll(can_share, 1)
         return lengths, np.where(both_can_share, tree.shared_lengths(sequences), 0)
 
-    def _cheapest_cuts(self, lengths: Integers, shared: Integers) -> list[int]:
+    def _cheapest_cuts(self, lengths: Integers, shared: Integers, parts_pair: NDArray[np.bool_]) -> list[int]:
         """The cuts into micro-batches that cost least and keep to the limits, by dynamic programming.
 
-        They fall between passages where they can, as that repeats least.
+        They fall between passages where they can, as that repeats least. One that parts a preference pair has the
+        micro-batches on both sides run forward twice.
         """
         computed = _tokens_before(lengths, shared)
-        on_one_trunk = tree.shares_much(shared, lengths)
+        on_one_trunk = tree.shares_much(shared, lengths) | (parts_pair & (shared > 0))
         subtree = 0  # where the sequences start that share a trunk with the last one
         # For the first `end` sequences: their least cost, and where their last micro-batch then starts.
         cheapest = np.zeros(len(lengths) + 1)
@@ -175,6 +190,7 @@ class Packer:
                 sizes = computed[end] - computed[:end] + shared[:end]  # its first sequence has nothing to share with
                 widths = sizes
             costs = cheapest[:end] + self.costs.overhead + sizes * (1 + widths / self.costs.square_equals_tokens_at)
+            costs += parts_pair[:end] * self.micro_batch_tokens
             fits = sizes <= self.micro_batch_tokens
             if not on_one_trunk[end - 1]:
                 subtree = end - 1
@@ -284,6 +300,15 @@ def split_evenly(lengths: Integers, shared: Integers, ranks: int) -> list[int]:
         else:
             low = middle + 1
     return cuts_within(low)
+
+
+def _pairs_joined(
+    lengths: Integers, shared: Integers, parts_pair: NDArray[np.bool_]
+) -> tuple[Integers, Integers, Integers]:
+    """The cuts that part no pair, and the `lengths` and `shared` of what lies between them, each as one sequence."""
+    bounds = np.append(np.flatnonzero(~parts_pair), len(lengths))
+    first_shared = shared[bounds[:-1]]
+    return bounds, np.diff(_tokens_before(lengths, shared)[bounds]) + first_shared, first_shared
 
 
 def _tokens_before(lengths: Integers, shared: Integers) -> Integers:

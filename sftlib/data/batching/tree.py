@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from sftlib.data.example import TokenSequence
+from sftlib.data.example import PairedSequence, TokenSequence
 
 Integers = NDArray[np.int64]
 Layout = Literal["plain", "tree", "flat", "padded"]
@@ -34,17 +34,21 @@ class MicroBatch:
     cached: int = 0
 
     @property
+    def passes(self) -> tuple["MicroBatch", ...]:
+        return (self, *self.branches)
+
+    @property
     def size(self) -> int:
         """The tokens whose activations are held at once."""
         return self.input_ids.size + max((branch.size for branch in self.branches), default=0)
 
     @property
     def computed_tokens(self) -> int:
-        return sum(one_pass.input_ids.size for one_pass in (self, *self.branches))
+        return sum(one_pass.input_ids.size for one_pass in self.passes)
 
     @property
     def targets(self) -> int:
-        return sum(len(one_pass.target_ids) for one_pass in (self, *self.branches))
+        return sum(len(one_pass.target_ids) for one_pass in self.passes)
 
     @property
     def longest(self) -> int:
@@ -108,6 +112,16 @@ def common_length(one: np.ndarray, other: np.ndarray) -> int:
 def shares_much(shared: Integers, lengths: Integers) -> NDArray[np.bool_]:
     """Whether each sequence shares a quarter of its tokens: a passage or a chat, and not just a template's opening."""
     return 4 * shared >= lengths
+
+
+def parts_pair(sequences: Sequence[TokenSequence]) -> NDArray[np.bool_]:
+    """Whether a cut before each sequence would part the two replies of a preference pair."""
+    parts = np.zeros(len(sequences), np.bool_)
+    firsts: dict[int, int] = {}
+    for place, sequence in enumerate(sequences):
+        if isinstance(sequence, PairedSequence):
+            parts[firsts.setdefault(sequence.example // 2, place) + 1 : place + 1] = True
+    return parts
 
 
 def tree_size(sequences: Iterable[TokenSequence]) -> int:

@@ -19,6 +19,7 @@ from sftlib.data.example import BadRow, Example, LeftOut
 from sftlib.data.formats.chats import CONTEXT, Prompt, column_prompt, instruction_prompt, pair
 from sftlib.data.formats.columns import Beside
 from sftlib.data.formats.fields import Template, has_field, required_text, row_id, shown
+from sftlib.data.formats.preferences import reply_columns
 from sftlib.data.formats.reader import choose_format, first_rows
 from sftlib.data.formats.registry import passage_column, prompt_columns
 from sftlib.data.formats.unread import Unread
@@ -95,6 +96,14 @@ def with_saved_columns(data: DataSettings, saved: PromptFormat, sources: Sequenc
     if needs_response and response and response != data.prompt_column and data.format != "squad" and all_have(response):
         return replace(data, response_column=response)
     return data
+
+
+def for_preferences(saved: PromptFormat, data: DataSettings, sources: Sequence[Source]) -> PromptFormat:
+    """A model that was tuned on the chosen replies is now to learn from both, so its saved flags do not pick one."""
+    picks_reply = saved.response_column or saved.format != "auto"
+    if picks_reply and not data.has_old_rules and all(reply_columns(_Columns(own, data).spelt) for own in sources):
+        return replace(saved, response_column=None, format="auto")
+    return saved
 
 
 def have_saved_prompt(sources: Sequence[Source], saved: PromptFormat, data: DataSettings) -> bool:

@@ -21,8 +21,9 @@ from sftlib.data.corpus.selection import number_groups, splittable_keys
 from sftlib.data.corpus.workers import Progress
 from sftlib.data.encoding.limits import MAX_TURNS
 from sftlib.data.encoding.turns import up_to
-from sftlib.data.example import EvalPrompt, Example, NumberedSequence, TokenSequence, trained_replies
+from sftlib.data.example import EvalPrompt, Example, NumberedSequence, PairedSequence, TokenSequence, trained_replies
 from sftlib.data.formats.reader import Item
+from sftlib.errors import InputError
 from sftlib.paths import are_private
 
 Indices = NDArray[np.int64]  # into a pool, ascending
@@ -48,6 +49,12 @@ class Pool:
         self.kinds = tuple(dict.fromkeys(kind for source in sources for kind in source.kinds))
         self.has_old_rules = sources[0].reader.settings.has_old_rules
         self.has_prompts = any(source.preamble for source in sources)  # which plain text and tokens have not
+        self.has_preferences = sources[0].has_preferences
+        if other := next((source for source in sources if source.has_preferences != self.has_preferences), None):
+            raise InputError(
+                f"only one of {sources[0].source.name} and {other.source.name} has preference pairs, and their losses "
+                "cannot be mixed; use one after the other"
+            )
 
     def column(self, name: str) -> np.ndarray:
         """Return one of the `encoded.FACTS` for every example."""
@@ -106,6 +113,7 @@ class TokenizedDataset:
         self.weights = weights  # of the sources, in a weighted mix
         self.is_mixed = len(pool.sources) > 1  # whether each source gets metrics of its own
         self.encoder = pool.encoder
+        self.has_preferences = pool.has_preferences  # then each example has its chosen sequence, and its rejected one
         self.overlong = len(chosen) - len(kept)  # not among the examples, but among `eval_prompts`
 
     def __len__(self) -> int:
@@ -118,13 +126,18 @@ class TokenizedDataset:
         if self.pool.has_old_rules or not len(others):
             return self._passages
         # A row that is repeated is meant to be learnt in several steps, and a weighted mix shuffles each source apart.
-        roots = copy_numbers(self.pool.column("digest")[self._kept[others]])
+        roots = copy_numbers(self.digests[others])
         if self.weights:
             roots = roots * len(self.weights) + self.sources[others]
         found = group_keys(self.pool.starts_of(self._kept[others]), roots)
         keys = self._passages.copy()
         keys[others] = np.where(found < 0, keys[others], len(self) + found)
         return number_groups(keys.astype(np.uint64), np.ones(len(self), np.bool_))
+
+    @property
+    def by_group(self) -> NDArray[np.int64]:
+        """All the indices, with those together that share text."""
+        return np.argsort(self.groups, kind="stable")
 
     def sequences(self, index: int) -> tuple[TokenSequence, ...]:
         source, within = self.pool.locate(self._kept[index])
@@ -134,8 +147,17 @@ class TokenizedDataset:
         """Return the sequences of these examples, each marked with its example's position among them."""
         sequences: list[TokenSequence] = []
         for number, index in enumerate(indices):
-            sequences += (NumberedSequence.of(*sequence, number) for sequence in self.sequences(index))
+            own = self.sequences(index)
+            if self.has_preferences:
+                sequences += (PairedSequence.of(*sequence, 2 * number + side) for side, sequence in enumerate(own))
+            else:
+                sequences += (NumberedSequence.of(*sequence, number) for sequence in own)
         return sequences
+
+    @functools.cached_property
+    def digests(self) -> NDArray[np.uint64]:
+        """A hash of each example's ids and masks."""
+        return self.pool.column("digest")[self._kept]
 
     def source_name(self, index: int) -> str:
         return self.source_names[self.sources[index]]
@@ -155,14 +177,12 @@ class TokenizedDataset:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the ids, masks and passages alone: the same for the same examples in any file or container."""
-        digests = self.pool.column("digest")[self._kept]
-        return xxhash.xxh3_128_hexdigest(digests.tobytes() + self._passages.astype("<i8").tobytes())
+        return xxhash.xxh3_128_hexdigest(self.digests.tobytes() + self._passages.astype("<i8").tobytes())
 
     @property
     def source_fingerprints(self) -> dict[str, str]:
         """By each source's name, a hash of the ids and masks of its examples here."""
-        digests = self.pool.column("digest")[self._kept]
-        parts = {name: digests[self.sources == number] for number, name in enumerate(self.source_names)}
+        parts = {name: self.digests[self.sources == number] for number, name in enumerate(self.source_names)}
         return {name: xxhash.xxh3_64_hexdigest(part.tobytes()) for name, part in parts.items()}
 
     def is_private(self, folder: Path) -> bool:

@@ -222,6 +222,7 @@ class EncodedSource:
         if shared := reading["preamble"]:
             self.preamble = Preamble(**shared | {"tools": tuple(shared["tools"])})
         self.has_prose: bool = reading["has_prose"]
+        self.has_preferences: bool = reading["has_preferences"]
         self.further_parts: int = len(self.table) - reading["usable"]  # of long texts, beyond one for each
         self.rows_read: int = reading["usable"] + self.bad.count + self.left_out
         self.bad.enforce(reader.settings)  # the entry may have been written under --on-bad-row skip
@@ -272,6 +273,7 @@ class EncodedSource:
             "left_out": left_out,
             "usable": usable,
             "has_prose": self.reader.has_prose,
+            "has_preferences": self.reader.has_preferences,
             "notes": [Note.of(note, self._names) for note in notes],
             "bad": bad.count,
             "first_bad": [Note.of(message, self._names) for message in bad.first],
@@ -353,9 +355,12 @@ def _encode(encoder: Encoder, origins: list[str], has_old_rules: bool, items: li
             origin, within = split_place(place, origins, origin)
             keys = keys_of(example, has_old_rules)
             row = EncodedRow(number, origin, within, balance_value, short_reply(example), keys, result)
-            rows += _parts_of(row) if example.kind == "text" and len(result.sequences) > 1 else [row]
+            is_in_parts = example.kind == "text" and not example.rejected and len(result.sequences) > 1
+            rows += _parts_of(row) if is_in_parts else [row]
         elif not isinstance(result, LeftOut):
             bad.append(f"{place}: {result}")
+        elif result is not example:  # the reader has counted those that it left out
+            remarks.append((str(result), place))
     preamble = in_common(Preamble.of(example) for example in kept if example.kind not in ("text", "tokens"))
     kinds = {example.kind for example in kept}
     return _Batch(Block.of(rows), kinds, preamble, bad, remarks, len(items) - len(kept) - len(bad), len(kept))

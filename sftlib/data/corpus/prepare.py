@@ -64,6 +64,11 @@ def prepare(
         origin = "" if settings.val_data or settings.val_split else "from the data's own validation split"
         lines += _source_lines("Validation data", val_pool)
         warnings += _source_warnings(val_pool)
+        if val_pool.has_preferences and not pool.has_preferences:
+            raise InputError(
+                f"{val_pool.sources[0].source.name} has preference pairs, and the training data has none; validate on "
+                "other data, or name the reply to score with --response-column"
+            )
 
     train = _training_data(pool, for_training, settings, seed)
     lines.append(choice_line("Training", train, int(pool.fits[for_training].sum()), "--max-train", ""))
@@ -227,7 +232,7 @@ def choice_line(label: str, dataset: TokenizedDataset, available: int, flag: str
 
     `flag` is the one that chose among the `available` examples. `origin` ends the line, and may be empty.
     """
-    line = f"{label}: {counted(len(dataset), 'example')}"
+    line = f"{label}: {counted(len(dataset), 'pair' if dataset.has_preferences else 'example')}"
     groups = int(dataset.groups.max()) + 1
     if groups < len(dataset):
         line += f" in {counted(groups, 'group')}"
@@ -281,6 +286,8 @@ def _overlong_refusal(pool: Pool, chosen: Indices, role: str, policy: str | None
     else:
         cause += f", where the model has {positions:,} positions"
     kinds = {kind for source, own in pool.by_source(overlong) if len(own) for kind in source.kinds}
+    if pool.has_preferences:  # a reply is judged whole
+        kinds.clear()
     if kinds == {"squad"} and policy != "windows":
         ways["To read a long passage in parts"] = {"overlong": "windows"}
     if kinds == {"text"} and policy == "error":

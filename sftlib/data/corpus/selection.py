@@ -72,7 +72,7 @@ def content_key(example: Example) -> int:
     text = "\0".join(parts)
     if example.chat_template_kwargs:
         text += json.dumps(example.chat_template_kwargs, sort_keys=True)
-    return _hash(text)
+    return _hash(text, seed=content_key(example.rejected) if example.rejected else 0)
 
 
 def _turn_prompts(example: Example, has_old_rules: bool) -> list[int]:

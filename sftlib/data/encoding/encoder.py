@@ -14,6 +14,7 @@ import numpy as np
 from sftlib.data.encoding import limits, overlong
 from sftlib.data.encoding.call_syntax import CallSyntax, Unreadable
 from sftlib.data.encoding.overlong import truncated
+from sftlib.data.encoding.preferences import paired
 from sftlib.data.encoding.prompt_format import NO_PREAMBLE, Preamble, PromptFormat
 from sftlib.data.encoding.template import Template
 from sftlib.data.encoding.tokenizer import fingerprint, install_template
@@ -138,6 +139,29 @@ class Encoder:
     @limits.watchdog.watching()
     def encode(self, examples: list[Example]) -> list[Encoded | BadRow]:
         """One result for each example. A `BadRow` is returned and not raised, so that the others are still encoded."""
+        results = self._encode_each(examples)
+        rejected = {number: example.rejected for number, example in enumerate(examples) if example.rejected}
+        for number, other in zip(rejected, self._encode_each([*rejected.values()]), strict=True):
+            results[number] = self._as_pair(results[number], other, examples[number].kind)
+        return results
+
+    def _as_pair(self, chosen: Encoded | BadRow, rejected: Encoded | BadRow, kind: Kind) -> Encoded | BadRow:
+        if isinstance(chosen, BadRow):
+            return chosen
+        if isinstance(rejected, BadRow):
+            return BadRow(f"with the rejected reply, {rejected}")
+        length, is_cut = max(chosen.length, rejected.length), chosen.truncated or rejected.truncated
+        if not (chosen.sequences and rejected.sequences) or (is_cut and not self._truncates):
+            return Encoded((), length)
+        try:
+            sequences = paired(chosen.sequences, rejected.sequences, is_text=kind == "text", is_cut=is_cut)
+        except BadRow as error:
+            return error
+        return Encoded(sequences, length, is_cut, tuple(dict.fromkeys(chosen.remarks + rejected.remarks)))
+
+    def _encode_each(self, examples: list[Example]) -> list[Encoded | BadRow]:
+        if not examples:
+            return []
         results: list[Encoded | BadRow] = []
         for example, turns in zip(examples, self._tokenize(examples, self._train_on), strict=True):
             try:

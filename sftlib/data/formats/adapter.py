@@ -85,9 +85,8 @@ class Adapter:
         names = ("id", *self.layout.columns, *self.layout.optional)
         self.taken = frozenset(plain_name(part) for name in names for part in (name, name.partition(".")[0]))
 
-        may_be_squad = (
-            spec.format == "auto" and not spec.names_columns and self.layout.columns == ("question", "answer")
-        )
+        is_question = self.layout.columns in (("question", "answer"), ("question", "chosen", "rejected"))
+        may_be_squad = spec.format in ("auto", "preference") and not spec.names_columns and is_question
         self.beside = Beside(
             self.taken, lambda: self._usable(all_rows()), spec.prompt_template is not None, may_be_squad
         )
@@ -122,6 +121,8 @@ class Adapter:
             used += self.verdicts.check(example, fields, others, unread)
             example, added = self.beside.add(example, fields)
             used += added
+            if example.rejected:
+                example = dataclasses.replace(example, rejected=self.beside.add(example.rejected, fields)[0])
         if others and example.messages and self.layout.format != "chat":  # a pair that becomes a chat reads these too
             is_read = (*system_names(self.layout.columns[0]), *((*TOOLS, "tool_calls") if example.tools else ()))
             used += [name for name in others if plain_name(name) in map(plain_name, is_read)]

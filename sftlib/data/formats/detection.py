@@ -3,13 +3,13 @@
 import itertools
 import re
 from dataclasses import replace
+from typing import Any
 
 from sftlib.data.example import BadRow, Example, asked_text, reply_text
-from sftlib.data.formats import registry
+from sftlib.data.formats import preferences, registry
 from sftlib.data.formats.columns import meanings
-from sftlib.data.formats.fields import Template, find, has_field, if_structured, is_blank, shown
+from sftlib.data.formats.fields import Template, find, has_field, is_blank, shown
 from sftlib.data.formats.registry import FORMATS, Layout, reading
-from sftlib.data.formats.turns import ROLES, is_turns
 from sftlib.data.formats.unread import Unread
 from sftlib.data.readers.files import PROSE_EXTENSIONS, has_extension
 from sftlib.data.readers.rows import Fields, SourceSpec, plain_name
@@ -17,13 +17,6 @@ from sftlib.errors import InputError, Ways, did_you_mean
 from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import as_flag
 
-_CHOSEN = {  # each with the column of the other reply
-    "chosen": "rejected",
-    "chosen_response": "rejected_response",
-    "response_chosen": "response_rejected",
-    "chosen_messages": "rejected_messages",
-    "preferred_output": "non_preferred_output",
-}
 _NO_NAME = re.compile(r"\d+|.* .* .*[.?!]|(\S+ ){6}.*")  # a number or a sentence
 _MOST_WAYS = 4
 
@@ -48,15 +41,18 @@ def detect(rows: list[Fields], counts: list[int], spec: SourceSpec, source: str,
     has_columns = f"{source} has the columns {shown(columns.values())}"
     if header:
         has_columns += f" ({header} was read as the header)"
-    if spec.names_columns:
+    replies = preferences.reply_columns(columns)
+    if replies and spec.format in ("auto", "preference") and spec.response_column is None and not spec.has_old_rules:
+        return _preferences(rows, spec, replies, has_columns)
+    if spec.names_columns and (spec.format != "preference" or spec.response_column):
         return _from_flags(rows, spec, has_columns)
 
     fitting = registry.layouts(columns, rows, spec.has_old_rules)
     found = [layout for layout in fitting if spec.format in ("auto", layout.format)]
-    chosen = next((name for name, other in _CHOSEN.items() if name in columns and other in columns), None)
-    if chosen and (not found or found[0].format == "text" != spec.format or _ends_before_reply(found[0], rows[0])):
-        ways = {f"To train on the {chosen} replies": _chosen_replies(rows, columns, chosen)}
-        raise InputError(f"{source} is preference data, and sftlib does no preference tuning.", ways)
+    if replies and (not found or _ends_before_reply(found[0], rows[0])):
+        ways = {"To learn from both replies": reading()}
+        ways["To train on the chosen ones"] = preferences.way_to_read(rows, columns, replies)
+        raise InputError(f"{source} is preference data, which --format {spec.format} does not read.", ways)
     if not found:
         ways = _likely_ways(rows)
         if spec.format == "auto":
@@ -134,19 +130,19 @@ def _repeats(layout: Layout, chat: Layout, rows: list[Fields]) -> bool:
     return True
 
 
-def _chosen_replies(rows: list[Fields], columns: dict[str, str], chosen: str) -> dict[str, str | None]:
-    """Give the settings that train on the better reply of preference data."""
-    response = columns[chosen]
-    reply = if_structured(next((value for row in rows if not is_blank(value := find(row, chosen))), None))
-    if is_turns(reply) and ROLES.get(str(reply[0].get("role", reply[0].get("from")))) in ("system", "user"):
-        return reading(response=response, format="chat")
-    if "instruction" in columns:
-        return reading(response=response, format="alpaca")
-    usual = ("input.messages", *registry.CHAT_COLUMNS, *registry.PAIRS)
-    prompts = [columns.get(name, name) for name in usual if any(has_field(row, name) for row in rows)]
-    replies = (chosen, _CHOSEN[chosen])
-    prompts += [name for name in _text_sizes(rows) if plain_name(name).partition(".")[0] not in replies]
-    return reading(prompts[0], response) if prompts else reading(response=response, format="text")
+def _preferences(rows: list[Fields], spec: SourceSpec, replies: tuple[str, str], has_columns: str) -> Layout:
+    """Give the layout that the flags would give for each reply by itself, as one."""
+    columns = column_names(rows)
+    way: dict[str, Any] = {} if spec.names_columns else preferences.way_to_read(rows, columns, replies)
+    format = way.pop("format", None) or "auto"
+
+    def layout_of(reply: str) -> Layout:
+        if format == "tokens":
+            return preferences.tokens_layout(reply)
+        own = replace(spec, format=format, columns=(*spec.columns, *replies), **way)
+        return _from_flags(rows, replace(own, response_column=reply), has_columns)
+
+    return preferences.preference_layout(*(layout_of(columns[reply]) for reply in replies))
 
 
 def _likely_ways(rows: list[Fields]) -> Ways:

@@ -268,6 +268,10 @@ class Judgement:
         """Give the settings that make a column the reply, or write it into the prompt as `Beside` writes the others."""
         layout, beside = self._layout, self._beside
         *prompt, response = layout.columns
+        if layout.format == "preference":  # a way that named a reply would train on that alone
+            templates = {name: " ".join(f"{{{own}}}" for own in (name, *layout.columns[:-2])) for name in names}
+            ways = {f"To put {name} into the prompt": reading(template=own) for name, own in templates.items()}
+            return {} if self._has_chats else ways
         whole = [name for name in names if self._columns[name].is_text and self._columns[name].filled == self._rows]
         if layout.format == "text":
             replies = [name for name in names if name in whole or self._columns[name].extracts]

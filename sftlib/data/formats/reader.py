@@ -61,7 +61,9 @@ class BadRows:
             raise UnusableRows(f"{self.first[0].rstrip('.')}. {advice}")
 
     def why_none_is_left(self, name: str) -> str:
-        reasons = self.warnings("it") or ["every row is left out, as hidden, cut short or labelled false"]
+        reasons = self.warnings("it") or [
+            "every row is left out, as hidden, cut short, labelled false or with equal replies"
+        ]
         return f"{name} has no usable example; {reasons[0]}"
 
     def warnings(self, name: str) -> list[str]:
@@ -126,6 +128,10 @@ class ExampleReader:
                 self._adapter = Adapter(top, self.spec, self.source.name, self._all_rows, self.source.first_label)
             rows = itertools.chain(top, rows)
         return self._items(rows, self._adapter)
+
+    @property
+    def has_preferences(self) -> bool:
+        return self._adapter is not None and self._adapter.layout.format == "preference"
 
     def _all_rows(self) -> Iterator[Row]:
         return self.source.copy().rows(self.spec)

@@ -27,6 +27,7 @@ FORMATS = {
     "pairs": Format("pairs", "a prompt and a response", ("prompt_column", "prompt_template", "response_column")),
     "alpaca": Format("Alpaca", "instruction and output (or response)", ("prompt_template", "response_column")),
     "chat": Format("chat", "messages, conversations or contents", ("response_column",)),
+    "preference": Format("preferences", "chosen and rejected", ("prompt_column", "prompt_template")),
     "text": Format("plain text", "text", ("response_column",)),
     "tokens": Format("tokens", "input_ids with loss_mask or labels"),
 }

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass, replace
 import torch
 
 from sftlib.data.batching.tree import MicroBatch
+from sftlib.engine.loss import chunk_size
 from sftlib.engine.memory.activations import Unmeasurable, on_meta, pass_bytes
 from sftlib.errors import InputError, first_line
 from sftlib.model import assembly
@@ -19,6 +20,7 @@ from sftlib.settings.model import LoraSettings, Precision
 GPU_RUNTIME = 3 * 2**29  # bytes: the CUDA context, the libraries' workspaces and NCCL's buffers
 CPU_RUNTIME = 650_000_000  # Python with torch, transformers and Lightning
 CPU_HEAP_FACTOR = 1.25  # glibc keeps what a pass frees, and the next one's tensors do not fill its holes exactly
+KL_BYTES = 12  # for a logit: the teacher's probability, the student's logarithm and its gradient, in fp32
 NF4_BYTES = 0.5 + 4 / 64  # for a weight: its code, and its share of a block's scale
 
 
@@ -51,6 +53,7 @@ class Footprint:
     gradients: int
     optimizer: int
     activations: int  # or what the update or the export's check holds for a moment, if that is more
+    teacher: int  # its weights, its pass, and what its distribution adds to a chunk of the loss
     runtime: int
 
     @property
@@ -61,8 +64,9 @@ class Footprint:
 class Estimator:
     """Estimates one model's footprints. It remembers its measurements, since a search asks for the same ones again."""
 
-    def __init__(self, source: ModelSource) -> None:
-        self.source = source
+    def __init__(self, source: ModelSource, teacher: ModelSource | None = None) -> None:
+        self.source, self.teacher = source, teacher
+        self._teachers: dict[Precision, ModelWrapper] = {}
         self._wrappers: dict[Setup, ModelWrapper] = {}
         self._passes: dict[object, int] = {}
 
@@ -85,12 +89,30 @@ class Estimator:
                 self._passes[key] = pass_bytes(wrapper, microbatch, on_gpu=setup.on_gpu, sharded=setup.sharded)
             in_a_pass = max(in_a_pass, self._passes[key] // setup.tensor_ranks)
         return Footprint(
+            teacher=self._teacher_bytes(self.teacher, setup, microbatches) if self.teacher else 0,
             weights=self._weight_bytes(wrapper, setup),
             gradients=4 * trained,  # in fp32
             optimizer=optimizer.state_bytes * trained,
             activations=max(in_a_pass if setup.on_gpu else int(in_a_pass * CPU_HEAP_FACTOR), between_steps),
             runtime=GPU_RUNTIME if setup.on_gpu else CPU_RUNTIME,
         )
+
+    def _teacher_bytes(self, source: ModelSource, setup: Setup, microbatches: list[MicroBatch]) -> int:
+        if setup.precision not in self._teachers:
+            try:
+                self._teachers[setup.precision] = on_meta(source, setup.precision, DTYPES[setup.precision])
+            except Exception as error:
+                raise Unmeasurable(first_line(error)) from error
+        teacher, in_a_pass = self._teachers[setup.precision].requires_grad_(False), 0
+        for microbatch in microbatches:
+            key = (teacher, microbatch.layout, microbatch.input_ids.shape, microbatch.size, microbatch.targets)
+            if key not in self._passes:
+                self._passes[key] = pass_bytes(teacher, microbatch, on_gpu=setup.on_gpu, training=False)
+            vocabulary = source.config.get_text_config().vocab_size
+            chunk = min(microbatch.targets, chunk_size(vocabulary, microbatch, setup.on_gpu))
+            in_a_pass = max(in_a_pass, self._passes[key], KL_BYTES * chunk * vocabulary)
+        weights = setup.own_part(sum(parameter.nbytes for parameter in teacher.parameters()))
+        return weights + (_gathered_bytes(teacher, setup) if setup.sharded else 0) + in_a_pass
 
     def is_lora(self, setup: Setup) -> bool:
         return bool(setup.lora.lora_r or self.source.adapter)

@@ -26,7 +26,7 @@ from sftlib.engine.memory.estimate import GPU_RUNTIME, Estimator, Footprint, Set
 from sftlib.errors import InputError
 from sftlib.model.assembly import require_possible
 from sftlib.model.attention.masks import DENSE_MASK_TOKENS
-from sftlib.model.source import ModelSource, is_peft_model
+from sftlib.model.source import is_peft_model
 from sftlib.model.wrapper import DTYPES, ModelWrapper
 from sftlib.settings.data import DEFAULT_MAX_LENGTH
 from sftlib.settings.fields import part_of
@@ -71,14 +71,14 @@ class MemoryCheck:
     def of(
         cls,
         settings: ModuleSettings,
-        source: ModelSource,
+        estimator: Estimator,
         steps: StepSource,
         parallel: ParallelLayout,
         ranks: Ranks,
         precision: Precision,
     ) -> "MemoryCheck":
         """The check of a run on its own devices. Every rank must call this."""
-        lora = part_of(settings, LoraSettings)
+        source, lora = estimator.source, part_of(settings, LoraSettings)
         setup = Setup(
             on_gpu=parallel.device.type == "cuda",
             precision=precision,
@@ -92,7 +92,7 @@ class MemoryCheck:
         )
         capacity = min(ranks.gather(hardware.capacity(parallel.device, ranks)))
         heaviest = _heaviest_in(steps, setup, parallel.data_ranks, settings.packing)
-        return cls(Estimator(source), settings, setup, capacity, steps.dataset.longest, heaviest)
+        return cls(estimator, settings, setup, capacity, steps.dataset.longest, heaviest)
 
     def micro_batch_tokens(self, tokens: int | None) -> int:
         """`tokens`, or else the largest size that fits. A run that cannot fit is refused."""
@@ -228,9 +228,9 @@ def inference_micro_batch_tokens(wrapper: ModelWrapper) -> int:
         return _unmeasured_size(True, reason)
 
 
-def describe_fit(run: Run, source: ModelSource, steps: StepSource | None, gibibytes: float) -> list[str]:
+def describe_fit(run: Run, estimator: Estimator, steps: StepSource | None, gibibytes: float) -> list[str]:
     """What `--estimate` prints. Without the data's `steps` it takes the heaviest that --max-length allows."""
-    layout, compute = run.execution, run.compute
+    source, layout, compute = estimator.source, run.execution, run.compute
     processes = (layout.devices or 1) * (layout.num_nodes or 1)
     strategy = layout.name_for(processes)
     require_divisible(processes, layout.tensor_parallel, layout.replicas)
@@ -256,7 +256,7 @@ def describe_fit(run: Run, source: ModelSource, steps: StepSource | None, gibiby
         longest = min(source.max_length(run.data), run.data.max_length or DEFAULT_MAX_LENGTH)
         heaviest = partial(_heaviest_possible, longest)
         about = f"sequences of up to {longest:,} tokens (--max-length)"
-    check = MemoryCheck(Estimator(source), compute, setup, int(gibibytes * 2**30), longest, heaviest)
+    check = MemoryCheck(estimator, compute, setup, int(gibibytes * 2**30), longest, heaviest)
     try:
         with waiting_for("measuring the model's activations", tell):
             fit = check.judge(compute.micro_batch_tokens)
@@ -275,6 +275,7 @@ def describe_fit(run: Run, source: ModelSource, steps: StepSource | None, gibiby
         "Gradients": parts.gradients,
         "Optimizer state": parts.optimizer,
         f"Activations {measured}": parts.activations,
+        **({"The teacher": parts.teacher} if parts.teacher else {}),
         f"{'CUDA' if on_gpu else 'Python'} and its libraries": parts.runtime,
         "Peak on each rank": parts.total,
     }

@@ -1,0 +1,51 @@
+"""Keep DPO's reference: the leads of the model as the run began, on every pair that the run will meet."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sftlib.console import waiting_for
+from sftlib.data.corpus.dataset import TokenizedDataset
+from sftlib.engine.engine import TrainEngine
+from sftlib.engine.preferences import Indices, Reference
+from sftlib.engine.reading import cross_entropies
+from sftlib.errors import InputError
+from sftlib.training.data import RunData
+
+PAIRS_TRIED = 8  # to tell whether a model is still the reference
+ROUNDING = 0.02  # of a lead, for each square root of a target, that another precision or layout may make
+
+
+def _batches(data: RunData, is_training: bool) -> Iterator[tuple[TokenizedDataset, Indices]]:
+    """As they will be run, so that a pair shares its text and rounds alike."""
+    if (val := data.prepared.val) and val.has_preferences:
+        yield val, val.by_group
+    source = data.step_source
+    steps = source.mix.steps_to_see_all() if source.mix else source.steps_in(1)
+    for step in range(min(steps, source.steps) if is_training else 0):
+        yield source.dataset, source.indices(step)
+
+
+def is_complete(reference: Reference, data: RunData, is_training: bool) -> bool:
+    return not any(len(reference.missing(*batch)) for batch in _batches(data, is_training))
+
+
+@waiting_for("scoring the pairs with the model as it begins")
+def complete(reference: Reference, data: RunData, engine: TrainEngine, is_training: bool) -> None:
+    """Add the leads that are missing. Every rank must call this."""
+    if reference.leads and not is_complete(reference, data, is_training):
+        _require_unchanged(reference, data.prepared.train, engine)
+    for dataset, indices in _batches(data, is_training):
+        reference.add(engine.wrapper, engine.plan, engine.ranks, dataset, indices)
+
+
+def _require_unchanged(reference: Reference, dataset: TokenizedDataset, engine: TrainEngine) -> None:
+    """A run that has grown needs its first model again, and one that is in memory may have been trained since."""
+    everything = np.arange(len(dataset))
+    known = np.setdiff1d(everything, reference.missing(dataset, everything))[:PAIRS_TRIED]
+    now = cross_entropies(engine.wrapper, engine.plan, engine.ranks, dataset, known)
+    if not len(known) or (abs(now - reference.of(dataset, known)) > ROUNDING * np.sqrt(dataset.targets[known])).any():
+        raise InputError(
+            "these pairs are new to the run, and are scored against the model that it began from, which this one no "
+            "longer is; give that model to a new CausalLMModule, and the checkpoint as ckpt_path"
+        )
