@@ -41,7 +41,7 @@ test-gpu: $(GPU_NEEDS)  ## SMALL=1 tries it on a CPU
 	SFTLIB_TESTS_DEVICE=$(if $(SMALL),cpu,gpu) $(GPU_PYTHON) -m pytest -q -rs -n logical --maxprocesses 12 \
 		--dist worksteal tests/functional/test_gpu.py $(TESTS)
 
-bench-gpu: $(GPU_NEEDS)  ## see docs/gpu.md; SMALL=1 tries it on a CPU
+bench-gpu: $(GPU_NEEDS)  ## see docs/distributed.md; SMALL=1 tries it on a CPU
 	$(GPU_PYTHON) -m benchmarks.gpu $(if $(SMALL),--small) $(BENCH)
 
 bench: $(VENV)/.installed-dev  ## beside TRL and transformers' Trainer; see docs/performance.md
@@ -60,7 +60,7 @@ serving: $(TOOLS)/serving/.installed  ## exports in transformers 4.57, llama.cpp
 $(TOOLS)/serving/.installed: ci/install_serving.sh | $(VENV)/.installed-dev
 	ci/install_serving.sh $(BIN)/python $(TOOLS)/serving
 
-kills: $(VENV)/.installed-dev  ## 300 kills at random moments; see docs/checkpoints.md
+kills: $(VENV)/.installed-dev  ## 300 kills at random moments; see docs/performance.md
 	$(BIN)/python ci/kill_and_resume.py
 
 mirror: $(VENV)/.installed-dev  ## kills and an outage, against a real S3 server; needs micromamba
@@ -69,7 +69,7 @@ mirror: $(VENV)/.installed-dev  ## kills and an outage, against a real S3 server
 	test -d $(TOOLS)/s3fs || $(BIN)/pip install --quiet --target $(TOOLS)/s3fs 's3fs>=2025.1'
 	PYTHONPATH=$(abspath $(TOOLS))/s3fs $(BIN)/python ci/mirror.py --weed $(TOOLS)/s3/bin/weed
 
-sweep: $(VENV)/.installed-dev  ## pruned trials under `wandb agent`, against a mock; see docs/tracking.md
+sweep: $(VENV)/.installed-dev  ## pruned trials under `wandb agent`, against a mock; see docs/evaluation.md
 	$(BIN)/python ci/sweep.py
 
 slurm: $(VENV)/.installed-dev  ## recipes/slurm.sbatch under a real SLURM; see docs/distributed.md

@@ -16,7 +16,6 @@ from transformers import AutoConfig
 from sftlib.optim.optimizer import default_lr
 from sftlib.settings.model import LORA_ALPHA
 
-FACTORS = {"A third": 1 / 3, "The default": 1, "Three times": 3}
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
@@ -41,19 +40,24 @@ def main():
     parser.add_argument("--test", required=True)
     parser.add_argument("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"])
     parser.add_argument("--ranks", nargs="+", type=int, default=[8, 64])
+    parser.add_argument("--rates", nargs="+", type=float, default=[0.001, 0.003, 0.009])
     parser.add_argument("--examples", type=int, default=384, help="to train on")
     parser.add_argument("--validated", type=int, default=150, help="examples to validate on")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--folder", type=Path, default=Path("runs/lora-rates"))
     options = parser.parse_args()
-    lines = [f"| Model | Rank | Default rate | Alpha | {' | '.join(FACTORS)} |", "|---" * (4 + len(FACTORS)) + "|"]
+    lines = [
+        f"| Model | Rank | Alpha | {' | '.join(map(str, options.rates))} |",
+        "|---" * (3 + len(options.rates)) + "|",
+    ]
     for model, rank in itertools.product(options.models, options.ranks):
-        lr = default_lr(AutoConfig.from_pretrained(model).hidden_size, "adamw", is_lora=True)
+        default = default_lr(AutoConfig.from_pretrained(model).hidden_size, "adamw", is_lora=True)
         for alpha in dict.fromkeys((LORA_ALPHA, 2 * rank)):
-            cells = [Path(model).name, str(rank), f"{lr:g}", str(alpha)]
-            for factor in FACTORS.values():
-                is_far = (alpha - LORA_ALPHA) * (factor - 1) > 0  # both higher, or both lower
-                cells.append("" if is_far else f"{validation_loss(options, model, rank, alpha, lr * factor):.3f}")
+            cells = [Path(model).name, str(rank), str(alpha)]
+            for lr in options.rates:
+                is_far = (alpha > LORA_ALPHA and lr > default) or (alpha < LORA_ALPHA and lr < default / 2)
+                loss = "" if is_far else f"{validation_loss(options, model, rank, alpha, lr):.3f}"
+                cells.append(f"**{loss}**" if (alpha, lr) == (LORA_ALPHA, default) else loss)
             lines.append(f"| {' | '.join(cells)} |")
     print("\n".join(lines))
 

@@ -1,6 +1,10 @@
-"""Lines for the person at the terminal: printed by one rank, and never read as markup or escape codes."""
+"""Lines for the person at the terminal: printed by one rank, and never read as markup or escape codes.
+
+`say` is for what a user must see, and `note` for the rest, which a run keeps in its log.
+"""
 
 import contextlib
+import io
 import os
 import re
 import sys
@@ -9,9 +13,10 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
-WAIT = 4.0  # seconds between signs of life, or a twentieth of the time so far if that is more, which floods no log
+WAIT = 4.0  # seconds before a sign of life
+LONGEST_SILENCE = 60.0  # between plain lines, or a twentieth of the time so far if that is more, which floods no log
 
 # C0 and C1 controls except tab and newline, the marks that reorder text, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -78,38 +83,151 @@ def discard_output(stream: TextIO) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
+class Log:
+    """All that a run prints and notes. It is held until the run has a folder, so that a refusal leaves no file."""
+
+    def __init__(self, is_verbose: bool) -> None:
+        self.is_verbose = is_verbose
+        self._stream: TextIO = io.StringIO()
+
+    def open(self, path: Path, is_private: bool) -> None:
+        """Add to the file from now on. It quotes rows, and is never written through a link."""
+        assert isinstance(self._stream, io.StringIO)
+        held, flags = self._stream.getvalue(), os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
+        try:
+            self._stream = os.fdopen(os.open(path, flags, 0o600 if is_private else 0o666), "a", encoding="utf-8")
+            if is_private:
+                path.chmod(0o600)
+        except OSError as error:
+            self.is_verbose = True
+            warn(f"{path} cannot be written ({error.strerror}), so the details are printed")
+        else:
+            show(held.rstrip("\n"), self._stream)
+
+    def add(self, message: str) -> None:
+        show(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {message}", self._stream)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.close()
+
+
+_logs: list[Log] = []  # that of the run under way
+
+
+@contextlib.contextmanager
+def keeping(log: Log) -> Iterator[None]:
+    _logs.append(log)
+    try:
+        yield
+    except Exception as error:
+        log.add(f"{type(error).__name__}: {error}")
+        raise
+    finally:
+        _logs.pop().close()
+
+
+def _put(message: str, stream: TextIO | None) -> None:
+    if not is_first_rank():
+        return
+    if stream is not None:
+        show(message, stream)
+    if _logs:
+        _logs[-1].add(message)
+
+
 def say(message: str) -> None:
     """Print a line on standard output, on the first rank only."""
-    if is_first_rank():
-        show(message, sys.stdout)
+    _put(message, sys.stdout)
+
+
+def note(message: str) -> None:
+    """A detail, for the run's log. It is printed too with --verbose, or where no log is kept."""
+    _put(message, None if _logs and not _logs[-1].is_verbose else sys.stdout)
 
 
 def tell(message: str) -> None:
     """Print as `say` does but on standard error, for commands whose standard output is their result."""
-    if is_first_rank():
-        show(message, sys.stderr)
+    _put(message, sys.stderr)
 
 
 def warn(message: str) -> None:
     tell(f"warning: {message}")
 
 
+class LiveLine:
+    """The terminal's last line, which is redrawn in place while other lines pass above it. It leaves nothing behind."""
+
+    def __init__(self) -> None:
+        self._texts: dict[object, str] = {}  # by their owners; the newest is shown
+        self._live: Any = None
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def fits(stream: TextIO) -> bool:
+        """Under SLURM a terminal's output mostly ends up in a file."""
+        is_job = "SLURM_JOB_ID" in os.environ or os.environ.get("TERM") == "dumb"
+        return is_first_rank() and not is_job and not in_notebook() and not stream.closed and stream.isatty()
+
+    def set(self, owner: object, text: str, stream: TextIO) -> None:
+        from rich.console import Console
+        from rich.live import Live
+
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            self._texts[owner] = text
+            if self._live is None:
+                through = {"redirect_stdout": sys.stdout.isatty(), "redirect_stderr": sys.stderr.isatty()}
+                console = Console(file=stream, soft_wrap=True, markup=False, emoji=False, highlight=False)
+                self._live = Live(console=console, auto_refresh=False, transient=True, **through)  # type: ignore[arg-type]
+                self._live.start()
+                console.show_cursor()  # which a kill would leave hidden
+            self._draw()
+
+    def clear(self, owner: object) -> None:
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            if self._texts.pop(owner, None) is None:
+                return
+            if self._texts:
+                self._draw()
+            else:
+                live, self._live = self._live, None
+                live.stop()
+
+    def _draw(self) -> None:
+        from rich.text import Text
+
+        text = Text(printable([*self._texts.values()][-1]))
+        text.truncate(self._live.console.width - 1, overflow="ellipsis")
+        self._live.update(text, refresh=True)
+
+
+live_line = LiveLine()
+
+
+def pause_after(seconds: float) -> float:
+    """How long to wait with the next plain line, on work that has taken so long."""
+    return max(WAIT, min(2 * seconds, LONGEST_SILENCE), seconds / 20)
+
+
 @contextlib.contextmanager
 def waiting_for(work: str, speak: Callable[[str], None] = say) -> Iterator[None]:
-    """Name the `work` if it takes a few seconds, and again every few."""
+    """Name the `work` if it takes a while: on a terminal in its live line, and elsewhere ever less often."""
     started, done = time.monotonic(), threading.Event()
+    stream = sys.stderr if speak is tell else sys.stdout
+
+    def draw() -> None:
+        while not done.wait(1):
+            live_line.set(done, f"{work}, {clock(time.monotonic() - started)}", stream)
 
     def remind() -> None:
-        due = WAIT
-        while not done.wait(started + due - time.monotonic()):
-            seconds = time.monotonic() - started
-            speak(f"  ... {work}, {clock(seconds)} so far")
-            due = seconds + max(WAIT, seconds / 20)
+        while not done.wait(pause_after(time.monotonic() - started)):
+            speak(f"  ... {work}, {clock(time.monotonic() - started)} so far")
 
-    thread = threading.Thread(target=remind, name="waiting", daemon=True)
+    thread = threading.Thread(target=draw if live_line.fits(stream) else remind, name="waiting", daemon=True)
     thread.start()
     try:
         yield
     finally:
         done.set()
         thread.join()
+        live_line.clear(done)

@@ -24,7 +24,10 @@ from sftlib.settings.run import GROUP_OF, GROUPS, OutputSettings, Run
 from sftlib.settings.sources import is_mapping, names_objects
 
 # These describe one start and not the run. Leave to run code comes from the user, never from a file.
-_OF_ONE_START = ("ckpt_folder", "auto_resume", "resume", "stop_at_step", "max_time", "show_layout", "trust_remote_code")
+_OF_ONE_START = (
+    *("ckpt_folder", "auto_resume", "resume", "stop_at_step", "max_time"),
+    *("verbose", "show_layout", "trust_remote_code"),
+)
 _SHARDING = ("strategy", "tensor_parallel", "replicas", "cpu_offload")
 _PROCESSES = ("devices", "num_nodes")
 _MODELS = ("model", "base_model", "init_adapter", "teacher")

@@ -21,7 +21,7 @@ from sftlib import config as run_config
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import as_it_was, find_model
 from sftlib.checkpoint.record import RunRecord
-from sftlib.console import clock, counted, say, warn
+from sftlib.console import clock, counted, keeping, say, warn
 from sftlib.distributed.failures import leaving_stacks
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.memory.estimate import Estimator
@@ -112,9 +112,10 @@ class Training:
         callbacks = [self.signals, self.progress, *self.run.callbacks, self.controller]
         if not any(isinstance(callback, ValidateCheckpointRestoreCallback) for callback in callbacks):
             callbacks.insert(1, ValidateCheckpointRestoreCallback())  # before the controller changes the folder
-        trainer = self._trainer(callbacks)
-        trainer.fit_loop.epoch_loop = ScheduledEpochLoop(trainer, self.controller)
-        self._launch(lambda: self._fit(trainer))
+        with keeping(self.controller.run_log):
+            trainer = self._trainer(callbacks)
+            trainer.fit_loop.epoch_loop = ScheduledEpochLoop(trainer, self.controller)
+            self._launch(lambda: self._fit(trainer))
         # Lightning kills rank 0 when a rank that it started exits with anything but 0.
         is_lightnings_child = self.strategy.ranks.rank > 0 and not self.strategy.devices.launcher
         if self.signals.agreed and not is_lightnings_child:
@@ -263,11 +264,14 @@ class Training:
             if isinstance(callback, ModelCheckpoint) and callback.best_model_path:
                 lines.append(f"ModelCheckpoint's best is {callback.best_model_path}")
         if controller.has_report:
-            lines.append(f"The report is in {self.folder.path / layout.REPORT}")
+            lines.append(
+                f"The report is in {self.folder.path / layout.REPORT}, and the details in {layout.LOG} beside it"
+            )
         lines += summary.set_aside_lines(self.folder)
         if controller.final_step is None:
             return lines + summary.how_it_stopped(controller, self._resume_flags)
-        return lines + summary.how_it_finished(controller, self._resume_flags)
+        lines += summary.how_it_finished(controller, self._resume_flags)
+        return lines + [summary.next_command(controller)] * self.owns_process
 
     @property
     def _resume_flags(self) -> str:

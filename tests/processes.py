@@ -105,6 +105,8 @@ def command(arguments, before):
 
     if before:
         before()
+    if arguments[:1] == ["train"] and not any(word.startswith("--verbose") for word in arguments):
+        arguments = ["train", "--verbose", *arguments[1:]]  # many tests read the details
     sys.exit(main(arguments))
 
 

@@ -19,7 +19,7 @@ from sftlib.checkpoint.model_files import Untrained
 from sftlib.checkpoint.portable import GENERATION_CONFIG, Json
 from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.store import Damaged, Manifest, read_verified
-from sftlib.console import say, warn
+from sftlib.console import note, say, warn
 from sftlib.data.encoding import PromptFormat, load_tokenizer
 from sftlib.data.encoding.prompt_format import FILE_NAME
 from sftlib.errors import InputError
@@ -69,7 +69,7 @@ class Inheritance:
                     f"the model needs its base's {untrained.describe()}, which no checkpoint holds, but {reason}; "
                     "run `sftlib export` with --base-model and the base that it was trained on, unquantized"
                 )
-            say(f"The base's {untrained.describe()}, which did not train, is carried over as it is.")
+            note(f"The base's {untrained.describe()}, which did not train, is carried over as it is.")
         if self._base and "auto_map" in self._base.json(CONFIG):
             _name_left_out(self._base.other_code)
         self._untrained = untrained

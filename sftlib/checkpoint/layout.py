@@ -14,6 +14,7 @@ METRICS = "metrics.jsonl"
 WORST_ROWS = "worst-rows.jsonl"
 RUN_INFO = "run.json"
 REPORT = "report.html"
+LOG = "sftlib.log"
 WANDB_RUN = "wandb-run.json"
 SAMPLE = "sample-rows.json"  # the ids of a few examples, on which an export measures what its rounding has lost
 ANSWERS = "answers"

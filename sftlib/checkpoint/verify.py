@@ -16,7 +16,7 @@ from sftlib.checkpoint.locate import find_model
 from sftlib.checkpoint.portable import PROBES
 from sftlib.checkpoint.restore import read_loop_state
 from sftlib.checkpoint.store import Damaged, Manifest, read_verified
-from sftlib.console import counted, say
+from sftlib.console import counted, note, say
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.encoding import load_tokenizer
 from sftlib.distributed.checksums import differences, tensor_checksums
@@ -116,7 +116,7 @@ def loses_too_much(trained: Path, exported: Path, sample: Sample, trust_remote_c
     except Exception as error:  # a model's own code may need a GPU, and that must not cost the export
         say(f"What the rounding has lost is not measured, as the model does not run on the CPU ({first_line(error)}).")
         return False
-    say(
+    note(
         f"Rounded to 16 bits, the model has a loss of {after.mean():.4f}, against {before.mean():.4f} as trained, "
         f"on {counted(len(before), 'token')} of {what}."
     )

@@ -19,6 +19,11 @@ from sftlib.settings.inference import InferenceSettings
 from sftlib.settings.sources import COLUMN_KEYS
 
 MODEL_FLAGS = hints(InferenceSettings).keys() - {"activation_checkpointing"}
+_COMMON = (  # of any command, in the order of its --help
+    *("model", "prompt", "context", "data", "prompt_column", "response_column", "val_data", "val_fraction", "epochs"),
+    *("global_batch_size", "lr", "lora_r", "eval_every", "strategy", "ckpt_folder", "auto_resume", "verbose"),
+    *("output", "show", "json"),
+)
 _CHOOSING_DATA = {
     *("data", "data_weights", "split", "val_data", "val_split", "val_fraction", "max_train", "max_val", "balance_by")
 }
@@ -50,6 +55,22 @@ class Parser(argparse.ArgumentParser):
                     require_local(as_flag(name) if as_flag(name) in self._option_string_actions else self.prog, path)
         _refuse_repeats(words, parsed)
         return parsed
+
+    def format_help(self) -> str:
+        """The common flags come first."""
+        positional = [action for action in self._actions if not action.option_strings]
+        names = [
+            {"?": "[{}]", "+": "{} ..."}.get(str(own.nargs), "{}").format(own.metavar or own.dest) for own in positional
+        ]
+        self.usage = " ".join(["%(prog)s", *names, "[flags]"])
+        common = self.add_argument_group("common")
+        for group in self._action_groups[1:-1]:  # after the positional arguments
+            own = [action for action in group._group_actions if action.dest in _COMMON]
+            group._group_actions[:] = [action for action in group._group_actions if action not in own]
+            common._group_actions += own
+        common._group_actions.sort(key=lambda action: _COMMON.index(action.dest))
+        self._action_groups.insert(1, self._action_groups.pop())
+        return super().format_help()
 
     def _respell(self, arguments: list[str]) -> tuple[list[str], dict[str, bool]]:
         """Give the arguments as argparse takes them, and the last value that each boolean flag was given.

@@ -37,7 +37,6 @@ def run_recipe(config: "fdl.Config[Run]", arguments: list[str] | None = None) ->
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [flags]"
     for name, settings in GROUPS.items():
         add_flags(parser.add_argument_group(name), settings)
     group = parser.add_argument_group("config")

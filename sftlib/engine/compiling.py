@@ -10,7 +10,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch.fx.experimental import _config as shapes_config
 
-from sftlib.console import say, waiting_for
+from sftlib.console import note, say, waiting_for
 from sftlib.data.batching import tree
 from sftlib.data.batching.packing import Packer
 from sftlib.data.batching.sampler import StepSource
@@ -145,7 +145,7 @@ def _compiled(
     wrapper, compiled_plan = gradients.wrapper, replace(plan, is_compiled=True)
     compile_blocks(wrapper)
     started = time.monotonic()
-    say("Compiling the model's layers, which can take minutes the first time.")
+    note("Compiling the model's layers, which can take minutes the first time.")
     for microbatch in _one_of_each_layout(plan.packer, data, plan.on_gpu):
         plain = _trial_step(plan, gradients, microbatch, ranks)
         graphs = counters["stats"]["unique_graphs"]  # an uncompiled model on a GPU compiles its attention too
@@ -158,7 +158,7 @@ def _compiled(
     graphs_of_loss = 0 if gradients.objective.user_loss else 1
     if counters["sftlib"]["graphs"] <= graphs_of_loss:  # in the whole process, as a later fit reuses them
         raise InputError(f"--compile can trace no part of the blocks of {wrapper.source.name}; leave it out")
-    say(f"Compiled in {time.monotonic() - started:.0f} s. It passed the check against the uncompiled model.")
+    note(f"Compiled in {time.monotonic() - started:.0f} s. It passed the check against the uncompiled model.")
     return compiled_plan
 
 

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from sftlib.console import say
+from sftlib.console import note
 from sftlib.data.batching.packing import Packer, PassLayout, costs
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.checks import SHORT, Check, ForkChecks, ModelChecks, run_check
@@ -219,7 +219,7 @@ class _Trials:
             failure = self.failure(self.checks.loss, lean)
             if failure is None:
                 return lean
-            say(f"The loss needs more memory, as logits cannot be computed {in_words}: {failure}")
+            note(f"The loss needs more memory, as logits cannot be computed {in_words}: {failure}")
         return plan
 
     def with_kernel(

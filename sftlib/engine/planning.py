@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from sftlib.console import say, waiting_for, warn
+from sftlib.console import note, say, waiting_for, warn
 from sftlib.data.corpus.cache import cache_folder
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.distributed import hardware
@@ -110,7 +110,7 @@ def with_packing(
         raise InputError(f"--packing fork cannot be used here: {no_forks}; drop one of them")
     text, longest = sample_text(datasets[0]), max(dataset.longest for dataset in datasets)
     asked = plan.micro_batch_tokens
-    say("Checking on the model itself how its examples can be packed.")
+    note("Checking on the model itself how its examples can be packed.")
     while True:
         try:
             with noting_missing_kernels() as missing:
@@ -129,8 +129,10 @@ def with_packing(
             f"out of memory in the packing check, so a micro-batch has up to {plan.micro_batch_tokens:,} tokens, "
             f"not {asked:,}; the gradient is the same, and checkpoints record that size"
         )
-    for line in verdict.in_words(wrapper):
-        say(line)
+    packing, *reasons = verdict.in_words(wrapper)
+    (note if verdict.plan.packer.name in ("tree", "fork") else say)(packing)  # the others are much slower
+    for line in reasons:
+        note(line)
     if missing and plan.on_gpu:  # they have no kernels for a CPU
         say(f"  Some layers run slow reference code; for their kernels, run: pip install {' '.join(sorted(missing))}")
     return verdict.plan

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sftlib.console import say
+from sftlib.console import note
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.checks import SAME_ARITHMETIC, TOLERANCE, logit_errors, overall_error, run_check
 from sftlib.engine.loss import logits_at, on_device
@@ -38,18 +38,18 @@ def choose_method(wrapper: ModelWrapper, plan: ExecutionPlan, text: Prompt, rank
         failure = failure_of(_tree, short, sibling)
         if failure is None:
             return "tree"
-        say(f"Generation cannot use prefix trees, so it is slower: {failure}")
+        note(f"Generation cannot use prefix trees, so it is slower: {failure}")
     if plan.packer.alone_above != 0:
         failure = failure_of(_padded, long, sibling)
         if failure is None and plan.packer.name == "fork":
             failure = failure_of(_forked, np.append(long, short[:2]), np.append(long, sibling[1:]))
             if failure is None:
                 return "fork"
-            say(f"Generation cannot share a prompt's start, so it is slower: {failure}")
+            note(f"Generation cannot share a prompt's start, so it is slower: {failure}")
             return "padded"
         if failure is None:
             return "padded"
-        say(f"Generation cannot use batches, so it is slower: {failure}")
+        note(f"Generation cannot use batches, so it is slower: {failure}")
     failure = failure_of(_alone, long)
     if failure is None:
         return "alone"

@@ -21,7 +21,7 @@ from sftlib.checkpoint.run_folder import RunFolder
 from sftlib.checkpoint.shards import size_of
 from sftlib.checkpoint.verify import sample_of
 from sftlib.checkpoint.writer import checkpoint_size
-from sftlib.console import counted, say, waiting_for, warn
+from sftlib.console import Log, counted, note, say, waiting_for, warn
 from sftlib.data.corpus.prepare import SAMPLE_NOTE
 from sftlib.errors import InputError
 from sftlib.evaluation import table
@@ -64,6 +64,7 @@ class RunController(Checkpoint):
         self.module, self.strategy, self.signals = module, strategy, signals
         self.settings, self.flags = settings, flags
         self.folder = RunFolder(run.output)
+        self.run_log = Log(run.output.verbose)
         self.guard = Guard()
         project = run.tracking.wandb_project
         self.wandb = WandbRun(project, self.folder, settings) if project else None
@@ -221,6 +222,7 @@ class RunController(Checkpoint):
         record = replace(self._record(), position={}, data=lines, warnings=list(data.prepared.warnings))
         self.folder.start(record, self.validations, sample_of(data.prepared.val or data.prepared.train))
         self.metrics_file.start(self.step)
+        self.run_log.open(self.folder.path / layout.LOG, self.folder.is_private)
 
     # Logging
 
@@ -248,7 +250,7 @@ class RunController(Checkpoint):
 
     def _log_answers(self, evaluation: Evaluation) -> None:
         save_answers(self.folder.path, self.step, table.as_lines(evaluation.predictions), self.folder.is_private)
-        say(table.render(evaluation.predictions, ANSWERS_SHOWN))
+        note(table.render(evaluation.predictions, ANSWERS_SHOWN))
 
     def _finish(self, step: int, exit_code: int) -> None:
         """Close W&B and write the report. Neither may fail the run, or hide why it failed."""

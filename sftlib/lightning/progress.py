@@ -1,4 +1,4 @@
-"""How far a run is: a bar on a terminal or in a notebook, plain lines anywhere else."""
+"""How far a run is: one live line on a terminal or in a notebook, plain lines anywhere else."""
 
 import html
 import sys
@@ -9,19 +9,17 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
-from rich import progress
 
-from sftlib.console import clock, in_notebook, is_first_rank, printable, say, waiting_for
+from sftlib.console import clock, in_notebook, live_line, note, pause_after, printable, say, waiting_for
 from sftlib.lightning.module import CausalLMModule
 
-SECONDS_BETWEEN_LINES = 10  # at most, unless one step takes longer
+BAR_WIDTH = 20  # characters
 SECONDS_BETWEEN_DRAWINGS = 0.25  # in a notebook, whose server drops a flood of messages
 
 
 class Progress(Callback):
     def __init__(self) -> None:
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)  # the steps that the speed is taken over
-        self._bar: progress.Progress | None = None
         self._display: Any = None  # in a notebook
         self._last_line = float("-inf")
         self._first_step = ExitStack()  # open until there is progress to show
@@ -31,15 +29,6 @@ class Progress(Callback):
         self._steps, self._display = int(trainer.num_training_batches), None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        # Only now, so that the start-up lines and the first validation are not printed under a bar.
-        if self._bar is None and is_first_rank() and sys.stdout.isatty() and not in_notebook():
-            self._bar = progress.Progress(
-                progress.BarColumn(),
-                progress.MofNCompleteColumn(),
-                progress.TextColumn("{task.description}", markup=False),
-            )
-            self._bar.add_task("", total=self._steps, completed=trainer.global_step)
-            self._bar.start()
         if not self._recent:
             self._first_step.enter_context(waiting_for("running the first step"))
 
@@ -56,12 +45,14 @@ class Progress(Callback):
         status = f"loss {row['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
         if by_source := [f"{key[5:]} {value:.4f}" for key, value in row.items() if key.startswith("loss/")]:
             status += f"  ({', '.join(by_source)})"
-        if self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=row["step"], description=printable(status))
-        elif in_notebook():
+        line, is_live = f"Step {row['step']}/{steps}  {status}", live_line.fits(sys.stdout)
+        if in_notebook():
             self._draw(row["step"], steps, status)
-        elif row["step"] == steps or time.monotonic() + row["seconds"] - self._last_line >= SECONDS_BETWEEN_LINES:
-            say(f"Step {row['step']}/{steps}  {status}")
+            return
+        if is_live:
+            live_line.set(self, f"[{'=' * (BAR_WIDTH * row['step'] // steps):{BAR_WIDTH}}] {line}", sys.stdout)
+        if row["step"] == steps or time.monotonic() + row["seconds"] - self._last_line >= pause_after(self.seconds):
+            (note if is_live else say)(line)
             self._last_line = time.monotonic()
 
     def _draw(self, step: int, steps: int, status: str) -> None:
@@ -81,8 +72,7 @@ class Progress(Callback):
         self._first_step.close()
         if self._display:
             self._display.update(self._drawing, raw=True)
-        if self._bar:
-            self._bar.stop()
+        live_line.clear(self)
 
     def on_exception(self, *_: Any) -> None:
         self.on_train_end()

@@ -8,7 +8,7 @@ from typing import Any
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.metrics import Validations
 from sftlib.checkpoint.run_folder import RunFolder
-from sftlib.console import counted
+from sftlib.console import counted, note
 from sftlib.evaluation.scores import count_note, figure, number, of_each_source, shown_names, title, with_note
 from sftlib.lightning.controller import RunController
 
@@ -30,7 +30,7 @@ def validation_lines(validations: Validations, run: Path, final_step: int | None
         path = layout.checkpoint_path(run, best["step"])
         if path.exists():
             line += f", kept in {path}"
-        lines.append(line)
+        (lines.append if len(validations.ranked) > 1 else note)(line)  # one step is the best in any case
         first = validations.comparable[0]
         if first["step"] == 0 and validations.is_better(first, best):
             lines.append(f"That is worse than the {number(metric, first[metric])} before training; try a lower --lr")
@@ -74,6 +74,17 @@ def how_it_finished(run: RunController, resume_flags: str) -> list[str]:
     if better := run.validations.better_than_last(run.folder.path):
         lines.append(f"{better}, or run the same command with --final best {resume_flags}")
     return [*lines, f"Finished at step {run.step}. The model is in {final}"]
+
+
+def next_command(run: RunController) -> str:
+    """One that works as it is printed."""
+    flags = f"--model {shlex.quote(str(run.folder.path))}" + " --trust-remote-code" * run.settings["trust_remote_code"]
+    prepared = run.fit.data.prepared
+    if prepared.val:
+        return f"To score it on all the validation data: sftlib evaluate {flags}"
+    if prepared.pool.has_prompts:
+        return f"To try it: sftlib generate {flags}"
+    return f"To try it: sftlib generate {flags} --raw --prompt The --max-new-tokens 40"
 
 
 def how_it_stopped(run: RunController, resume_flags: str) -> list[str]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from sftlib.console import say, warn
+from sftlib.console import note, warn
 from sftlib.errors import InputError
 from sftlib.model.blocks import text_blocks
 from sftlib.model.wrapper import ModelWrapper
@@ -75,7 +75,7 @@ def reroute(
         twin._parameters = layer._parameters  # the dict itself, in which FSDP and the bf16 copies take turns
         vars(layer).update(twin=twin, run=run)  # not as a child, whose state would be saved
         layer.__class__ = ReroutedLinear  # a `forward` of its own would have each block compiled apart
-    say(f"Training runs {len(aligned)} of the blocks' {len(linear)} linear layers in {name}; validation does not.")
+    note(f"Training runs {len(aligned)} of the blocks' {len(linear)} linear layers in {name}; validation does not.")
 
 
 def like(layer: nn.Linear, device: torch.device | str) -> nn.Linear:

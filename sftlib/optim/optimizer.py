@@ -43,7 +43,7 @@ class AdamWSpec:
     def default_lr(self, width: int, is_lora: bool) -> float:
         # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width. The rate
         # therefore falls as 1 / width: 1e-4 up to a width of 600, 1.5e-5 at 4,096 (8B) and 7.3e-6 at 8,192 (70B).
-        return min(3e-3, 2 / width) if is_lora else min(1e-4, 0.06 / width)
+        return min(3e-3, 3 / width) if is_lora else min(1e-4, 0.06 / width)
 
 
 class AdamW8bitSpec(AdamWSpec):

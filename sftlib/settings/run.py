@@ -152,6 +152,7 @@ class OutputSettings(Settings):
     ckpt_mirror: str | None = option(
         None, "copy the run to this fsspec URL, and resume from there on a new machine", metavar="URL"
     )
+    verbose: bool = option(False, "print the details too, which are otherwise only in the run's sftlib.log")
     mirror_minutes: float = option(
         10.0, "how long a start or an end waits for a mirror that is down", above=0, flag=False
     )

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 
 from sftlib.checkpoint.locate import find_model
 from sftlib.checkpoint.record import RunRecord
-from sftlib.console import say
+from sftlib.console import note
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.preferences import Reference, require_plain_loss
@@ -190,7 +190,7 @@ class ModelHolder:
         self.give_back()
         self.wrapper = None  # so that two are never held
         if self.loaded is None:
-            say(f"Loading the weights of {self.source.name}.")
+            note(f"Loading the weights of {self.source.name}.")
             adapter = _adapter_plan(resumed) if resumed else None
             wrapper = assembly.for_training(
                 self.source, settings, data.prepared.train, parallel, precision, data.settings.seed, ranks, adapter

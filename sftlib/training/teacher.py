@@ -10,7 +10,7 @@ import xxhash
 from transformers import PreTrainedConfig
 
 from sftlib.checkpoint.locate import find_model
-from sftlib.console import say
+from sftlib.console import note
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.readers.files import file_checksum
 from sftlib.distributed.ranks import Ranks
@@ -59,7 +59,7 @@ class Teacher:
 
     def load(self, student: ModelWrapper, vocabulary: int, ranks: Ranks) -> ModelWrapper:
         """Placed as the student is, in the precision that it computes in."""
-        say(f"Loading the weights of the teacher, {self.source.name}.")
+        note(f"Loading the weights of the teacher, {self.source.name}.")
         with _as_teacher():
             wrapper = assembly.for_inference(self.source, vocabulary, student.parallel, student.precision, None, ranks)
         return wrapper.requires_grad_(False)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sftlib.console import counted, say, waiting_for
+from sftlib.console import counted, note, waiting_for
 from sftlib.engine.engine import TrainEngine
 from sftlib.engine.preferences import Reference
 from sftlib.errors import InputError
@@ -70,7 +70,7 @@ class Validation:
         if evaluator is None:
             return
         if evaluator.runnable:
-            say(_announcement(evaluator))
+            note(_announcement(evaluator))
         evaluator.warn()
 
     def generator(self, engine: TrainEngine) -> Generator:

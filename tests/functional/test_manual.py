@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 BASE = "HuggingFaceTB/SmolLM2-135M"
+LARGER = "HuggingFaceTB/SmolLM2-360M"
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}assistant: {% endif %}"
 # These install, download or take minutes. test_recipes.py runs the SLURM script.
@@ -42,7 +43,7 @@ def blocks_of(page):
 def stand_ins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     sizes = {"max_position_embeddings": 2048, "num_hidden_layers": 1, "num_key_value_heads": 4}
-    for name, template in ((BASE, None), (f"{BASE}-Instruct", TEMPLATE), ("MODEL", None)):
+    for name, template in ((BASE, None), (f"{BASE}-Instruct", TEMPLATE), ("MODEL", None), (LARGER, None)):
         tiny.save_model(folder / name, chat_template=template, **sizes)
     (folder / "sample").mkdir()
     pairs = [(f"cat {n}", f"chat {n}") for n in range(40)]
@@ -54,6 +55,8 @@ def stand_ins(tmp_path_factory):
         ("calls.jsonl",): [
             {"messages": [user(a), assistant("", tool_calls=[call(b)])], "tools": TOOLS[:1]} for a, b in pairs[:5]
         ],
+        ("questions.jsonl",): [{"context": a, "question": "Who?", "answer": "cat"} for a, _ in pairs[:10]],
+        ("preferences.jsonl",): [{"prompt": a, "chosen": b, "rejected": a} for a, b in pairs[:10]],
         ("wmt.jsonl",): [{"translation": {"en": a, "fr": b}} for a, b in pairs],
         ("fields.jsonl",): [{"text": a, "fields": {"word": b}} for a, b in pairs[:10]],
         ("documents.jsonl",): [{"text": f"{a} sat. " * (5 + 300 * (a == "cat 0"))} for a, _ in pairs[:10]],
@@ -65,7 +68,7 @@ def stand_ins(tmp_path_factory):
     (folder / "pairs.tsv").write_text("src\tdst\n" + "".join(f"{a}\t{b}\n" for a, b in pairs))
     (folder / "labelled.csv").write_text("text,category\n" + "".join(f"{a},{len(a)}\n" for a, _ in pairs))
     (folder / "new.csv").write_text("id,text\n007,cat\n")
-    (folder / "my_scores.py").write_text(blocks_of(ROOT / "docs/steering.md")[0])
+    (folder / "my_scores.py").write_text(blocks_of(ROOT / "docs/evaluation.md")[0])
     (folder / "tools.json").write_text(json.dumps(TOOLS))
     (folder / "paper.txt").write_text("Nine patients took part. " * 60)
     (folder / "run.yaml").write_text("epochs: 2\n")
@@ -110,8 +113,6 @@ def run_commands(page, folder):
         ranks = max(ranks, int(value_of("--tensor-parallel", words, 1)))
         outcome = run_ranks(in_folder, folder, words, ranks=ranks)
         assert outcome.statuses == [0] * ranks, f"{shlex.join(words)}\n{outcome.out}\n{outcome.err}"
-    if page.name == "jobs.md":  # whose Python uses a run of its commands
-        run_ranks(run_block, folder, blocks_of(page)[0]).succeeded()
 
 
 # The tutorial's commands come between its Python blocks, so it has a test of its own.
@@ -129,16 +130,7 @@ def run_block(folder, code, then=""):
 
 def test_no_python_block_lacks_a_test():
     counts = {page.name: len(blocks_of(page)) for page in PAGES if blocks_of(page)}
-    assert counts == {
-        "customizing.md": 1,
-        "notebooks.md": 1,
-        "data.md": 1,
-        "evaluation.md": 1,
-        "jobs.md": 1,
-        "python.md": 2,
-        "steering.md": 1,
-        "tutorial.md": 2,
-    }
+    assert counts == {"data.md": 1, "evaluation.md": 1, "python.md": 5, "tutorial.md": 2}
 
 
 def test_the_tutorial_leads_from_its_file_to_a_model_that_transformers_prompts_as_sftlib_does(folder, monkeypatch):
@@ -160,13 +152,13 @@ def test_the_tutorial_leads_from_its_file_to_a_model_that_transformers_prompts_a
 
 
 def test_the_example_of_an_own_trainer_trains_on_two_ranks(folder):
-    run_ranks(run_block, folder, blocks_of(ROOT / "docs/python.md")[0], ranks=2).succeeded()
+    run_ranks(run_block, folder, blocks_of(ROOT / "docs/python.md")[2], ranks=2).succeeded()
     trained, base = reference.load(folder / "checkpoints/last/hf_weights"), reference.load(folder / BASE)
     assert not trained.lm_head.weight.equal(base.lm_head.weight)
 
 
 def test_the_resume_test_passes_and_fails_on_a_damaged_or_missing_checkpoint(folder):
-    code = blocks_of(ROOT / "docs/python.md")[1]
+    code = blocks_of(ROOT / "docs/python.md")[3]
     assert "Restore validated at step 2" in run_ranks(run_block, folder, code, "test_resume(Path())").succeeded().out
     weights = folder / "saved/hf_weights/model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
@@ -185,12 +177,12 @@ def test_the_format_of_ones_own_gives_what_the_same_pair_gives(folder):
 
 
 def test_the_config_of_a_mix_trains(folder):
-    (config,) = re.findall(r"^```yaml\n(.*?)^```", (ROOT / "docs/steering.md").read_text(), re.MULTILINE | re.DOTALL)
+    (config,) = re.findall(r"^```yaml\n(.*?)^```", (ROOT / "docs/data.md").read_text(), re.MULTILINE | re.DOTALL)
     (folder / "mix.yaml").write_text(config)
     outcome = run_ranks(in_folder, folder, ["sftlib", "train", "--config", "mix.yaml"]).succeeded()
     assert "pairs: 75.0% of the examples" in outcome.out and "  squad: loss" in outcome.out
 
 
-@pytest.mark.parametrize("page", ["evaluation.md", "customizing.md", "notebooks.md"])
-def test_the_example_of_a_page_runs(page, folder):
-    run_ranks(run_block, folder, blocks_of(ROOT / "docs" / page)[0]).succeeded()
+@pytest.mark.parametrize("number", [0, 1, 4], ids=["one-call", "prompting", "own-objects"])
+def test_the_other_python_examples_run(number, folder):
+    run_ranks(run_block, folder, blocks_of(ROOT / "docs/python.md")[number]).succeeded()

@@ -9,7 +9,7 @@ from sftlib.cli.flags import Parser, add_flags, settings_from
 from sftlib.data.corpus.prepare import prepare
 from sftlib.errors import InputError, as_arguments
 from sftlib.settings.data import DataSettings
-from tests import chats
+from tests import chats, reading
 from tests.chats import assistant, user
 
 INPUTS = Path(__file__).parents[1] / "fixtures" / "inputs"
@@ -205,7 +205,9 @@ def test_what_both_replies_start_with_is_their_prompt(read):
     earlier = [user("Hi"), assistant("Hello")]
     assert targets(read([{side: earlier + turns for side, turns in WHOLE.items()}])[0]) == targets(PREFERRED)
     texts = read([{"chosen": "The sky is blue.", "rejected": "The sky is green."}])[0]
-    assert [context for context, _ in texts[0]] == ["The sky is "] * 2 and targets(texts) == [["blue.", "green."]]
+    assert [context for context, _ in texts[0]] == ["The sky is "] * 2 and targets(texts) == [
+        ["blue.</s>", "green.</s>"]
+    ]
     with pytest.raises(InputError, match="follow different prompts"):
         read([WHOLE | {"rejected": [user("?"), assistant("Nine.")]}])
 
@@ -215,10 +217,13 @@ def test_a_pair_of_equal_replies_is_counted_and_left_out(read):
     assert examples == PREFERRED and "2 read, 1 kept, 1 left out" in said and "its two replies are equal" in said
 
 
-def test_both_replies_of_a_cut_pair_keep_one_prompt(read):
-    row = {"prompt": "word " * 400 + "Which?", "chosen": "This one, for a reason.", "rejected": "That."}
-    (((prompt, _), (other, _)),) = examples = read([row], "--max-length 90 --overlong truncate")[0]
-    assert prompt == other and prompt.count("word") < 400 and targets(examples) == [[row["chosen"], row["rejected"]]]
+def test_both_replies_of_a_cut_pair_keep_one_prompt():
+    row = {"prompt": "word " * 40 + "Which?", "chosen": "This one, for a reason.", "rejected": "That."}
+    encoder = chats.encoder("qwen3", max_length=90, overlong="truncate")
+    spans = chats.spans(chats.encode(encoder, *reading.examples([row])))
+    (prompt, chosen), (other, rejected) = (map(encoder.tokenizer.decode, span) for span in spans)
+    assert prompt == other and 0 < prompt.count("word") < 40
+    assert [chosen, rejected] == [f"{row[side]}<|im_end|>" for side in ("chosen", "rejected")]
 
 
 def test_rows_in_several_layouts_are_named_as_such(read):

@@ -90,6 +90,6 @@ def test_a_sample_row_is_read_as_the_format_that_the_page_says(name, row, tmp_pa
     settings = DataSettings(tiny.save_rows(tmp_path / "rows.jsonl", [row]), chat_template=str(template))
     data = prepare(settings, Encoder(tiny.tokenizer(), settings, 256, offline=True), 0)
     announced = data.summary()[0].lower()
-    assert re.search(rf"as (plain )?{name} \(", announced), announced
+    assert re.search(rf"as (plain )?{name}s? \(", announced), announced
     assert "not used" not in announced
     assert len(data.train) == 1
