@@ -231,3 +231,30 @@ def waiting_for(work: str, speak: Callable[[str], None] = say) -> Iterator[None]
         done.set()
         thread.join()
         live_line.clear(done)
+
+
+@contextlib.contextmanager
+def counting_rows(task: str, total: int | None = None, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Gives a function to add finished rows to. If they are slow, it shows their count on standard error."""
+    started, count, due = time.monotonic(), done, WAIT
+    is_live = live_line.fits(sys.stderr)
+
+    def add(rows: int) -> None:
+        nonlocal count, due
+        count += rows
+        seconds = time.monotonic() - started
+        if seconds < due or count == done:
+            return
+        text = f"{task}: {counted(count, 'row')} in {clock(seconds)}"
+        if total:
+            text = f"{task}: {count:,} of {total:,} rows, {clock(seconds * (total - count) / (count - done))} left"
+        if is_live:
+            live_line.set(add, text, sys.stderr)
+        else:
+            tell(text)
+        due = seconds + (0.2 if is_live else pause_after(seconds))
+
+    try:
+        yield add
+    finally:
+        live_line.clear(add)

@@ -413,11 +413,10 @@ class LoadedModel:
     def _reference(self, pairs: TokenizedDataset, texts: list[Prompt]) -> Reference:
         """The model that its run of DPO began from, which is loaded for the while. Any other is its own reference."""
         in_use, model = self._run.info.in_use() if self._run else {}, self
-        if start := in_use.get("reference"):
-            tell(f"Preferences are scored against the model that the run began from, {start['model']}")
+        if self._run and in_use.get("reference"):
             model = copy.copy(self)
             model.unload()
-            model.source = find_model(replace(part_of(self.settings, ModelSettings), **{"base_model": None} | start))
+            model.source = self._run.first_model(part_of(self.settings, ModelSettings), self.ranks)
         else:
             tell(f"{self.settings.model} lies in no run of DPO, so its preferences are scored against itself, as ties")
         generator, reference = model.generator_for(texts), Reference(in_use.get("dpo_beta", OptimizerSettings.dpo_beta))

@@ -13,7 +13,7 @@ from sftlib.cli.flags import add_flags, add_model_and_data_flags, settings_from
 from sftlib.cli.output import Write, loading_libraries, results_only
 from sftlib.cli.prediction_file import PREDICTION, PROBABILITY
 from sftlib.cli.saving import refuse_overwriting, require_writable
-from sftlib.console import counted, say, warn
+from sftlib.console import counted, counting_rows, say, warn
 from sftlib.data.example import Example, Kind
 from sftlib.errors import InputError
 from sftlib.paths import are_private
@@ -140,7 +140,6 @@ def _print_predictions(model: "LoadedModel", sampling: GenerationSettings, as_js
 
 def _save_predictions(model: "LoadedModel", sampling: GenerationSettings, args: argparse.Namespace) -> None:
     from sftlib.data.corpus.examples import examples_of, files_of, rows_with_examples
-    from sftlib.data.corpus.workers import Progress
 
     path, (sources, data) = args.output, _prompts_of(model)
     refuse_overwriting({"output": path}, args, data, [model.settings.model, model.source.name])
@@ -167,12 +166,12 @@ def _save_predictions(model: "LoadedModel", sampling: GenerationSettings, args: 
         say("If this is stopped, the same command goes on from the last row that was written.")
     rows = itertools.islice(rows_with_examples(sources, data), done, None)
     cut_short = 0
-    with Progress("Predicting", total, done) as progress:
+    with counting_rows("Predicting", total, done) as count:
         for chunk in _predicted(model, rows, sampling, done):
             for file in files:
                 file.add([fields | _as_cells(text, has_labels) for fields, text in chunk])
             cut_short += sum(text is not None and text.cut_short for _, text in chunk)
-            progress.update(len(chunk))
+            count(len(chunk))
     for file in files:
         file.finish()
     if cut_short:

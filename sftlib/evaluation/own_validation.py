@@ -1,21 +1,25 @@
-"""A run's own data, rebuilt from the settings in its run.json."""
+"""A run's own data and first model, rebuilt from the settings in its run.json."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from sftlib.checkpoint import layout
+from sftlib.checkpoint.locate import as_it_was, find_model
 from sftlib.checkpoint.record import DataRecord, RunRecord
 from sftlib.console import tell
 from sftlib.data.corpus.dataset import TokenizedDataset, is_trained_on
 from sftlib.data.corpus.prepare import prepare, prepare_evaluation
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.formats.detection import flag_columns
+from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
 from sftlib.generation.prompting import with_saved_style
+from sftlib.model import fingerprints
 from sftlib.model.source import ModelSource
 from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import hints
+from sftlib.settings.model import ModelSettings
 from sftlib.settings.sources import COLUMN_KEYS, names_objects
 
 _SAVED_WITH_THE_MODEL = {"prompt_style", "chat_template", "chat_template_kwargs", "tools_as_text", "labels"}
@@ -128,6 +132,20 @@ class OwnRun:
             tell(f"These rows are not compared with the run's training data, which cannot be read again: {error.cause}")
             return set()
         return is_trained_on(train, dataset)
+
+    def first_model(self, settings: ModelSettings, ranks: Ranks) -> ModelSource:
+        """The model that a run of DPO began from."""
+        start, fingerprint = {"base_model": None} | self.info.chosen["reference"], self.info.identity.get("base")
+        base = "base_model" if start["base_model"] else "model"
+        start[base] = as_it_was(start[base], fingerprint)
+        cause = f"preferences are scored against {start['model']}, which the run began from"
+        try:
+            source = find_model(replace(settings, **start))
+        except InputError as error:
+            raise InputError(f"{cause}; put that back ({error.cause})") from error
+        if fingerprint and fingerprints.of_files(source.settings, ranks) != fingerprint:
+            raise InputError(f"{cause}, and its weights have changed since; put the old ones back")
+        return source
 
     def _refusal(self, cause: str) -> InputError:
         start = f"the validation data of the run {self.folder} cannot be rebuilt"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sftlib.console import waiting_for
+from sftlib.console import counting_rows
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.engine.engine import TrainEngine
 from sftlib.engine.preferences import Indices, Reference
@@ -30,13 +30,15 @@ def is_complete(reference: Reference, data: RunData, is_training: bool) -> bool:
     return not any(len(reference.missing(*batch)) for batch in _batches(data, is_training))
 
 
-@waiting_for("scoring the pairs with the model as it begins")
 def complete(reference: Reference, data: RunData, engine: TrainEngine, is_training: bool) -> None:
     """Add the leads that are missing. Every rank must call this."""
-    if reference.leads and not is_complete(reference, data, is_training):
+    batches = [batch for batch in _batches(data, is_training) if len(reference.missing(*batch))]
+    if reference.leads and batches:
         _require_unchanged(reference, data.prepared.train, engine)
-    for dataset, indices in _batches(data, is_training):
-        reference.add(engine.wrapper, engine.plan, engine.ranks, dataset, indices)
+    with counting_rows("Scoring the pairs before training", sum(len(indices) for _, indices in batches)) as count:
+        for dataset, indices in batches:
+            reference.add(engine.wrapper, engine.plan, engine.ranks, dataset, indices)
+            count(len(indices))
 
 
 def _require_unchanged(reference: Reference, dataset: TokenizedDataset, engine: TrainEngine) -> None:

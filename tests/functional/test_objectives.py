@@ -251,6 +251,9 @@ def test_a_run_of_dpo_that_grows_keeps_its_reference_and_so_does_evaluate(tmp_pa
         (last["val_loss"], last["reward_margin"]), abs=1e-5
     )
 
+    tiny.save_model(tmp_path / "model", "dropout", seed=1)
+    processes.sftlib("evaluate", "--model", whole).refused("its weights have changed since")
+
 
 def test_a_model_in_memory_that_has_trained_is_not_taken_for_the_reference(tmp_path):
     model, rows = reference.load(tiny.save_model(tmp_path / "model")), text_pairs(6)

@@ -2,6 +2,7 @@
 
 In fixtures/features-1/, each NAME/ was trained with NAME.yaml and stopped halfway, and recorded.json has what an
 unbroken run of 0.2.0 gave. `templated` is finished, and `further` starts from it. Of `mirrored` only mirror/ is left.
+fixtures/features-2/ has the same for format 2.
 """
 
 import json
@@ -15,15 +16,17 @@ import torch
 from tests import reference, runs
 from tests.processes import run_ranks, sftlib
 
-STORED = Path(__file__).parents[1] / "fixtures/features-1"
-RECORDED = json.loads((STORED / "recorded.json").read_text())
+FOLDERS = sorted(Path(__file__).parents[1].glob("fixtures/features-*"))
+STORED = {name: folder for folder in FOLDERS for name in json.loads((folder / "recorded.json").read_text())}
+RECORDED = {name: json.loads((folder / "recorded.json").read_text())[name] for name, folder in STORED.items()}
 RUNS = [name for name in RECORDED if name != "own-optimizer"]
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def here(tmp_path, monkeypatch, request):
     multiprocessing.forkserver.ensure_running()  # which finds its imports from the working directory
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    name = request.getfixturevalue("name") if "name" in request.fixturenames else "own-optimizer"
+    monkeypatch.chdir(shutil.copytree(STORED[name], tmp_path / "stored"))
 
 
 def uncompiled():

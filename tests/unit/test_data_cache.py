@@ -262,10 +262,10 @@ def test_the_default_folder_is_the_users_cache(monkeypatch, tmp_path):
 
 
 def test_only_slow_work_shows_progress_and_on_standard_error(path, monkeypatch, capsys):
-    monkeypatch.setattr(workers, "QUIET_SECONDS", 1e9)
+    monkeypatch.setattr("sftlib.console.WAIT", 1e9)
     prepared(path)
     assert capsys.readouterr() == ("", "")
-    monkeypatch.setattr(workers, "QUIET_SECONDS", 0)
+    monkeypatch.setattr("sftlib.console.WAIT", 0)
     prepared(path, max_length=255)
     output = capsys.readouterr()
     assert output.out == "" and "rows.jsonl: 24 rows" in output.err

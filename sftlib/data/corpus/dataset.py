@@ -14,11 +14,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from sftlib.console import counting_rows
 from sftlib.data.corpus.cache import cached
 from sftlib.data.corpus.encoded import EncodedSource, batched
 from sftlib.data.corpus.groups import Starts, copy_numbers, group_keys
 from sftlib.data.corpus.selection import number_groups, splittable_keys
-from sftlib.data.corpus.workers import Progress
 from sftlib.data.encoding.limits import MAX_TURNS
 from sftlib.data.encoding.turns import up_to
 from sftlib.data.example import EvalPrompt, Example, NumberedSequence, PairedSequence, TokenSequence, trained_replies
@@ -266,7 +266,7 @@ def _load_prompts(source: EncodedSource, chosen: Indices, name: str, rows_before
 
 
 def _write_prompts(path: Path, source: EncodedSource, rows: set[int]) -> None:
-    with path.open("w") as file, Progress(f"Encoding the questions of {source.source.name}") as progress:
+    with path.open("w") as file, counting_rows(f"Encoding the questions of {source.source.name}") as count:
         for batch in batched(_scored_turns(item for item in source.reader.read() if item.number in rows)):
             examples = [item.example for item in batch if isinstance(item.example, Example)]
             for item, example, prompt in zip(batch, examples, source.encoder.eval_prompts(examples), strict=True):
@@ -274,7 +274,7 @@ def _write_prompts(path: Path, source: EncodedSource, rows: set[int]) -> None:
                     fields = dataclasses.asdict(prompt) | {"is_unspaced": is_unspaced(example.passage)}
                     turn = len(example.messages) if item.place == _EARLIER else None
                     print(json.dumps([item.number, example.id, turn, fields], default=np.ndarray.tolist), file=file)
-            progress.update(len(batch))
+            count(len(batch))
     source.check_unchanged()
 
 

@@ -20,10 +20,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from sftlib.console import counting_rows
 from sftlib.data.corpus.cache import cached
 from sftlib.data.corpus.groups import Starts
 from sftlib.data.corpus.selection import PROMPT_KEYS, Keys, content_key, keys_of
-from sftlib.data.corpus.workers import Progress, map_batches
+from sftlib.data.corpus.workers import map_batches
 from sftlib.data.encoding import Encoder
 from sftlib.data.encoding.encoder import Encoded
 from sftlib.data.encoding.limits import TemplateTooSlow, characters
@@ -247,7 +248,10 @@ class EncodedSource:
         encode = partial(_encode, self.encoder, self.source.origins, settings.has_old_rules)
         bad, remarks, kinds, left_out, preamble = BadRows(), Remarks(), set[Kind](), 0, None
         usable = 0
-        with Progress(f"Encoding {self.source.name}") as progress, closing(map_batches(encode, batched(items))) as done:
+        with (
+            counting_rows(f"Encoding {self.source.name}") as count,
+            closing(map_batches(encode, batched(items))) as done,
+        ):
             for batch in done:
                 kinds |= batch.kinds
                 for message in batch.bad:
@@ -259,7 +263,7 @@ class EncodedSource:
                 usable += batch.usable
                 preamble = in_common(filter(None, (preamble, batch.preamble)))
                 batch.block.append_to(folder)
-                progress.update(batch.usable + len(batch.bad))
+                count(batch.usable + len(batch.bad))
         self.check_unchanged()
         if "outputs" in self.inputs and outputs.hexdigest() != self.inputs["outputs"]:
             raise InputError(
@@ -290,9 +294,9 @@ def _inputs(reader: ExampleReader, encoder: Encoder) -> dict[str, str | None]:
     if callable(settings["format"]):
         # Neither a function's name nor its code says what it returns, so it is run and its results are the key.
         outputs = xxhash.xxh3_128()
-        with Progress(f"Reading {reader.source.name}") as progress:
+        with counting_rows(f"Reading {reader.source.name}") as count:
             for _ in _hashed(reader.read(), outputs):
-                progress.update()
+                count(1)
         settings["format"], inputs["outputs"] = reader.format, outputs.hexdigest()
     return inputs | {"settings": repr(settings)}
 

@@ -1,4 +1,4 @@
-"""Run a function over a stream of batches on several cores, in order and in bounded memory, and show progress."""
+"""Run a function over a stream of batches on several cores, in order and in bounded memory."""
 
 import gc
 import itertools
@@ -15,16 +15,12 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
-from sftlib.console import printable
 from sftlib.distributed.cgroups import cpu_quota
 from sftlib.errors import SftlibError
 
 B = TypeVar("B")
 R = TypeVar("R")
 
-QUIET_SECONDS = 3.0  # before any progress is shown
 SERIAL_BATCHES = 4  # data this small is done before workers would pay for their start
 MAX_WORKERS = 8  # each adds memory, and one reader cannot feed many more
 # New objects, and more than a batch makes. At Python's 700, a batch outlives the young generations, and the collector
@@ -32,18 +28,6 @@ MAX_WORKERS = 8  # each adds memory, and one reader cannot feed many more
 COLLECT_AFTER = 50_000
 
 _function: Callable[[Any], Any]  # set in workers only
-
-
-class Progress(tqdm):
-    """A count of rows on standard error, for work that turns out to be slow. With a `total` it has the time left."""
-
-    monitor_interval = 0  # no thread, as workers are forked while it is open
-
-    def __init__(self, task: str, total: int | None = None, done: int = 0) -> None:
-        pause = 0.2 if sys.stderr.isatty() else QUIET_SECONDS
-        line = "{desc}: {n:,} of {total:,} rows, {remaining} left" if total else "{desc}: {n:,} rows in {elapsed}"
-        pace = {"delay": QUIET_SECONDS, "mininterval": pause, "miniters": 1}
-        super().__init__(desc=printable(task), total=total, initial=done, bar_format=line, **pace)
 
 
 def worker_count() -> int:
