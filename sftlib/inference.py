@@ -18,7 +18,6 @@ from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import find_model
 from sftlib.checkpoint.store import Damaged, Manifest
 from sftlib.console import say, tell, waiting_for, warn
-from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.labels import Labels, named_labels
 from sftlib.data.encoding import Encoder, PromptFormat
 from sftlib.data.encoding.prompt_format import NO_PREAMBLE
@@ -406,21 +405,28 @@ class LoadedModel:
                 f"no example fits --max-length {self.encoder.max_length} and no prompt is to be answered, "
                 "so there is nothing to measure; use --overlong truncate"
             )
-        if evaluator.dataset.has_preferences and len(evaluator.dataset):
-            evaluator = replace(evaluator, reference=self._reference(evaluator.dataset, texts))
+        if evaluator.dataset.has_preferences and not evaluator.reference:
+            evaluator = replace(evaluator, reference=self.reference(evaluator))
         return evaluator.run(self.generator_for(texts))
 
-    def _reference(self, pairs: TokenizedDataset, texts: list[Prompt]) -> Reference:
-        """The model that its run of DPO began from, which is loaded for the while. Any other is its own reference."""
-        in_use, model = self._run.info.in_use() if self._run else {}, self
+    def reference(self, evaluator: Evaluator, may_be_itself: bool = False) -> Reference:
+        """For preference pairs: the model that its run of DPO began from, which is loaded for the while."""
+        in_use, model, pairs = self._run.info.in_use() if self._run else {}, self, evaluator.dataset
         if self._run and in_use.get("reference"):
             model = copy.copy(self)
             model.unload()
             model.source = self._run.first_model(part_of(self.settings, ModelSettings), self.ranks)
-        else:
-            tell(f"{self.settings.model} lies in no run of DPO, so its preferences are scored against itself, as ties")
-        generator, reference = model.generator_for(texts), Reference(in_use.get("dpo_beta", OptimizerSettings.dpo_beta))
-        reference.add(generator.wrapper, generator.plan, self.ranks, pairs, pairs.by_group)
+        elif not may_be_itself:
+            raise InputError(
+                f"preferences are scored against the model that DPO began from, and {self.settings.model} lies in no "
+                "run that names one; give that model as a first --model, and this one as a second",
+                {"To score the chosen replies alone": {"response_column": "chosen"}},
+            )
+        tell(f"Preferences are scored against {in_use.get('reference', {}).get('model', self.settings.model)}")
+        reference = Reference(in_use.get("dpo_beta", OptimizerSettings.dpo_beta))
+        if len(pairs):
+            generator = model.generator_for(self._sample_texts(evaluator))
+            reference.add(generator.wrapper, generator.plan, self.ranks, pairs, pairs.by_group)
         return reference
 
     def _sample_texts(self, evaluator: Evaluator) -> list[Prompt]:

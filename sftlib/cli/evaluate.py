@@ -123,9 +123,14 @@ def _compare(args: argparse.Namespace, data: DataSettings, write: Write) -> None
     from sftlib.evaluation.comparison import as_table, differences
 
     evaluations, results = [], []
+    first_model, _, first = prepared[0]
+    if first.dataset.has_preferences and len({own.dataset.fingerprint for _, _, own in prepared}) > 1:
+        cause = "the models read the pairs as different tokens, so their preferences do not compare"
+        raise InputError(cause, {"To compare them on the chosen replies": {"response_column": "chosen"}})
+    reference = first_model.reference(first, may_be_itself=True) if first.dataset.has_preferences else None
     for model, rows, evaluator in prepared:
         say(f"Model: {model.settings.model}")
-        evaluations.append(_run(model, evaluator))
+        evaluations.append(_run(model, replace(evaluator, reference=reference)))
         results.append(model.name_and_step() | rows.result(evaluations[-1]))
         model.unload()
     found = [differences(evaluations[0], other) for other in evaluations[1:]]

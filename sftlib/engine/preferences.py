@@ -73,7 +73,7 @@ def require_plain_loss(settings: ModuleSettings) -> None:
     given = {"--teacher": settings.teacher, "--router-aux-loss": settings.router_aux_loss, "loss=": settings.loss}
     for flag, value in (given | {"--lora-dropout": settings.lora_dropout}).items():
         if value:
-            raise InputError(f"{flag} does not apply to preference pairs; drop it, or name one reply's column")
+            raise InputError(f"{flag} does not apply to preference pairs; drop it, or give --response-column chosen")
 
 
 class Preferences(Objective):

@@ -14,6 +14,7 @@ from sftlib.evaluation.evaluator import Evaluation
 from sftlib.evaluation.scores import number, scored_parts, scorer, shown_names, title
 
 RESAMPLES = 1000
+FEWEST_ROWS = 10  # below which resamples may all agree by chance
 LEVEL = 95  # percent
 
 Weights = NDArray[np.float64]  # how often each row is in a sample
@@ -93,7 +94,8 @@ def as_table(results: list[dict[str, Any]], found: list[dict[str, dict[str, floa
     for name in shown_names({key: None for result in results for key in result}):
         cells = [number(name, result[name]) if name in result else "" for result in results]
         rows.append([title(name), *cells, *(_in_words(name, own.get(name)) for own in found)])
-    return "\n".join([*lines, "", columns(rows)])
+    is_too_few = results[0]["examples"] < FEWEST_ROWS
+    return "\n".join([*lines, "", columns(rows), *["On so few rows, any difference may be chance."] * is_too_few])
 
 
 def _in_words(name: str, found: dict[str, float] | None) -> str:

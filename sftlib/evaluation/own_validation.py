@@ -95,7 +95,6 @@ class OwnRun:
 
     def validation_data(self, data: DataSettings, encoder: Encoder, *, offline: bool, as_run: bool) -> TokenizedDataset:
         """With `as_run`, nothing was asked to differ, so the examples and tokens must count as they did in the run."""
-        tell(f"No --data, so this scores the validation data of the run {self.folder}")
         try:
             dataset = self._rebuilt(data, encoder, offline)
         except InputError as error:

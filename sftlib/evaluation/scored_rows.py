@@ -57,6 +57,8 @@ class ScoredRows:
         if tools is not None:
             encoder = prompting.with_tools(encoder, tools)
         if deciding and not given.data:
+            if not like:
+                tell(f"No --data, so this scores the validation data of the run {deciding.folder}")
             as_run = not (flags or like or system or tools)
             dataset = deciding.validation_data(data, encoder, offline=offline, as_run=as_run)
             return cls(source, saved, run, data, dataset)

@@ -6,6 +6,7 @@ import json
 import shutil
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from rich.console import Console
@@ -23,8 +24,8 @@ def render(answers: Sequence[Prediction], rows: int) -> str:
     """A few answers from all over the list, as plain text that standard output can encode."""
     shown = answers[:: max(1, len(answers) // rows)][:rows]
     name = _score_names(shown)[-1]
-    if name == "accuracy":  # which is not of the output that the table shows
-        name = "exact_match"
+    if name == "accuracy":
+        shown = [replace(answer, output=answer.label, cut_short=False) if answer.label else answer for answer in shown]
     table = Table(box=None, expand=True, padding=(0, 0, 0, 2))
     for heading in ("Prompt", "Reference", "Output"):
         table.add_column(heading, ratio=1, overflow="fold")

@@ -43,6 +43,8 @@ class Progress(Callback):
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = clock(seconds / len(self._recent) * (steps - row["step"]))
         status = f"loss {row['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        if "teacher_kl" in row:
+            status += f"  (with a KL of {row['teacher_kl']:.4f} from the teacher)"
         if by_source := [f"{key[5:]} {value:.4f}" for key, value in row.items() if key.startswith("loss/")]:
             status += f"  ({', '.join(by_source)})"
         line, is_live = f"Step {row['step']}/{steps}  {status}", live_line.fits(sys.stdout)

@@ -33,7 +33,9 @@ def validation_lines(validations: Validations, run: Path, final_step: int | None
         (lines.append if len(validations.ranked) > 1 else note)(line)  # one step is the best in any case
         first = validations.comparable[0]
         if first["step"] == 0 and validations.is_better(first, best):
-            lines.append(f"That is worse than the {number(metric, first[metric])} before training; try a lower --lr")
+            before = number(metric, first[metric])
+            if before != number(metric, best[metric]):
+                lines.append(f"That is worse than the {before} before training; try a lower --lr")
     return lines
 
 

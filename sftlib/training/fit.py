@@ -154,6 +154,8 @@ class Fit:
             return Preferences(self.wrapper, self.settings, train, self.reference, self.ranks)
         if teacher and self.is_training:
             teacher.read_fingerprint(self.ranks)
+            if self.data.prepared.val and not self.resumed:
+                teacher.warn_if_trained_on(self.data.prepared.val)
             loaded = teacher.load(self.wrapper, len(train.encoder.tokenizer), self.ranks)
             return Distillation(self.wrapper, self.settings, loaded)
         return Objective(self.wrapper, self.settings)

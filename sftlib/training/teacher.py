@@ -10,11 +10,13 @@ import xxhash
 from transformers import PreTrainedConfig
 
 from sftlib.checkpoint.locate import find_model
-from sftlib.console import note
+from sftlib.console import counted, note, warn
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.readers.files import file_checksum
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
+from sftlib.evaluation.own_validation import OwnRun
+from sftlib.generation.prompting import saved_format
 from sftlib.model import adapter_files, assembly, fingerprints
 from sftlib.model.source import ModelSource, hub_options
 from sftlib.model.wrapper import ModelWrapper
@@ -43,6 +45,14 @@ class Teacher:
         if (limit := self.source.position_limit) and data.longest > limit:
             cause = f"--teacher {self.source.name} has {limit:,} positions, and an example has {data.longest:,} tokens"
             raise InputError(cause, {"To leave the longer ones out": {"max_length": limit, "overlong": "skip"}})
+
+    def warn_if_trained_on(self, validation: TokenizedDataset) -> None:
+        run = OwnRun.of(str(self.source.adapter.folder) if self.source.adapter else self.source.name)
+        if run and (places := run.trained_on(validation, self.source, saved_format(self.source))):
+            warn(
+                f"the teacher was trained on {counted(len(places), 'validation example')}, which may flatter the "
+                "student; give both runs the same validation data and --seed"
+            )
 
     def read_fingerprint(self, ranks: Ranks) -> None:
         """Every rank must call this. Weights that are not in safetensors are known by their name."""

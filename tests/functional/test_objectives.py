@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 import signal
 import time
 from functools import partial
@@ -251,6 +252,12 @@ def test_a_run_of_dpo_that_grows_keeps_its_reference_and_so_does_evaluate(tmp_pa
         (last["val_loss"], last["reward_margin"]), abs=1e-5
     )
 
+    copy, flags = shutil.copytree(whole / "final", tmp_path / "copy"), ["--data", tmp_path / "val.jsonl", "--json"]
+    processes.sftlib("evaluate", "--model", copy, *flags).refused("as a first --model")
+    both = [f"--model={tmp_path / 'model'}", f"--model={copy}", "--precision", "fp32", "--max-new-tokens", 0]
+    compared = json.loads(processes.sftlib("evaluate", *both, *flags).succeeded().out)
+    assert compared["differences"][0]["reward_margin"]["difference"] == pytest.approx(last["reward_margin"], abs=1e-5)
+
     tiny.save_model(tmp_path / "model", "dropout", seed=1)
     processes.sftlib("evaluate", "--model", whole).refused("its weights have changed since")
 
@@ -288,6 +295,13 @@ def test_another_teacher_is_refused_before_any_weights_load(tmp_path):
     tokenizer.add_tokens(["<more>"])
     tokenizer.save_pretrained(tmp_path / "teacher")
     assert "Loading the weights" not in processes.sftlib(*command).refused("different token ids", "<more>").out
+
+
+def test_a_teacher_that_was_trained_on_the_validation_rows_is_named(tmp_path):
+    flags, teacher = runs.tiny_run(tmp_path), tmp_path / "teacher"
+    processes.sftlib("train", *flags, "--data", tmp_path / "val.jsonl", "--ckpt-folder", teacher).succeeded()
+    taught = processes.sftlib("train", *flags, "--teacher", teacher, "--ckpt-folder", tmp_path / "run").succeeded()
+    assert "the teacher was trained on 5 validation examples" in taught.err
 
 
 def test_the_estimate_counts_the_teacher(tmp_path):

@@ -188,8 +188,10 @@ PREFERRED = [[(ASKED.format(PRIME), "Seven.<|im_end|>"), (ASKED.format(PRIME), "
         [{"conversations": [{"from": "human", "value": PRIME}], "chosen": GPT[0], "rejected": GPT[1]}],
     ],
 )
-def test_preference_data_gives_both_replies(data, read):
+def test_preference_data_gives_both_replies_or_the_one_that_is_named(data, read):
     assert read(data)[0] == PREFERRED
+    name = "preferred_output" if "preferred_output" in data[0] else "chosen"
+    assert read(data, f"--response-column {name}")[0] == [PREFERRED[0][:1]]
 
 
 @pytest.mark.parametrize("column", ["Frage", "text"])

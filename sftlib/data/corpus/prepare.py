@@ -88,7 +88,10 @@ def prepare(
 
     if not settings.val_data:
         lines += _unvalidated_lines(train, val)
-    lines += dict.fromkeys(f"Prompt: {encoder.prompt_format.describe(kind)}" for kind in pool.kinds)
+    prompts = {kind: encoder.prompt_format.describe(kind) for kind in pool.kinds}
+    if pool.has_preferences and "text" in prompts:
+        prompts["text"] = "what both replies start with, as plain text and in no chat template"
+    lines += dict.fromkeys(f"Prompt: {words}" for words in prompts.values())
     for own in map(as_mapping, settings.data):
         if template := own.get("prompt_template"):
             lines.append(f"  {own.get('name') or own['source']} has a prompt template of its own, {template!r}")

@@ -3,7 +3,6 @@
 import itertools
 import re
 from dataclasses import replace
-from typing import Any
 
 from sftlib.data.example import BadRow, Example, asked_text, reply_text
 from sftlib.data.formats import preferences, registry
@@ -42,8 +41,12 @@ def detect(rows: list[Fields], counts: list[int], spec: SourceSpec, source: str,
     if header:
         has_columns += f" ({header} was read as the header)"
     replies = preferences.reply_columns(columns)
-    if replies and spec.format in ("auto", "preference") and spec.response_column is None and not spec.has_old_rules:
-        return _preferences(rows, spec, replies, has_columns)
+    if replies and spec.format in ("auto", "preference") and not spec.has_old_rules:
+        if spec.response_column is None:
+            both = (_of_reply(rows, spec, replies, columns[reply], has_columns) for reply in replies)
+            return preferences.preference_layout(*both)
+        if spec.format == "auto" and plain_name(spec.response_column) in replies:
+            return _of_reply(rows, spec, replies, spec.response_column, has_columns)
     if spec.names_columns and (spec.format != "preference" or spec.response_column):
         return _from_flags(rows, spec, has_columns)
 
@@ -130,19 +133,16 @@ def _repeats(layout: Layout, chat: Layout, rows: list[Fields]) -> bool:
     return True
 
 
-def _preferences(rows: list[Fields], spec: SourceSpec, replies: tuple[str, str], has_columns: str) -> Layout:
-    """Give the layout that the flags would give for each reply by itself, as one."""
-    columns = column_names(rows)
-    way: dict[str, Any] = {} if spec.names_columns else preferences.way_to_read(rows, columns, replies)
-    format = way.pop("format", None) or "auto"
-
-    def layout_of(reply: str) -> Layout:
-        if format == "tokens":
-            return preferences.tokens_layout(reply)
-        own = replace(spec, format=format, columns=(*spec.columns, *replies), **way)
-        return _from_flags(rows, replace(own, response_column=reply), has_columns)
-
-    return preferences.preference_layout(*(layout_of(columns[reply]) for reply in replies))
+def _of_reply(rows: list[Fields], spec: SourceSpec, replies: tuple[str, str], reply: str, has_columns: str) -> Layout:
+    """Give the layout of one `reply` of preference data. A whole conversation has its prompt in it, even if named."""
+    way = preferences.way_to_read(rows, column_names(rows), replies)
+    if way["format"] == "tokens":
+        return preferences.tokens_layout(reply)
+    if spec.prompt_template is None and (spec.prompt_column is None or way["format"] == "chat"):
+        spec = replace(spec, format=way["format"] or "auto", prompt_column=way["prompt_column"])
+    else:
+        spec = replace(spec, format="auto")
+    return _from_flags(rows, replace(spec, response_column=reply, columns=(*spec.columns, *replies)), has_columns)
 
 
 def _likely_ways(rows: list[Fields]) -> Ways:
