@@ -39,6 +39,7 @@ class Sftlib:
         import lightning
 
         import sftlib
+        from sftlib.engine.memory.estimate import Estimator
         from sftlib.engine.memory.fit import MemoryCheck
 
         job, profiler = self.job, torch.profiler.profile()
@@ -62,10 +63,11 @@ class Sftlib:
             print(profiler.key_averages().table(sort_by=f"self_{DEVICE.type}_time_total", row_limit=40))
         microbatches = data.step_source.heaviest_microbatches(1, module.plan.packer, 1)
         fit = module.current_fit
+        estimator = Estimator(fit.holder.source)
         check = MemoryCheck.of(
-            fit.settings, fit.holder.source, data.step_source, fit.wrapper.parallel, fit.ranks, job["precision"]
+            fit.settings, estimator, data.step_source, fit.wrapper.parallel, fit.ranks, job["precision"]
         )
-        estimate = check.estimator.footprint(check.setup, microbatches)
+        estimate = estimator.footprint(check.setup, microbatches)
         return {
             "computed_tokens": module.last_metrics["computed_tokens"],
             "estimate": estimate.total - (estimate.runtime if DEVICE.type == "cuda" else 0),

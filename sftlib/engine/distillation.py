@@ -24,7 +24,6 @@ class Distillation(Objective):
     def __init__(self, wrapper: ModelWrapper, settings: ModuleSettings, teacher: ModelWrapper) -> None:
         super().__init__(wrapper, settings)
         self.teacher, self.share = teacher, settings.teacher_weight
-        self.weights["teacher_kl"] = 0.0  # it is a part of `loss`
         self._forget()
 
     def _forget(self) -> None:

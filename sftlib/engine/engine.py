@@ -60,20 +60,17 @@ class StepResult:
     def row(self) -> dict[str, float]:
         """The step's row of metrics."""
         measured, dataset = self.measured, self.losses.dataset
-        row = (
-            measured.terms
-            | self.losses.scores()
-            | {
-                "grad_norm": measured.grad_norm,
-                "lr": self.lr,
-                "examples": len(self.step.indices),
-                "tokens": self.step.tokens,
-                "computed_tokens": measured.computed_tokens,
-                "target_tokens": int(dataset.targets[self.step.indices].sum()),
-                "seconds": self.seconds,
-                "peak_memory": self.peak_memory,
-            }
-        )
+        row = measured.terms | self.losses.scores()
+        row |= {
+            "grad_norm": measured.grad_norm,
+            "lr": self.lr,
+            "examples": len(self.step.indices),
+            "tokens": self.step.tokens,
+            "computed_tokens": measured.computed_tokens,
+            "target_tokens": int(dataset.targets[self.step.indices].sum()),
+            "seconds": self.seconds,
+            "peak_memory": self.peak_memory,
+        }
         if dataset.is_mixed:
             row |= {f"examples/{name}": 0 for name in dataset.source_names}
         for name, part in self.losses.by_source().items():

@@ -22,7 +22,8 @@ from sftlib.settings.run import ModuleSettings
 def term_weights(settings: ModuleSettings) -> dict[str, float]:
     """The weight of each term that is in use. A step's row of metrics has the terms under these names."""
     weights = {"loss": 1.0, "router_loss": settings.router_aux_loss}
-    return {name: weight for name, weight in weights.items() if weight}
+    only_logged = {"teacher_kl": 0.0} if settings.teacher else {}  # it is a part of `loss`
+    return {name: weight for name, weight in weights.items() if weight} | only_logged
 
 
 class Objective:
@@ -33,7 +34,7 @@ class Objective:
 
     def __init__(self, wrapper: ModelWrapper, settings: ModuleSettings) -> None:
         self.wrapper = wrapper
-        self.weights = term_weights(settings)  # a term of weight 0 is only logged
+        self.weights = term_weights(settings)
         self.user_loss = settings.loss
 
     def denominator(self, sequences: Sequence[TokenSequence]) -> int:

@@ -158,7 +158,7 @@ def prepare_training(
         has_inherited = resumed.chat_template_kwargs == saved.chat_template_kwargs
         saved = resumed if has_inherited else replace(resumed, chat_template_kwargs={})
     elif saved:
-        saved = for_preferences(saved, given, sources)
+        saved = for_preferences(saved, replace(given, prompt_template=given.prompt_template or None), sources)
     data = _with_saved_prompt(given, saved, sources)
     encoder = model.encoder(data, resumed)
     is_usual_style = (data.prompt_style == "chat") == bool(encoder.tokenizer.chat_template)  # which auto chooses too

@@ -113,10 +113,7 @@ def check_callbacks(fit: Fit, trainer: Trainer) -> None:
                 raise InputError(f"{kind}.{name} would never be called; {USE_GRADIENTS}")
         if not isinstance(callback, EarlyStopping | ModelCheckpoint) or callback.monitor is None:
             continue
-        if knows_all_metrics and callback.monitor not in (
-            *term_weights(fit.settings),
-            *["teacher_kl"] * bool(fit.settings.teacher),
-        ):
+        if knows_all_metrics and callback.monitor not in term_weights(fit.settings):
             _require_measured(callback, callback.monitor, trainer, evaluator)
         if callback.monitor in _scores_of(evaluator) and callback.mode != "max":
             raise InputError(f"{kind} would take a lower {callback.monitor} for a better one; give it mode max")

@@ -86,7 +86,8 @@ def test_the_micro_batch_size_counts_eager_attentions_square_and_fills_the_card(
 def size_for_training(source):
     settings = CausalLMModule(source.name).settings
     steps = StepSource(prepared(tiny.squad_rows(1)).train, StepSettings())
-    return MemoryCheck.of(settings, source, steps, ParallelLayout(CUDA), Ranks(), "bf16").micro_batch_tokens(None)
+    check = MemoryCheck.of(settings, Estimator(source), steps, ParallelLayout(CUDA), Ranks(), "bf16")
+    return check.micro_batch_tokens(None)
 
 
 def size_for_inference(source):

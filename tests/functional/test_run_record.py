@@ -161,9 +161,10 @@ def test_a_resume_finds_the_runs_relative_paths_from_any_directory(flags, run, t
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     tiny.save_rows(tmp_path / "elsewhere/val.jsonl", tiny.squad_rows(1, seed=2))
-    assert (
-        "validation data" not in sftlib("train", "--ckpt-folder", run, "--auto-resume", "--epochs", 1).succeeded().out
+    *said, _next_command = (
+        sftlib("train", "--ckpt-folder", run, "--auto-resume", "--epochs", 1).succeeded().out.splitlines()
     )
+    assert not [line for line in said if "validation data" in line]
     assert runs.saved_steps(tmp_path / "mirror")[-1] == 3 and not (tmp_path / "elsewhere/mirror").exists()
 
 
@@ -279,6 +280,7 @@ def test_a_mirror_that_is_emptied_in_mid_run_gets_everything_again(flags, run, t
     flags += ["--ckpt-mirror", mirror, "--save-every", 1, "--keep-last", "all", "--max-new-tokens", 2]
     sftlib(*flags, before=partial(after_step, 2, partial(shutil.rmtree, mirror))).succeeded()
     ours = {path.relative_to(run): content for path, content in contents(run).items()}
+    del ours[Path("sftlib.log")]  # which stays on its machine
     assert {path.relative_to(mirror): content for path, content in contents(mirror).items()} == ours
 
 
@@ -326,7 +328,7 @@ def in_python(folder):
     rows = [{"prompt": "How?", "response": "--seed 3"}]
     model = tiny.model()
     settings = {"precision": "fp32", "accelerator": "cpu", "max_new_tokens": 2, "tokenizer": tiny.tokenizer()}
-    sftlib.train(model, rows, val_data=rows, ckpt_folder=folder / "run", threads=3, **settings)
+    sftlib.train(model, rows, val_data=rows, ckpt_folder=folder / "run", threads=3, verbose=True, **settings)
     with pytest.raises(sftlib.InputError) as refusal:
         sftlib.train(model, rows, prompt_template="--seed 3 {none}", **settings)
     return torch.get_num_threads(), str(refusal.value)
