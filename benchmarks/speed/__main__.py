@@ -64,7 +64,7 @@ def take_turns(workload, names, options, results):
                 if not any(results.is_due(workload, name, turn) for name in group[1:] or group):
                     continue
                 found = heat.run(job, group)
-                if len(group) > 1 and None in found.values():
+                if len(group) > 1 and None in found.values() and workload != "search":
                     raise SystemExit(f"error: memory ran out for {' with '.join(group)}; lower --together")
                 results.add(workload, found)
                 for name, own in found.items():

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 TURN = 0.25  # seconds, at a weight of 1; long enough that refilling the caches does not count
+SPARE_MEMORY = 1.5e9  # bytes; a machine with no swap can hang for good before the kernel kills anything
 STEP = "STEP"  # what a process prints as it ends one
 
 
@@ -31,13 +32,19 @@ class Process:
 
     def __exit__(self, *_):
         self._pause(time.time())  # which finds all the descendants
-        self._signal(signal.SIGKILL)
-        self.root.wait()
+        self.kill()
         self._folder.cleanup()
 
     @property
     def output(self):
         return self._log.read_text(errors="replace")
+
+    def memory(self):
+        return self.root.memory_info().rss
+
+    def kill(self):
+        self._signal(signal.SIGKILL)
+        self.root.wait()
 
     def seconds(self, start, end):
         """Of those between two readings of `time.time`, the ones in which it ran."""
@@ -68,10 +75,12 @@ class Process:
 
 
 def run_in_turns(processes):
-    """To their ends. One that is a step ahead waits for the others."""
+    """To their ends. One that is a step ahead waits for the others. If memory runs short, the largest is killed."""
     if len(processes) == 1:  # as on a GPU, which would go on working for a paused process
         processes[0].take_turn(None)
     while steps := {process: process.output.count(STEP) for process in processes if process.root.poll() is None}:
         behind = [process for process in steps if steps[process] == min(steps.values())]
         for process in behind:
             process.take_turn(TURN * process.weight / min(other.weight for other in behind))
+            if psutil.virtual_memory().available < SPARE_MEMORY:
+                max((own for own in processes if own.root.poll() is None), key=Process.memory).kill()
