@@ -112,10 +112,14 @@ def contenders_for(workload, options, results):
 
 
 def sized_for(workload, options):
-    """A step on the papers takes a peer as long as eight of SQuAD, and one of preferences as two or three."""
+    """A step on the papers takes a peer as long as eight of SQuAD, and one of preferences as two or three.
+
+    Their rows are long, too, so fewer contenders fit in memory.
+    """
     if workload not in ("papers", *ON_PREFERENCES) or DEVICE != "cpu":
         return options
-    return argparse.Namespace(**vars(options) | {"steps": max(1, options.steps // 3), "warm_rows": 1})
+    smaller = {"steps": max(1, options.steps // 3), "warm_rows": 1, "together": min(2, options.together)}
+    return argparse.Namespace(**vars(options) | smaller)
 
 
 def main():
