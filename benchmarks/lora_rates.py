@@ -1,4 +1,4 @@
-"""The validation loss of short LoRA runs on Banking77, round the default rate and alpha.
+"""The mean validation loss of short LoRA runs on Banking77, round the default rate and alpha.
 
 Results are kept in --folder, and are not made again. So it can be stopped, or shared out by model.
 """
@@ -6,6 +6,7 @@ Results are kept in --folder, and are not made again. So it can be stopped, or s
 import argparse
 import itertools
 import json
+import statistics
 from pathlib import Path
 
 import sftlib  # isort: skip (before torch, as in the command)
@@ -19,12 +20,12 @@ from sftlib.settings.model import LORA_ALPHA
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
-def validation_loss(options, model, rank, alpha, lr):
-    path = options.folder / f"{Path(model).name}-{rank}-{alpha:g}-{lr:g}-{options.examples}.json"
+def validation_loss(options, model, rank, alpha, lr, seed):
+    path = options.folder / f"{Path(model).name}-{rank}-{alpha:g}-{lr:g}-{options.examples}-{seed}.json"
     if not path.exists():
         sizes = {"max_train": options.examples, "max_val": options.validated, "global_batch_size": 8}
         columns = {"prompt_column": "text", "response_column": "category"}
-        data = sftlib.SFTDataModule(options.train, val_data=options.test, **columns, **sizes)
+        data = sftlib.SFTDataModule(options.train, val_data=options.test, seed=seed, **columns, **sizes)
         lora = {"lora_r": rank, "lora_alpha": alpha, "lr": lr}
         module = sftlib.CausalLMModule(model, max_new_tokens=0, threads=options.threads, **lora)
         trainer = lightning.Trainer(strategy=sftlib.make_strategy("single"), num_sanity_val_steps=0, **QUIET)
@@ -41,6 +42,7 @@ def main():
     parser.add_argument("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"])
     parser.add_argument("--ranks", nargs="+", type=int, default=[8, 64])
     parser.add_argument("--rates", nargs="+", type=float, default=[0.001, 0.003, 0.009])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--examples", type=int, default=384, help="to train on")
     parser.add_argument("--validated", type=int, default=150, help="examples to validate on")
     parser.add_argument("--threads", type=int)
@@ -56,7 +58,8 @@ def main():
             cells = [Path(model).name, str(rank), str(alpha)]
             for lr in options.rates:
                 is_far = (alpha > LORA_ALPHA and lr > default) or (alpha < LORA_ALPHA and lr < default / 2)
-                loss = "" if is_far else f"{validation_loss(options, model, rank, alpha, lr):.3f}"
+                losses = (validation_loss(options, model, rank, alpha, lr, seed) for seed in options.seeds)
+                loss = "" if is_far else f"{statistics.mean(losses):.3f}"
                 cells.append(f"**{loss}**" if (alpha, lr) == (LORA_ALPHA, default) else loss)
             lines.append(f"| {' | '.join(cells)} |")
     print("\n".join(lines))
