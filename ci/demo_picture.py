@@ -13,13 +13,14 @@ def picture(output: str) -> str:
     lines = ["$ make demo", *lines]
     width = round(2 * MARGIN + CHARACTER_WIDTH * max(map(len, lines)))
     height = 2 * MARGIN + LINE_HEIGHT * len(lines)
+    box = f"0 0 {width} {height}"
     texts = (
         f'<text x="{MARGIN}" y="{MARGIN + 12 + LINE_HEIGHT * number}" xml:space="preserve">{escape(line)}</text>'
         for number, line in enumerate(lines)
     )
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="{box}">',
             '<rect width="100%" height="100%" rx="6" fill="#161b22"/>',
             '<g font-family="Menlo, Consolas, DejaVu Sans Mono, monospace" font-size="12" fill="#e6edf3">',
             *texts,
