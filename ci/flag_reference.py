@@ -11,7 +11,7 @@ def rows_of(command: str) -> list[str]:
     """A table's row for each of the command's arguments."""
     parser = Parser(add_help=False)
     importlib.import_module(f"sftlib.cli.{command}").add_arguments(parser)
-    return [row_of(action) for action in parser._actions]
+    return [row_of(action) for action in parser._actions if action.help != argparse.SUPPRESS]
 
 
 def row_of(action: argparse.Action) -> str:

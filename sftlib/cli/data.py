@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sftlib.cli.config_file import read_config
-from sftlib.cli.flags import add_flags, given, settings_from
+from sftlib.cli.flags import accept_flags, add_flags, given, settings_from
 from sftlib.cli.main import go_offline
 from sftlib.cli.output import standard_output
 from sftlib.cli.recorded_run import RecordedRun, recorded_run
@@ -19,6 +19,7 @@ from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings, StepSettings
 from sftlib.settings.fields import S
 from sftlib.settings.model import ModelSettings
+from sftlib.settings.run import GROUPS
 from sftlib.version import __version__
 
 
@@ -41,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--show", type=int, default=3, metavar="N", help="examples to show (default: %(default)s)")
     output.add_argument("--full", action="store_true", help="show long stretches of text whole")
     output.add_argument("--json", action="store_true", help="print each kept example's ids and masks as a JSON line")
+    accept_flags(parser, GROUPS.values())  # so that a command of `train` runs as it is
 
 
 def run(args: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ import itertools
 import json
 import shlex
 import typing
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -159,6 +159,16 @@ def add_flags(parser: argparse._ActionsContainer, settings: type[Settings], only
             if field.default is not None:  # or else the help itself says what happens
                 help += f" (default: {field.default})"
         parser.add_argument(*names, default=argparse.SUPPRESS, help=help, **reading)
+
+
+def accept_flags(parser: argparse.ArgumentParser, groups: Iterable[type[Settings]]) -> None:
+    """Add the flags that the parser still lacks, and leave them out of its help."""
+    shown = len(parser._actions)
+    for settings in groups:
+        if lacking := hints(settings).keys() - {action.dest for action in parser._actions}:
+            add_flags(parser, settings, lacking)
+    for action in parser._actions[shown:]:
+        action.help = argparse.SUPPRESS
 
 
 def _metavar(field: dataclasses.Field) -> str:

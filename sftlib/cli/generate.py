@@ -1,10 +1,12 @@
 """`sftlib generate`: answer a prompt, every prompt of some data, or a person at the terminal."""
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -13,7 +15,7 @@ from sftlib.cli.flags import add_flags, add_model_and_data_flags, settings_from
 from sftlib.cli.output import Write, loading_libraries, results_only
 from sftlib.cli.prediction_file import PREDICTION, PROBABILITY
 from sftlib.cli.saving import refuse_overwriting, require_writable
-from sftlib.console import counted, counting_rows, say, warn
+from sftlib.console import counted, counting_rows, say, tell, waiting_for, warn
 from sftlib.data.example import Example, Kind
 from sftlib.errors import InputError
 from sftlib.paths import are_private
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 EXAMPLES_PER_RANK = 128  # answered before their lines are written
+LEAST_ROOM = 1024  # new tokens for a row, however short the sequences that the model was tuned on
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -191,16 +194,22 @@ def _predicted(
     model: "LoadedModel", rows: Iterator[tuple[T, Example | None]], sampling: GenerationSettings, done: int = 0
 ) -> "Iterator[list[tuple[T, ReplyText | None]]]":
     """Each row's key with its reply, a chunk at a time, so that results appear before a large file is done."""
+    longest = model.saved_format.longest if model.saved_format else None
+    if longest and sampling.max_new_tokens is None:  # or a reply that never stops would hold up all the rows
+        sampling = replace(sampling, max_new_tokens=max(LEAST_ROOM, 2 * longest))
     announced: set[Kind] = set()
     too_long: list[tuple[int, Kind]] = []  # each one's tokens
     while chunk := list(itertools.islice(rows, EXAMPLES_PER_RANK * model.parallel.data_ranks)):
         examples = {number: model.to_answer(example) for number, (_, example) in enumerate(chunk) if example}
+        # Later chunks have the count of rows to show.
+        waiting = contextlib.nullcontext() if announced else waiting_for("answering the first rows", tell)
         for kind in sorted({example.kind for example in examples.values()} - announced):
             say(f"Prompt: {model.encoder.prompt_format.describe(kind)}")
             announced.add(kind)
             if kind == "pairs":
                 model.require_template_choice()
-        texts = dict(zip(examples, model.predictions(list(examples.values()), sampling, done), strict=True))
+        with waiting:
+            texts = dict(zip(examples, model.predictions(list(examples.values()), sampling, done), strict=True))
         for example in (examples[number] for number, text in texts.items() if text is None):
             too_long.append((max(map(len, model.encoder.prompts(example))), example.kind))
         yield [(key, texts.get(number)) for number, (key, _) in enumerate(chunk)]

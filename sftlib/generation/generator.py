@@ -24,7 +24,7 @@ from sftlib.model.wrapper import ModelWrapper
 CACHED_MICROBATCHES = {"cpu": 1, "cuda": 2}
 # Tokens that a fork must save, as its few rows are decoded by themselves. A GPU would decode many more in that time.
 FORK_OVERHEAD = {"cpu": 256, "cuda": 65_536}
-FIRST_ROUND = 256  # new tokens, where replies have no limit. Those that have not stopped go on in longer rounds
+FIRST_ROUND = 256  # new tokens. Replies that have not stopped go on in longer rounds
 
 
 class ReplyText(str):
@@ -62,14 +62,13 @@ class Generator:
         if fitting and self.method is None:
             first_prompt = next(iter(fitting.values()))
             self.method = choose_method(self.wrapper, self.plan, first_prompt, self.ranks)
-        replies = self._shared_out(fitting, max_new_tokens or FIRST_ROUND)
-        if max_new_tokens is None:
-            self._finish(fitting, replies)
+        replies = self._shared_out(fitting, min(max_new_tokens or FIRST_ROUND, FIRST_ROUND))
+        self._finish(fitting, replies, max_new_tokens)
         return [replies.get(number) for number in range(len(prompts))]
 
-    def _finish(self, prompts: dict[int, Prompt], replies: dict[int, Reply]) -> None:
-        """Extend the replies that have not stopped. A batch is sized by its limit, so the model's would batch none."""
-        limits = {number: room(self.wrapper, self.encoder, prompt, None) for number, prompt in prompts.items()}
+    def _finish(self, prompts: dict[int, Prompt], replies: dict[int, Reply], most: int | None) -> None:
+        """Extend the replies that have not stopped. A batch is sized by its limit, so a high one would batch none."""
+        limits = {number: room(self.wrapper, self.encoder, prompt, most) for number, prompt in prompts.items()}
         length = FIRST_ROUND
         while True:
             unfinished: dict[int, Prompt] = {}
@@ -78,7 +77,8 @@ class Generator:
                     unfinished[number] = [*map(int, prompts[number]), *reply.tokens]
             if not unfinished:
                 return
-            for number, more in self._shared_out(unfinished, length).items():
+            left = max(limits[number] - len(replies[number].tokens) for number in unfinished)
+            for number, more in self._shared_out(unfinished, min(length, left)).items():
                 replies[number].tokens.extend(more.tokens)
                 replies[number].log_probabilities.extend(more.log_probabilities)
             length *= 2

@@ -39,7 +39,10 @@ class LoadSettings(InferenceSettings):
 @dataclass(frozen=True, kw_only=True)
 class GenerationSettings(Settings):
     max_new_tokens: int | None = option(
-        None, "longest reply, in tokens (default: up to the model's last position)", at_least=1
+        None,
+        "longest reply, in tokens (default: up to the model's last position; for a tuned model on --data, "
+        "twice its longest training sequence, and at least 1,024)",
+        at_least=1,
     )
     temperature: float | None = option(
         None, "0 is greedy (default: 0, or 1 with --top-k, --top-p or --min-p)", at_least=0

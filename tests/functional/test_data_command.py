@@ -122,3 +122,9 @@ def test_a_config_file_gives_each_source_its_own_settings_and_flags_win(model, t
     assert "fr has a prompt template of its own, 'Translate: {src}'" in output.err
     assert main(["data", "--config", str(config), "--json"]) == 0 and len(capsys.readouterr().out.splitlines()) == 1
     assert main(["data", str(tmp_path), "--config", str(config)]) == 2 and "keep one" in capsys.readouterr().err
+
+
+def test_the_flags_of_a_training_command_are_taken_and_nothing_is_written(show, tmp_path):
+    more = ("--lora-r", "8", "--threads", "1", "--auto-resume", "--ckpt-folder", str(tmp_path / "run"))
+    assert show(ROWS, *more).out == show(ROWS).out
+    assert not (tmp_path / "run").exists()

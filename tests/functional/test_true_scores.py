@@ -122,7 +122,7 @@ def test_every_score_shows_its_count(uneven, tmp_path):
     run, out = uneven
     assert "(20 questions)\n  large: " in out and "exact match 100.0, chrF 100.0 (10 questions)" in out
     assert "| 95.0 (20 questions) |" in (run / "final/README.md").read_text()
-    assert '<b>95.0</b><span class="quiet"> (20 questions)' in (run / "report.html").read_text()
+    assert '<b>95.0</b><br><span class="quiet"> (20 questions)' in (run / "report.html").read_text()
     both = (run, shutil.copytree(run, tmp_path / "again"), "--output", tmp_path / "page.html")
     assert "100.0 (10 questions)" in sftlib("report", *both).succeeded().out
 
@@ -169,6 +169,19 @@ def test_a_cut_is_marked_wherever_the_answer_or_its_score_goes(says_yes, tmp_pat
     assert generate(3, "--data", data).splitlines() == ["[1] ye [cut short]", "[2] ye [cut short]"]
     model = load_model(says_yes, accelerator="cpu", threads=1)
     assert [model.generate("So?", max_new_tokens=limit).cut_short for limit in (4, 5)] == [True, False]
+
+
+def test_a_tuned_model_that_never_stops_does_not_hold_up_a_file_of_rows(tmp_path):
+    folder = tiny.save_model(tmp_path / "model", max_position_embeddings=1500)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.lm_head.weight.data.zero_()  # so that it writes the first token of its vocabulary for ever
+    model.save_pretrained(folder)
+    data, run = pairs(tmp_path / "rows.jsonl", ["yes", "no"]), tmp_path / "run"
+    train(folder, run, "--data", data)
+    for flags, length in (((), 1024), (("--max-new-tokens", 1100), 1100)):
+        out = sftlib("generate", "--model", run, *FAST, "--data", data, "--json", *flags).succeeded().out
+        rows = [json.loads(line) for line in out.splitlines()]
+        assert [(len(row["text"]), row["cut_short"]) for row in rows] == [(length, True)] * 2
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
