@@ -1,6 +1,10 @@
-"""Pseudo-random keys that no library's version can change. Shuffles, subsets and checksums are made from them."""
+"""Hashes that no library's version can change: the keys behind shuffles and subsets, and a file's checksum."""
+
+import hashlib
+from pathlib import Path
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 
@@ -16,3 +20,8 @@ def hashed(values: NDArray[np.integer], *salts: int) -> NDArray[np.uint64]:
         keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         keys = keys ^ (keys >> np.uint64(31))
     return keys
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

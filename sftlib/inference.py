@@ -9,9 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 import torch
-import torch.distributed as dist
 import xxhash
 
 from sftlib.checkpoint import layout
@@ -24,25 +22,21 @@ from sftlib.data.encoding.prompt_format import NO_PREAMBLE
 from sftlib.data.example import Example
 from sftlib.data.readers.files import read_passage
 from sftlib.data.readers.sources import evaluation_sources
-from sftlib.distributed.hardware import count_gpus
-from sftlib.distributed.parallel_layout import ParallelLayout, keep_to_loopback, require_divisible
-from sftlib.distributed.ranks import PATIENCE, Ranks
+from sftlib.distributed.parallel_layout import join_for_inference
+from sftlib.distributed.ranks import Ranks
 from sftlib.engine.memory.fit import inference_micro_batch_tokens
-from sftlib.engine.packing_check import PACKINGS, choose_packing
-from sftlib.engine.planning import first_plan
+from sftlib.engine.planning import first_plan, packed_for_inference
 from sftlib.engine.preferences import Reference
 from sftlib.errors import InputError, did_you_mean
 from sftlib.evaluation.evaluator import Evaluation, Evaluator
-from sftlib.evaluation.own_validation import OwnRun
-from sftlib.evaluation.scored_rows import Request, ScoredRows
-from sftlib.generation import prompting, reading
+from sftlib.evaluation.scored_rows import OwnRun, Request, ScoredRows
+from sftlib.generation import prompting
 from sftlib.generation.classifier import Classifier, Need, Question
-from sftlib.generation.generator import Generator, ReplyText, stop_tokens
-from sftlib.generation.sampling import Sampler
+from sftlib.generation.generator import Answer, Generator, ReplyText, Sampler, stop_tokens
 from sftlib.generation.tree_decoder import Prompt
 from sftlib.model.assembly import for_inference
 from sftlib.model.patches import replaced
-from sftlib.model.plan import Choices, ExecutionPlan
+from sftlib.model.plan import Choices
 from sftlib.model.sharding import describe_layout
 from sftlib.model.source import ModelSource
 from sftlib.model.wrapper import ModelWrapper
@@ -78,26 +72,6 @@ def load_model(settings: LoadSettings) -> "LoadedModel":
     return model
 
 
-def place(settings: InferenceSettings) -> tuple[ParallelLayout, Ranks]:
-    """This process's device. Under torchrun it joins the others, in groups that each hold the model."""
-    world, on_node = int(os.getenv("WORLD_SIZE", "1")), int(os.getenv("LOCAL_WORLD_SIZE", "1"))
-    device, backend = torch.device("cpu"), "gloo"
-    if count_gpus(settings.accelerator, on_node):
-        device, backend = torch.device("cuda", int(os.getenv("LOCAL_RANK", "0"))), "nccl"
-        torch.cuda.set_device(device)
-    if not dist.is_torchelastic_launched():
-        world = 1  # whatever WORLD_SIZE says, as only torchrun's ranks are known to run this same command
-    require_divisible(world, settings.tensor_parallel)
-    if world == 1:
-        return ParallelLayout(device), Ranks()
-    if world == on_node:
-        keep_to_loopback()
-    if not dist.is_initialized():
-        dist.init_process_group(backend, timeout=PATIENCE)
-    parallel = ParallelLayout.over_all_ranks(device, PATIENCE, sharded=False, tensor_ranks=settings.tensor_parallel)
-    return parallel, Ranks.connect()
-
-
 def _in_memory(settings: InferenceSettings) -> InMemory:
     if not hasattr(settings.model, "in_memory"):
         kind = type(settings.model).__name__
@@ -124,7 +98,10 @@ class LoadedModel:
         self._given, self._system, self._is_in_memory = data, system, live is not None
         self._has_own_tools = False
         self._run = None if live else OwnRun.of(settings.model)
-        self.parallel, self.ranks = (live.wrapper.parallel, live.ranks) if live else place(settings)
+        if live:
+            self.parallel, self.ranks = live.wrapper.parallel, live.ranks
+        else:
+            self.parallel, self.ranks = join_for_inference(settings.accelerator, settings.tensor_parallel)
         in_use = Choices(threads=torch.get_num_threads() if live else None)
         self.plan = first_plan(settings, in_use, self.parallel, self.ranks)
         self._generator: Generator | None = None
@@ -326,12 +303,12 @@ class LoadedModel:
         texts = {number: self._text(reply) for number, reply in new.items()}
         return [texts.get(number) for number in range(len(examples))]
 
-    def _greedy(self, questions: dict[int, list[list[int]]], settings: GenerationSettings) -> dict[int, reading.Answer]:
+    def _greedy(self, questions: dict[int, list[list[int]]], settings: GenerationSettings) -> dict[int, Answer]:
         """For numbered questions that fit. They share passes."""
         if not questions:
             return {}
         generator = self.generator_for([ids for prompts in questions.values() for ids in prompts])
-        answers = reading.answers(generator, list(questions.values()), settings.max_new_tokens)
+        answers = generator.answers(list(questions.values()), settings.max_new_tokens)
         return {number: answer for number, answer in zip(questions, answers, strict=True) if answer}
 
     def evaluate(
@@ -399,7 +376,7 @@ class LoadedModel:
         return {"model": str(folder) if self._run else self.settings.model, "step": step}
 
     def run(self, evaluator: Evaluator) -> Evaluation:
-        texts = self._sample_texts(evaluator)
+        texts = evaluator.sample_texts()
         if not texts:
             raise InputError(
                 f"no example fits --max-length {self.encoder.max_length} and no prompt is to be answered, "
@@ -425,17 +402,9 @@ class LoadedModel:
         tell(f"Preferences are scored against {in_use.get('reference', {}).get('model', self.settings.model)}")
         reference = Reference(in_use.get("dpo_beta", OptimizerSettings.dpo_beta))
         if len(pairs):
-            generator = model.generator_for(self._sample_texts(evaluator))
+            generator = model.generator_for(evaluator.sample_texts())
             reference.add(generator.wrapper, generator.plan, self.ranks, pairs, pairs.by_group)
         return reference
-
-    def _sample_texts(self, evaluator: Evaluator) -> list[Prompt]:
-        """For the packing check: the longest example and a few more, or the prompts that fit if no example does."""
-        dataset = evaluator.dataset
-        if not len(dataset):
-            return [ids for prompt in evaluator.runnable for ids in prompt.to_run]
-        some = {int(dataset.lengths.argmax()), *np.linspace(0, len(dataset) - 1, 8).astype(int).tolist()}
-        return [ids for index in sorted(some) for ids, _ in dataset.sequences(index)]
 
     def close(self) -> None:
         """Leave the other ranks, once each has finished."""
@@ -449,17 +418,10 @@ class LoadedModel:
             self.plan = replace(self.plan, micro_batch_tokens=tokens)
         longest = max(map(len, texts))
         if self._generator is None or longest > self._checked_length:
-            self._generator = Generator(self.wrapper, self.encoder, self._checked_plan(texts, longest), self.ranks)
+            plan = packed_for_inference(self.plan, self.wrapper, self.settings, texts, self.ranks)
+            self._generator = Generator(self.wrapper, self.encoder, plan, self.ranks)
             self._checked_length = longest
         return self._generator
-
-    def _checked_plan(self, texts: Sequence[Prompt], longest: int) -> ExecutionPlan:
-        candidates = PACKINGS if self.settings.packing == "auto" else (self.settings.packing,)
-        sample = np.concatenate(texts[:8])
-        verdict = choose_packing(self.wrapper, self.plan, candidates, sample, longest, self.ranks, training=False)
-        for line in verdict.fallbacks():
-            say(line)
-        return verdict.plan
 
     def _sampler(self, settings: GenerationSettings) -> Sampler:
         return Sampler(self.wrapper, self.encoder, self.plan, self.ranks, settings)

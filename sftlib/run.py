@@ -5,7 +5,6 @@ import logging
 import os
 import shlex
 import signal
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,7 +20,7 @@ from sftlib import config as run_config
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.locate import as_it_was, find_model
 from sftlib.checkpoint.record import RunRecord
-from sftlib.console import clock, counted, keeping, say, warn
+from sftlib.console import keeping, say, warn
 from sftlib.distributed.failures import leaving_stacks
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.memory.estimate import Estimator
@@ -249,29 +248,8 @@ class Training:
             raise
         finally:
             self.folder.release()
-        for line in self._summary():
+        for line in summary.closing_lines(self.controller, self.progress, self._resume_flags, self.owns_process):
             say(line)
-
-    def _summary(self) -> list[str]:
-        controller, progress, lines = self.controller, self.progress, []
-        if progress.examples:
-            speed, took = progress.examples / progress.seconds, clock(time.monotonic() - controller.started)
-            lines.append(f"Trained on {progress.examples:,} examples at {speed:,.1f} a second; {took} in all.")
-        if scale := controller.fit.engine.loss_scale:
-            lines.append(f"fp16 skipped {counted(scale.skipped_steps, 'step')}; the loss scale is {scale.scale:,.0f}.")
-        lines += summary.validation_lines(controller.validations, self.folder.path, controller.final_step)
-        for callback in self.run.callbacks:
-            if isinstance(callback, ModelCheckpoint) and callback.best_model_path:
-                lines.append(f"ModelCheckpoint's best is {callback.best_model_path}")
-        if controller.has_report:
-            lines.append(
-                f"The report is in {self.folder.path / layout.REPORT}, and the details in {layout.LOG} beside it"
-            )
-        lines += summary.set_aside_lines(self.folder)
-        if controller.final_step is None:
-            return lines + summary.how_it_stopped(controller, self._resume_flags)
-        lines += summary.how_it_finished(controller, self._resume_flags)
-        return lines + [summary.next_command(controller)] * self.owns_process
 
     @property
     def _resume_flags(self) -> str:

@@ -61,7 +61,7 @@ class Sftlib:
         trainer.fit(module, datamodule=data)
         if is_profiled:
             print(profiler.key_averages().table(sort_by=f"self_{DEVICE.type}_time_total", row_limit=40))
-        microbatches = data.step_source.heaviest_microbatches(1, module.plan.packer, 1)
+        microbatches = data.step_source.heaviest_microbatches(module.plan.packer, 1)
         fit = module.current_fit
         estimator = Estimator(fit.holder.source)
         check = MemoryCheck.of(

@@ -19,7 +19,7 @@ from sftlib.checkpoint.model_files import Untrained
 from sftlib.checkpoint.portable import GENERATION_CONFIG, Json
 from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.store import Damaged, Manifest, read_verified
-from sftlib.console import note, say, warn
+from sftlib.console import listed, note, say, warn
 from sftlib.data.encoding import PromptFormat, load_tokenizer
 from sftlib.data.encoding.prompt_format import FILE_NAME
 from sftlib.errors import InputError
@@ -199,8 +199,7 @@ class Inheritance:
 
 def _name_left_out(names: list[str]) -> None:
     if names:
-        more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-        say(f"Left out, as they are not known to be the model's own: {', '.join(names[:_NAMED])}{more}")
+        say(f"Left out, as they are not known to be the model's own: {listed(names, _NAMED)}")
 
 
 def _resized(tensor: torch.Tensor, old_rows: int, rows: int) -> torch.Tensor:

@@ -14,9 +14,9 @@ from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.store import Damaged, Manifest, read_verified
 from sftlib.console import warn
 from sftlib.data.corpus.cache import cache_folder
-from sftlib.data.readers.files import file_checksum
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
+from sftlib.hashing import file_checksum
 from sftlib.model import adapter_files
 from sftlib.model.adapter_files import SavedAdapter, is_adapter
 from sftlib.model.source import ModelSource, open_model

@@ -5,7 +5,6 @@ manifest lists. `run_folder.py` decides what to keep.
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import shutil
@@ -20,6 +19,7 @@ from sftlib.checkpoint import atomic, layout
 from sftlib.console import warn
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
+from sftlib.hashing import file_checksum
 from sftlib.paths import stays_inside
 from sftlib.version import __version__
 
@@ -139,8 +139,7 @@ def has_foreign_work(folder: Path) -> bool:
 
 def _file_checksum(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        return file_checksum(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 

@@ -83,7 +83,7 @@ def load_plain(folder: Path, trust_remote_code: bool, dtype: torch.dtype | str =
 def sample_of(dataset: TokenizedDataset) -> Sample:
     """Take the examples on which an export's rounding is measured."""
     sample = []
-    for index in np.unique(np.linspace(0, len(dataset) - 1, EXAMPLES).astype(int)):
+    for index in dataset.spread(EXAMPLES):
         ids, mask = dataset.sequences(index)[0]
         end = np.flatnonzero(mask)[-1] + 1
         start = max(0, end - LONGEST)

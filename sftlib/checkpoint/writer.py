@@ -132,8 +132,6 @@ class CheckpointWriter:
             self._thread.shutdown()
             pending.result()
 
-    close = wait
-
     def save(
         self,
         target: Path,

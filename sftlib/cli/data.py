@@ -3,24 +3,66 @@
 import argparse
 import contextlib
 import json
+import shlex
 import sys
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from sftlib.checkpoint import layout
+from sftlib.checkpoint.metrics import read_metrics
+from sftlib.checkpoint.record import DataRecord, RunRecord
 from sftlib.cli.config_file import read_config
 from sftlib.cli.flags import accept_flags, add_flags, given, settings_from
 from sftlib.cli.main import go_offline
 from sftlib.cli.output import standard_output
-from sftlib.cli.recorded_run import RecordedRun, recorded_run
 from sftlib.cli.without_torch import torch_hidden
 from sftlib.console import tell, warn
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings, StepSettings
-from sftlib.settings.fields import S
+from sftlib.settings.fields import S, hints
 from sftlib.settings.model import ModelSettings
 from sftlib.settings.run import GROUPS
+from sftlib.settings.sources import names_objects
 from sftlib.version import __version__
+
+if TYPE_CHECKING:
+    from sftlib.data.batching.sampler import StepSource
+
+
+@dataclass(frozen=True)
+class RecordedRun:
+    """A run whose data and steps are rebuilt from the settings in its run.json."""
+
+    folder: Path
+    info: RunRecord
+
+    @property
+    def adapter(self) -> str | None:
+        return self.info.settings.get("init_adapter")
+
+    def settings(self, group: type[S], flags: dict[str, Any]) -> S:
+        """Make the run's settings, under flags that can name files which have moved. A newer one has its default."""
+        return group(**{name: value for name, value in self.info.settings.items() if name in hints(group)} | flags)
+
+    def require_same_data(self, source: "StepSource", step: int | None) -> None:
+        """Refuse data that has changed, as other rows than the run's would be blamed."""
+        then, now = self.info.training, DataRecord.of(source.dataset)
+        if then and not then.matches(now):
+            raise self._changed(f"from {then} to {now}")
+        if step is None:
+            return
+        if step > source.steps:
+            raise InputError(f"the run {self.folder} has {source.steps:,} steps, so there is no --step {step}")
+        targets = int(source.dataset.targets[source.indices(step - 1)].sum())
+        for row in read_metrics(self.folder):
+            if row["step"] == step and row.get("target_tokens", targets) != targets:
+                raise self._changed(f"as step {step} had {row['target_tokens']:,} targets and now has {targets:,}")
+
+    def _changed(self, how: str) -> InputError:
+        fix = "restore its files, and give no flag that it did not have"
+        return InputError(f"the data or the steps of the run {self.folder} have changed, {how}; {fix}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -110,3 +152,24 @@ def _settings(args: argparse.Namespace, recorded: RecordedRun | None, group: typ
 def _write(texts: Iterable[str]) -> None:
     with standard_output() as out:
         out.writelines(texts)
+
+
+def recorded_run(args: argparse.Namespace) -> RecordedRun | None:
+    """Find the run that is named, also as the --model of a --step with no --data."""
+    folder = args.run
+    if folder is None and args.step and "model" in args and "data" not in args:
+        if not (Path(args.model).expanduser() / layout.RUN_INFO).is_file():
+            return None
+        folder = Path(vars(args).pop("model"))
+    if folder is None:
+        return None
+    folder = folder.expanduser()
+    info = RunRecord.of_run(folder)
+    if info is None or "data" not in info.settings:
+        raise InputError(
+            f"{folder} is no run's folder with a whole {layout.RUN_INFO}; "
+            f"to show a file, give it as --data {shlex.quote(str(folder))}"
+        )
+    if names_objects(info.settings, info.settings.get("data", ())):
+        raise InputError(f"the data of the run {folder} was given as Python objects, so it cannot be read again")
+    return RecordedRun(folder, info)

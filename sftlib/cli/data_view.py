@@ -54,8 +54,7 @@ def _examples(
     if show:
         learns = "to prefer the chosen" if dataset.has_preferences else "to produce the"
         yield Text.assemble(f"The model learns {learns} ", ("target tokens".join(marks), TARGET_STYLE), ".")
-    places = np.linspace(0, len(dataset) - 1, min(show, len(dataset)))
-    for index in places.round().astype(int).tolist():
+    for index in dataset.spread(min(show, len(dataset))):
         sequences = dataset.sequences(index)
         shown = sequences if full else sequences[:SHOWN_SEQUENCES]
         for number, sequence in enumerate(shown, 1):

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sftlib.cli.flags import MODEL_FLAGS, add_flags, add_model_and_data_flags, given, settings_from
-from sftlib.cli.output import Write, loading_libraries, results_only
-from sftlib.cli.saving import refuse_overwriting, require_writable
+from sftlib.cli.output import Write, loading_libraries, refuse_overwriting, require_writable, results_only
 from sftlib.console import counted, is_first_rank, say, waiting_for
 from sftlib.errors import InputError
 from sftlib.paths import are_private
@@ -172,8 +171,7 @@ def _run(model: "LoadedModel", evaluator: "Evaluator") -> "Evaluation":
         raise InputError(f"there is nothing to measure: {evaluator.too_long_warning()}")
     evaluator.warn()
     if evaluator.runnable:
-        count = counted(len(evaluator.prompts), "question")
-        say(f"Scores: greedy answers of up to {evaluator.limit_in_words} to {count}{evaluator.labels_in_words}")
+        say(f"Scores: {evaluator.in_words()}")
     with waiting_for("evaluating"):
         evaluation = model.run(evaluator)
     if dataset.overlong:

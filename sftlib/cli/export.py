@@ -149,7 +149,7 @@ def _examples(source: Path, given: list[str] | None, model: "LoadedModel", offli
     """Read the first rows of --data or else of the run's training data, with an equal share from each source."""
     from sftlib.data.corpus.examples import examples_of
     from sftlib.data.readers.sources import training_sources
-    from sftlib.evaluation.own_validation import recorded_data
+    from sftlib.evaluation.scored_rows import recorded_data
     from sftlib.generation.prompting import as_trained
     from sftlib.settings.data import DataSettings
 

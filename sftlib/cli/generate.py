@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from sftlib.cli import prediction_file
 from sftlib.cli.flags import add_flags, add_model_and_data_flags, settings_from
-from sftlib.cli.output import Write, loading_libraries, results_only
+from sftlib.cli.output import Write, loading_libraries, refuse_overwriting, require_writable, results_only
 from sftlib.cli.prediction_file import PREDICTION, PROBABILITY
-from sftlib.cli.saving import refuse_overwriting, require_writable
 from sftlib.console import counted, counting_rows, say, tell, waiting_for, warn
 from sftlib.data.example import Example, Kind
 from sftlib.errors import InputError

@@ -6,7 +6,6 @@ replaces it only if nobody has changed it.
 """
 
 import csv
-import hashlib
 import io
 import json
 import os
@@ -61,9 +60,9 @@ class PredictionFile:
 
     def _mark(self) -> Path:
         from sftlib.data.corpus.cache import cache_folder
+        from sftlib.hashing import file_checksum
 
-        with self.path.open("rb") as file:
-            return cache_folder() / "predictions" / hashlib.file_digest(file, "sha256").hexdigest()
+        return cache_folder() / "predictions" / file_checksum(self.path)
 
     def _rows_to_keep(self) -> int:
         """Those of this job, if it was stopped. Of other files, only predictions as they were written are replaced."""

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
+from sftlib.distributed.hardware import count_gpus
+from sftlib.distributed.ranks import PATIENCE, Ranks
 from sftlib.errors import InputError, SftlibError
 
 
@@ -122,6 +124,26 @@ def _require_divisor(flag: str, value: int, total: int, what: str) -> None:
 def keep_to_loopback() -> None:
     """Connect one machine's ranks over loopback. gloo would use what the host's name resolves to, and fail offline."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+
+def join_for_inference(accelerator: str, tensor_ranks: int) -> tuple[ParallelLayout, Ranks]:
+    """This process's device. Under torchrun it joins the others, in groups that each hold the model."""
+    world, on_node = int(os.getenv("WORLD_SIZE", "1")), int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    device, backend = torch.device("cpu"), "gloo"
+    if count_gpus(accelerator, on_node):
+        device, backend = torch.device("cuda", int(os.getenv("LOCAL_RANK", "0"))), "nccl"
+        torch.cuda.set_device(device)
+    if not dist.is_torchelastic_launched():
+        world = 1  # whatever WORLD_SIZE says, as only torchrun's ranks are known to run this same command
+    require_divisible(world, tensor_ranks)
+    if world == 1:
+        return ParallelLayout(device), Ranks()
+    if world == on_node:
+        keep_to_loopback()
+    if not dist.is_initialized():
+        dist.init_process_group(backend, timeout=PATIENCE)
+    parallel = ParallelLayout.over_all_ranks(device, PATIENCE, sharded=False, tensor_ranks=tensor_ranks)
+    return parallel, Ranks.connect()
 
 
 def join_under_torchrun(device: torch.device, patience: timedelta) -> None:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from sftlib.console import warn
-from sftlib.data.batching.packing import MicroBatcher, Packer, RankPlan
+from sftlib.data.batching.packing import Packer, RankPlan
 from sftlib.data.batching.sampler import StepSource, dropout_seed
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.distributed.hardware import peak_memory
@@ -177,7 +177,7 @@ class TrainEngine:
                     step = self.packed_step(number, packer)
                 coming = ahead.submit(self.packed_step, number + 1, packer)
                 # This may be a collective, so it is not left to the thread.
-                share = MicroBatcher(packer, self.wrapper.parallel, self.ranks).synchronize(step.share)
+                share = step.share.synchronized(self.wrapper.parallel, self.ranks)
                 yield replace(step, share=share, seconds=time.perf_counter() - started)
 
     def packed_step(self, number: int, packer: Packer) -> Step:
@@ -185,7 +185,7 @@ class TrainEngine:
         sequences = self.steps.sequences(number)
         return Step(
             number=number,
-            share=MicroBatcher(packer, self.wrapper.parallel, self.ranks).plan(sequences),
+            share=RankPlan.of(packer, sequences, self.wrapper.parallel),
             indices=self.steps.indices(number),
             tokens=sum(len(sequence.input_ids) for sequence in sequences),
             denominator=self.objective.denominator(sequences),

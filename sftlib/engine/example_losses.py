@@ -1,17 +1,28 @@
-"""The loss of each example, of a step or of a validation: what each source's loss and the worst rows are taken from."""
+"""The loss of each example: read off forward passes, and summed up by source and by the worst rows."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from sftlib.console import shortened
+from sftlib.data.batching.packing import RankPlan
 from sftlib.data.corpus.dataset import TokenizedDataset
+from sftlib.data.example import TokenSequence
+from sftlib.distributed.ranks import Ranks
+from sftlib.engine.forking import total_loss
+from sftlib.engine.loss import TargetLoss, Targets, cross_entropy, summed_loss
+from sftlib.model.plan import ExecutionPlan
+from sftlib.model.wrapper import ModelWrapper
 
 QUOTED = 200  # characters of a prompt or a reply
+EXAMPLES_PER_RANK = 256  # packed at a time
 
 
 @dataclass(frozen=True)
@@ -92,3 +103,31 @@ class ExampleLosses:
 def _descending(values: NDArray[np.float64]) -> NDArray[np.int64]:
     """A value that is no number is the worst of all."""
     return np.argsort(-np.nan_to_num(values, nan=np.inf), kind="stable")
+
+
+def read(wrapper: ModelWrapper, ranks: Ranks, sequences: Sequence[TokenSequence], at_targets: TargetLoss) -> None:
+    """Run this rank's share of the sequences, and hand `at_targets` their logits. Call it while `evaluating`."""
+    share = RankPlan.of(wrapper.plan.packer, sequences, wrapper.parallel)
+    for microbatch in share.synchronized(wrapper.parallel, ranks).microbatches:
+        total_loss(wrapper, microbatch, loss_of=partial(summed_loss, target_loss=at_targets))
+
+
+def cross_entropies(
+    wrapper: ModelWrapper, plan: ExecutionPlan, ranks: Ranks, dataset: TokenizedDataset, indices: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """Each example's sum over its targets. For a preference pair it is the rejected reply's, less the chosen one's."""
+    chunk, sides = EXAMPLES_PER_RANK * ranks.size, 1 + dataset.has_preferences
+    with wrapper.evaluating(plan):  # which leaves inference mode, whose tensors could not be added to
+        sums = torch.zeros(sides * len(indices), dtype=torch.float64, device=wrapper.parallel.device)
+        for start in range(0, len(indices), chunk):
+            sequences = dataset.numbered_sequences(indices[start : start + chunk])
+            read(wrapper, ranks, sequences, partial(added_to, sums[sides * start :]))
+    found = wrapper.parallel.add_up(sums).cpu().numpy()
+    return found[1::2] - found[::2] if dataset.has_preferences else found
+
+
+def added_to(by_example: Tensor, logits: Tensor, targets: Targets) -> Tensor:
+    """Each target's cross-entropy, which is also added to its example's sum."""
+    losses = cross_entropy(logits, targets.ids)
+    by_example.index_add_(0, targets.examples, losses.double())
+    return losses

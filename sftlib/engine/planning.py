@@ -4,7 +4,7 @@ Nothing here depends on timing or load, so the same run on the same machine alwa
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -88,8 +88,7 @@ def spending_memory(
 
 def sample_text(dataset: TokenizedDataset) -> np.ndarray:
     """The tokens of 8 examples from across the data set, end to end, for the start-up checks to run on."""
-    spread = np.linspace(0, len(dataset) - 1, 8).astype(int)
-    return np.concatenate([dataset.sequences(index)[0].input_ids for index in spread])
+    return np.concatenate([dataset.sequences(index)[0].input_ids for index in dataset.spread(8)])
 
 
 @waiting_for("checking the packing")
@@ -135,4 +134,20 @@ def with_packing(
         note(line)
     if missing and plan.on_gpu:  # they have no kernels for a CPU
         say(f"  Some layers run slow reference code; for their kernels, run: pip install {' '.join(sorted(missing))}")
+    return verdict.plan
+
+
+def packed_for_inference(
+    plan: ExecutionPlan,
+    wrapper: ModelWrapper,
+    settings: ComputeSettings,
+    texts: Sequence[Sequence[int] | np.ndarray],
+    ranks: Ranks,
+) -> ExecutionPlan:
+    """Run the packing check on sequences like `texts`, for a model that is not to train."""
+    candidates = PACKINGS if settings.packing == "auto" else (settings.packing,)
+    sample, longest = np.concatenate(texts[:8]), max(map(len, texts))
+    verdict = choose_packing(wrapper, plan, candidates, sample, longest, ranks, training=False)
+    for line in verdict.fallbacks():
+        say(line)
     return verdict.plan

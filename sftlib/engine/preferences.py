@@ -25,10 +25,10 @@ from sftlib.data.batching.tree import MicroBatch
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.example import TokenSequence
 from sftlib.distributed.ranks import Ranks
+from sftlib.engine.example_losses import added_to, cross_entropies
 from sftlib.engine.forking import total_loss
 from sftlib.engine.loss import Targets, on_device, summed_loss
 from sftlib.engine.objective import Objective
-from sftlib.engine.reading import added_to, cross_entropies
 from sftlib.errors import InputError
 from sftlib.model.patches import replaced
 from sftlib.model.plan import ExecutionPlan

@@ -101,5 +101,7 @@ def as_table(results: list[dict[str, Any]], found: list[dict[str, dict[str, floa
 def _in_words(name: str, found: dict[str, float] | None) -> str:
     if found is None:
         return "the tokens differ, so this does not compare" if name == "loss" else ""
+    if not any(found.values()):
+        return "none"
     difference, low, high = ("+" * (found[key] > 0) + number(name, found[key]) for key in ("difference", "low", "high"))
     return f"{difference} ({low} to {high})" + ", which may be chance" * (found["low"] <= 0 <= found["high"])

@@ -17,11 +17,11 @@ from sftlib.console import counted, warn
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.labels import Labels
 from sftlib.data.corpus.selection import take_balanced
-from sftlib.data.encoding.call_syntax import Call
-from sftlib.data.example import NO_ANSWER, EvalPrompt, Kind
-from sftlib.engine.example_losses import ExampleLosses
+from sftlib.data.encoding import Encoder
+from sftlib.data.encoding.call_syntax import Call, Unreadable, same_calls
+from sftlib.data.example import NO_ANSWER, BadRow, EvalPrompt, Kind
+from sftlib.engine.example_losses import ExampleLosses, cross_entropies
 from sftlib.engine.preferences import Reference
-from sftlib.engine.reading import cross_entropies
 from sftlib.errors import InputError
 from sftlib.evaluation.breakdown import breakdown
 from sftlib.evaluation.json_scores import parsed
@@ -35,10 +35,9 @@ from sftlib.evaluation.scores import (
     score_names,
     with_counts,
 )
-from sftlib.evaluation.tool_scores import expected_calls
-from sftlib.generation import reading
 from sftlib.generation.classifier import Classifier, Question
-from sftlib.generation.generator import Generator, ReplyText
+from sftlib.generation.generator import Answer, Generator, ReplyText
+from sftlib.generation.tree_decoder import Prompt
 from sftlib.settings.run import PREFERENCE_SCORES, ScoringSettings
 
 SHARE_OF_RUN = 0.1  # of the training time, that generation aims at
@@ -109,18 +108,27 @@ class Evaluator:
         usual, longer = _enough_new_tokens(dataset, prompts)
         return cls(dataset, prompts, usual, load_metrics(settings.metric), longer, labels=labels)
 
-    @property
-    def limit_in_words(self) -> str:
-        """Such as "48 tokens (912 where the reference is longer)"."""
-        longest = max((self.longer_limits.get(prompt.place, 0) for prompt in self.prompts), default=0)
-        return counted(self.max_new_tokens, "token") + f" ({longest:,} where the reference is longer)" * bool(longest)
-
-    @property
-    def labels_in_words(self) -> str:
-        """What follows the count of questions, where a label is chosen too."""
+    def in_words(self) -> str:
+        """Such as "greedy answers of up to 48 tokens to 32 questions, and the likeliest of 5 labels"."""
+        limit, total = counted(self.max_new_tokens, "token"), len(self.dataset.eval_prompts())
+        if longest := max((self.longer_limits.get(prompt.place, 0) for prompt in self.prompts), default=0):
+            limit += f" ({longest:,} where the reference is longer)"
+        questions = counted(total, "question")
+        if len(self.prompts) < total:
+            questions = f"the same {len(self.prompts):,} of {questions} (--set evaluation.questions=N|all for more)"
         if self.labels:
-            return f", and the likeliest of {counted(len(self.labels), 'label')}"
-        return ", and the likeliest of each one's choices" * any(map(self._labels_of, self.prompts))
+            questions += f", and the likeliest of {counted(len(self.labels), 'label')}"
+        elif any(map(self._labels_of, self.prompts)):
+            questions += ", and the likeliest of each one's choices"
+        return f"greedy answers of up to {limit} to {questions}"
+
+    def sample_texts(self) -> list[Prompt]:
+        """For the packing check: the longest example and a few more, or the prompts that fit if no example does."""
+        dataset = self.dataset
+        if not len(dataset):
+            return [ids for prompt in self.runnable for ids in prompt.to_run]
+        some = sorted({int(dataset.lengths.argmax()), *dataset.spread(8)})
+        return [ids for index in some for ids, _ in dataset.sequences(index)]
 
     @property
     def metric_names(self) -> list[str]:
@@ -240,11 +248,11 @@ class Evaluator:
 
     def predict(self, generator: Generator) -> list[Prediction]:
         limits = [self.longer_limits.get(prompt.place, self.max_new_tokens) for prompt in self.prompts]
-        answers: dict[int, reading.Answer | None] = {}
+        answers: dict[int, Answer | None] = {}
         for limit in sorted(set(limits)):
             numbers = [number for number, own in enumerate(limits) if own == limit]
             questions = [self.prompts[number].to_run for number in numbers]
-            answers.update(zip(numbers, reading.answers(generator, questions, limit), strict=True))
+            answers.update(zip(numbers, generator.answers(questions, limit), strict=True))
         predictions = [self._prediction(number, answers[number], generator) for number in range(len(self.prompts))]
         return self._with_labels(predictions, generator)
 
@@ -261,7 +269,7 @@ class Evaluator:
             predictions[number] = replace(predictions[number], has_labels=True, label=label)
         return predictions
 
-    def _prediction(self, number: int, answer: reading.Answer | None, generator: Generator) -> Prediction:
+    def _prediction(self, number: int, answer: Answer | None, generator: Generator) -> Prediction:
         """`answer` is None for a prompt that was too long to run."""
         prompt, expected, encoder = self.prompts[number], self._expected[0][number], self.dataset.encoder
         text = ReplyText.of(answer.tokens, generator.stops, encoder) if answer else None
@@ -324,3 +332,44 @@ def _reply_length(dataset: TokenizedDataset, index: int, of_any_turn: bool) -> i
         edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))  # of each run of targets
         lengths += (edges[1::2] - edges[::2]).tolist()
     return max(lengths) if of_any_turn else lengths[-1]
+
+
+def expected_calls(prompts: Sequence[EvalPrompt], encoder: Encoder) -> tuple[list[list[Call] | None], str | None]:
+    """For each prompt, the calls of its reference, or None if it gets no tool scores. And a warning, if one is due.
+
+    In a source where any reply calls a tool, every prompt that offers tools is scored, as not calling may be right.
+    """
+    calling = {prompt.source for prompt in prompts if prompt.calls}
+    expected: list[list[Call] | None] = [None] * len(prompts)
+    if not calling:
+        return expected, None
+    try:
+        _ = encoder.call_syntax
+    except Unreadable as error:
+        return expected, f"there are no tool scores, as the chat template's calls cannot be read: {error}"
+    unread = []
+    for number, prompt in enumerate(prompts):
+        if prompt.source in calling and (prompt.tools or prompt.calls):
+            expected[number] = _read_back(prompt, encoder)
+            if expected[number] is None:
+                unread.append(prompt.place)
+    if not unread:
+        return expected, None
+    return expected, (
+        f"the tool scores leave out {counted(len(unread), 'turn')} whose reference does not read back from the chat "
+        f"template's syntax, such as that of {unread[0]}"
+    )
+
+
+def _read_back(prompt: EvalPrompt, encoder: Encoder) -> list[Call] | None:
+    """The reference goes through the same reading as an output, which proves that reading on this very data."""
+    syntax = encoder.call_syntax
+    calls = syntax.calls(prompt.references[0], prompt.tools)
+    if same_calls(calls, prompt.calls):
+        return calls
+    # Some templates write 5 and "5" alike, and then no output could tell them apart.
+    try:
+        is_alike = same_calls(calls, prompt.calls, "name") and syntax.written(calls) == syntax.written(prompt.calls)
+    except BadRow:
+        return None
+    return calls if is_alike else None

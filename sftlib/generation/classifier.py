@@ -22,8 +22,8 @@ from torch import Tensor
 
 from sftlib.data.encoding import Encoder
 from sftlib.data.example import NumberedSequence, TokenSequence
+from sftlib.engine.example_losses import read
 from sftlib.engine.loss import Targets, on_device
-from sftlib.engine.reading import read
 from sftlib.generation.generator import Generator
 from sftlib.generation.tree_decoder import Prompt
 

@@ -1,23 +1,30 @@
-"""Greedy replies to many prompts, shared out over the ranks. Each is what the prompt alone would get."""
+"""Replies to many prompts, shared out over the ranks. Each is what the prompt alone would get."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import itertools
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
+
+import torch
 
 from sftlib.data.batching import tree
 from sftlib.data.batching.packing import Packer
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.data.encoding import Encoder
+from sftlib.data.example import NO_ANSWER
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.loss import logits_at, on_device
 from sftlib.generation import hf_generate, tree_decoder
 from sftlib.generation.decoding_check import Method, choose_method
 from sftlib.generation.fork_decoder import ForkDecoder
+from sftlib.generation.hf_generate import Streamer
 from sftlib.generation.tree_decoder import Prompt, Reply
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
+from sftlib.settings.inference import GenerationSettings
 
 # The KV cache's size, in micro-batches. A wider one spreads the reading of the weights over more tokens, but in a tree
 # every token also pays for every key.
@@ -41,8 +48,13 @@ class ReplyText(str):
         return text
 
 
+class Answer(NamedTuple):
+    prompt: Prompt  # of the window that gave it
+    tokens: list[int]  # stop token included
+
+
 class Generator:
-    """Every rank makes the same calls, and gets every reply."""
+    """Decodes greedily. Every rank makes the same calls, and gets every reply."""
 
     def __init__(self, wrapper: ModelWrapper, encoder: Encoder, plan: ExecutionPlan, ranks: Ranks) -> None:
         self.wrapper = wrapper
@@ -55,6 +67,23 @@ class Generator:
     def stops(self) -> tuple[int, ...]:
         """Read on first use, as a model that cannot generate may have no generation config."""
         return stop_tokens(self.wrapper, self.encoder)
+
+    def answers(self, questions: Sequence[Sequence[Prompt]], max_new_tokens: int | None) -> list[Answer | None]:
+        """A question is one prompt, or one for each window of a passage. None for one that is too long to run."""
+        limit = self.encoder.max_length
+        fitting = {number: prompts for number, prompts in enumerate(questions) if max(map(len, prompts)) < limit}
+        replies = iter(self.replies(list(itertools.chain(*fitting.values())), max_new_tokens))
+        found = {}
+        for number, prompts in fitting.items():
+            candidates = [reply for reply in itertools.islice(replies, len(prompts)) if reply]
+            prompt, best = max(zip(prompts, candidates, strict=True), key=lambda pair: self._merit(pair[1]))
+            found[number] = Answer(prompt, best.tokens)
+        return [found.get(number) for number in range(len(questions))]
+
+    def _merit(self, reply: Reply) -> tuple[bool, float]:
+        """Most windows lack the answer and say so with confidence, so any answer comes before that."""
+        is_answer = self.encoder.reply_text(reply.tokens).strip(" .").lower() not in ("", NO_ANSWER)
+        return is_answer, sum(reply.log_probabilities)
 
     def replies(self, prompts: Sequence[Prompt], max_new_tokens: int | None) -> list[Reply | None]:
         """None for a prompt that is too long to run. With no limit, a reply may go on to the model's last position."""
@@ -206,3 +235,40 @@ def _in_lockstep(wrapper: ModelWrapper, ranks: Ranks) -> Iterator[None]:
         yield
     while ranks.all_reduce_max([False])[0]:
         dummy_pass()
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Draws or streams replies, a prompt at a time, and leaves the caller's random numbers as they were."""
+
+    wrapper: ModelWrapper
+    encoder: Encoder
+    plan: ExecutionPlan
+    ranks: Ranks
+    settings: GenerationSettings
+
+    def reply(self, prompt: Prompt, on_text: Callable[[str], object] | None) -> list[int]:
+        return self._draw(prompt, self._seed(), on_text)
+
+    def replies(self, prompts: dict[int, Prompt], first: int) -> dict[int, list[int]]:
+        """The ranks take turns at the numbered prompts. Each has a seed of its own, by `first` plus its number."""
+        seed, parallel = self._seed() + first, self.wrapper.parallel
+        own = list(prompts)[parallel.data_rank :: parallel.data_ranks]
+        replies = {number: self._draw(prompts[number], seed + number) for number in own}
+        return {number: reply for part in self.ranks.gather(replies) for number, reply in part.items()}
+
+    def _seed(self) -> int:
+        if self.settings.seed is not None:
+            return self.settings.seed
+        return self.ranks.gather(int.from_bytes(os.urandom(4)))[0]  # rank 0's, as tensor ranks must draw alike
+
+    def _draw(self, prompt: Prompt, seed: int, on_text: Callable[[str], object] | None = None) -> list[int]:
+        wrapper, device = self.wrapper, self.wrapper.parallel.device
+        stops = stop_tokens(wrapper, self.encoder)
+        limit = room(wrapper, self.encoder, prompt, self.settings.max_new_tokens)
+        options = self.settings.options()
+        if on_text:
+            options["streamer"] = Streamer(self.encoder.tokenizer, stops, on_text)
+        with wrapper.evaluating(self.plan), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            return wrapper(lambda wrapper: hf_generate.replies(wrapper, [prompt], limit, stops, **options))[0]

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 
@@ -233,7 +232,7 @@ def training_format(data: DataSettings, prepared: PreparedData) -> PromptFormat:
 def _samples(dataset: TokenizedDataset) -> list[tuple[str, str, bool]]:
     """Return some examples' prompts and replies as text, and whether each has a passage."""
     decode, samples = dataset.encoder.tokenizer.decode, []
-    for index in np.unique(np.linspace(0, len(dataset) - 1, _SAMPLES).astype(int)):
+    for index in dataset.spread(_SAMPLES):
         ids, mask = dataset.sequences(index)[0]
         prompt, reply = decode(ids[~mask].tolist()), decode(ids[mask][:-1].tolist())
         samples.append((prompt, reply, bool(dataset.has_passage[index])))

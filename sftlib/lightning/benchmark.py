@@ -15,6 +15,7 @@ from sftlib.console import clock, say
 from sftlib.data.batching.tree import tree_size
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.distributed.hardware import peak_memory
+from sftlib.engine.example_losses import cross_entropies
 from sftlib.lightning.controller import announce
 from sftlib.lightning.module import CausalLMModule
 from sftlib.settings.run import EvaluationSettings
@@ -35,12 +36,12 @@ class Benchmark(Callback):
 
     def on_fit_start(self, *_: Any) -> None:
         announce(self.module.current_fit)
+        self.module.current_fit.steps_to_score = WARM_STEPS + TIMED_STEPS
 
     def on_train_start(self, *_: Any) -> None:
-        self._start_up = time.monotonic() - self.started
-        self._first_validation = _validation_seconds(
-            self.module.current_fit
-        )  # the slowest: an untuned model seldom stops
+        self._start_up = time.monotonic() - self.started + _scoring_seconds(self.module.current_fit)
+        # The slowest one, as an untuned model seldom stops.
+        self._first_validation = _validation_seconds(self.module.current_fit)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self.rows.append(self.module.last_metrics)
@@ -73,6 +74,15 @@ class Benchmark(Callback):
         return sum(row["seconds"] for row in self.rows) + seconds_per_token * mean_load * (steps - done)
 
 
+def _scoring_seconds(fit: Fit) -> float:
+    """For the preference pairs of the steps that are not run here, which a run scores before it trains."""
+    engine, steps = fit.engine, fit.data.step_source
+    left = steps.steps_to_see_all - fit.steps_to_score
+    if fit.reference is None or left <= 0:
+        return 0.0
+    return left * _timed(lambda: cross_entropies(fit.wrapper, engine.plan, fit.ranks, steps.dataset, steps.indices(0)))
+
+
 def _validation_seconds(fit: Fit) -> float:
     """Of one validation with the weights as they are now, scaled up from a part of it."""
     evaluator = fit.validation.evaluator
@@ -94,9 +104,7 @@ def _validation_seconds(fit: Fit) -> float:
 def _peak_with_heaviest_pass(fit: Fit) -> tuple[int, int]:
     """In bytes, and that pass's tokens. Every rank runs it, with the optimizer's state in place."""
     data, ranks = fit.data, fit.ranks
-    microbatches = data.step_source.heaviest_microbatches(
-        data.steps, fit.engine.plan.packer, fit.wrapper.parallel.data_ranks
-    )
+    microbatches = data.step_source.heaviest_microbatches(fit.engine.plan.packer, fit.wrapper.parallel.data_ranks)
     fit.engine.gradients.compute(fit.engine.plan, microbatches, sum(microbatch.targets for microbatch in microbatches))
     fit.engine.gradients.drop()
     return ranks.all_reduce_max([peak_memory(fit.wrapper.parallel.device)])[0], microbatches[0].size

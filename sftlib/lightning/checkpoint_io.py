@@ -72,9 +72,7 @@ class HFCheckpointIO(CheckpointIO):
         if "writer" in vars(self):
             self.writer.wait()
 
-    def teardown(self) -> None:
-        if "writer" in vars(self):
-            self.writer.close()
+    teardown = wait
 
 
 def _resume_between_steps(loop: dict[str, Any], step: int) -> None:

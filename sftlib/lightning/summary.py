@@ -2,15 +2,38 @@
 
 import shlex
 import signal
+import time
 from pathlib import Path
 from typing import Any
+
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.metrics import Validations
 from sftlib.checkpoint.run_folder import RunFolder
-from sftlib.console import counted, note
+from sftlib.console import clock, counted, note
 from sftlib.evaluation.scores import count_note, figure, number, of_each_source, shown_names, title, with_note
 from sftlib.lightning.controller import RunController
+from sftlib.lightning.progress import Progress
+
+
+def closing_lines(run: RunController, progress: Progress, resume_flags: str, is_command: bool) -> list[str]:
+    lines, folder = [], run.folder.path
+    if progress.examples:
+        speed, took = progress.examples / progress.seconds, clock(time.monotonic() - run.started)
+        lines.append(f"Trained on {progress.examples:,} examples at {speed:,.1f} a second; {took} in all.")
+    if scale := run.fit.engine.loss_scale:
+        lines.append(f"fp16 skipped {counted(scale.skipped_steps, 'step')}; the loss scale is {scale.scale:,.0f}.")
+    lines += validation_lines(run.validations, folder, run.final_step)
+    for callback in run.module.trainer.checkpoint_callbacks:
+        if isinstance(callback, ModelCheckpoint) and callback.best_model_path:
+            lines.append(f"ModelCheckpoint's best is {callback.best_model_path}")
+    if run.has_report:
+        lines.append(f"The report is in {folder / layout.REPORT}, and the details in {layout.LOG} beside it")
+    lines += set_aside_lines(run.folder)
+    if run.final_step is None:
+        return lines + how_it_stopped(run, resume_flags)
+    return lines + how_it_finished(run, resume_flags) + [next_command(run)] * is_command
 
 
 def validation_lines(validations: Validations, run: Path, final_step: int | None = None) -> list[str]:

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedMod
 from transformers.distributed import DistributedConfig
 from transformers.utils import logging as transformers_logging
 
-from sftlib.console import say, warn
+from sftlib.console import listed, say, warn
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.errors import InputError
 from sftlib.model import patches, sharding
@@ -44,11 +44,11 @@ def load_wrapper(
         report = _load(AutoModelForCausalLM, source.name, options, wrapper, vocabulary)
     if missing := sorted(report["missing_keys"]):
         raise InputError(
-            f"--model {source.name} has no weights for {_first_few(missing)}, which would start at random; "
+            f"--model {source.name} has no weights for {listed(missing, 3)}, which would start at random; "
             "choose a model that was saved as a causal language model"
         )
     if unused := sorted(report["unexpected_keys"]):
-        warn(f"{source.name} has weights that a causal language model does not use: {_first_few(unused)}")
+        warn(f"{source.name} has weights that a causal language model does not use: {listed(unused, 3)}")
     return wrapper
 
 
@@ -68,7 +68,7 @@ def require_exact_keys(folder: Path, report: dict[str, Any]) -> None:
     has_untrained = any(folder.glob(f"{UNTRAINED_STEM}-*"))  # which transformers did not load from the base either
     for kind in ("missing", "mismatched") if has_untrained else ("missing", "unexpected", "mismatched"):
         if keys := sorted(map(str, report[f"{kind}_keys"])):
-            raise InputError(f"{folder} does not fit its model: it has {kind} weights: {_first_few(keys)}")
+            raise InputError(f"{folder} does not fit its model: it has {kind} weights: {listed(keys, 3)}")
 
 
 def _load(kind: Any, name: str, options: dict[str, Any], wrapper: ModelWrapper, vocabulary: int) -> dict[str, Any]:
@@ -148,8 +148,3 @@ def quietly() -> Iterator[None]:
     finally:
         transformers_logging.set_verbosity(verbosity)
         transformers_logging.set_tqdm_hook(previous_hook)
-
-
-def _first_few(names: list[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(names[:3]) + more

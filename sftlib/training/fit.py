@@ -123,6 +123,7 @@ class Fit:
             )
         history = resumed.history if resumed else History()
         self.reference = None
+        self.steps_to_score = data.steps if is_training else 0  # whose preference pairs it needs
         if data.prepared.train.has_preferences:
             if is_training or holder.reference is None:
                 holder.reference = Reference(self.settings.dpo_beta)
@@ -165,7 +166,7 @@ class Fit:
         if self.reference is None:
             return
         self.reference.restore(stored)
-        if not reference.is_complete(self.reference, self.data, self.is_training):
+        if not reference.is_complete(self.reference, self.data, self.steps_to_score):
             self.check_packing()
 
     def _earlier_choices(self) -> Choices:
@@ -231,7 +232,7 @@ class Fit:
                 engine.plan, self.wrapper, self.settings, first, datasets, self.ranks, teacher
             )
             if self.reference:
-                reference.complete(self.reference, self.data, engine, self.is_training)
+                reference.complete(self.reference, self.data, engine, self.steps_to_score)
 
     def _require_trainable(self) -> None:
         wrapper, settings = self.wrapper, self.settings

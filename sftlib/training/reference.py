@@ -7,8 +7,8 @@ import numpy as np
 from sftlib.console import counting_rows
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.engine.engine import TrainEngine
+from sftlib.engine.example_losses import cross_entropies
 from sftlib.engine.preferences import Indices, Reference
-from sftlib.engine.reading import cross_entropies
 from sftlib.errors import InputError
 from sftlib.training.data import RunData
 
@@ -16,23 +16,22 @@ PAIRS_TRIED = 8  # to tell whether a model is still the reference
 ROUNDING = 0.02  # of a lead, for each square root of a target, that another precision or layout may make
 
 
-def _batches(data: RunData, is_training: bool) -> Iterator[tuple[TokenizedDataset, Indices]]:
+def _batches(data: RunData, steps: int) -> Iterator[tuple[TokenizedDataset, Indices]]:
     """As they will be run, so that a pair shares its text and rounds alike."""
     if (val := data.prepared.val) and val.has_preferences:
         yield val, val.by_group
     source = data.step_source
-    steps = source.mix.steps_to_see_all() if source.mix else source.steps_in(1)
-    for step in range(min(steps, source.steps) if is_training else 0):
+    for step in range(min(steps, source.steps_to_see_all)):
         yield source.dataset, source.indices(step)
 
 
-def is_complete(reference: Reference, data: RunData, is_training: bool) -> bool:
-    return not any(len(reference.missing(*batch)) for batch in _batches(data, is_training))
+def is_complete(reference: Reference, data: RunData, steps: int) -> bool:
+    return not any(len(reference.missing(*batch)) for batch in _batches(data, steps))
 
 
-def complete(reference: Reference, data: RunData, engine: TrainEngine, is_training: bool) -> None:
-    """Add the leads that are missing. Every rank must call this."""
-    batches = [batch for batch in _batches(data, is_training) if len(reference.missing(*batch))]
+def complete(reference: Reference, data: RunData, engine: TrainEngine, steps: int) -> None:
+    """Add the leads that validation and the first `steps` lack. Every rank must call this."""
+    batches = [batch for batch in _batches(data, steps) if len(reference.missing(*batch))]
     if reference.leads and batches:
         _require_unchanged(reference, data.prepared.train, engine)
     with counting_rows("Scoring the pairs before training", sum(len(indices) for _, indices in batches)) as count:

@@ -12,11 +12,11 @@ from transformers import PreTrainedConfig
 from sftlib.checkpoint.locate import find_model
 from sftlib.console import counted, note, warn
 from sftlib.data.corpus.dataset import TokenizedDataset
-from sftlib.data.readers.files import file_checksum
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
-from sftlib.evaluation.own_validation import OwnRun
+from sftlib.evaluation.scored_rows import OwnRun
 from sftlib.generation.prompting import saved_format
+from sftlib.hashing import file_checksum
 from sftlib.model import adapter_files, assembly, fingerprints
 from sftlib.model.source import ModelSource, hub_options
 from sftlib.model.wrapper import ModelWrapper

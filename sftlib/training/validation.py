@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sftlib.console import counted, note, waiting_for
+from sftlib.console import note, waiting_for
 from sftlib.engine.engine import TrainEngine
 from sftlib.engine.preferences import Reference
 from sftlib.errors import InputError
@@ -70,7 +70,7 @@ class Validation:
         if evaluator is None:
             return
         if evaluator.runnable:
-            note(_announcement(evaluator))
+            note(f"Scores: {evaluator.in_words()}")
         evaluator.warn()
 
     def generator(self, engine: TrainEngine) -> Generator:
@@ -120,14 +120,3 @@ def _validations(interval: object, steps: int) -> int:
     if isinstance(interval, float) and interval > 0:  # a share of the run
         return 1 + min(steps, math.ceil(1 / interval))
     return 2
-
-
-def _announcement(evaluator: Evaluator) -> str:
-    count, total = len(evaluator.prompts), len(evaluator.dataset.eval_prompts())
-    start = f"Scores: greedy answers of up to {evaluator.limit_in_words} to"
-    questions = counted(total, "validation question") + evaluator.labels_in_words
-    if count < total:
-        return f"{start} the same {count:,} of {questions} (--set evaluation.questions=N|all for more)"
-    if total > 1:
-        return f"{start} all {questions}"
-    return f"{start} the {questions}"

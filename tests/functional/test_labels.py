@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 from functools import partial
 
 import pytest
@@ -237,7 +238,7 @@ def test_a_base_and_a_run_are_compared_on_the_runs_rows(tuned):
         assert own["low"] < own["difference"] < own["high"]
     assert found["differences"][0]["loss"]["high"] < 0
     same = sftlib("evaluate", *models[1:], *CPU, "--data", tuned / "test.csv").succeeded().out
-    assert "0.0 (0.0 to 0.0), which may be chance" in same
+    assert re.search(r"^accuracy +(\S+) +\1 +none$", same, re.MULTILINE)
 
 
 @pytest.mark.parametrize("answer", ["B", "a cork"])

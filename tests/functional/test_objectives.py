@@ -16,7 +16,9 @@ import torch
 from torch.nn import functional
 
 import sftlib
+from sftlib.cli.main import main
 from sftlib.engine import loss as chunks
+from sftlib.engine.preferences import Reference
 from sftlib.errors import InputError
 from tests import fitting, processes, reference, runs, tiny
 from tests.fitting import fit
@@ -233,6 +235,20 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, kind):
     else:
         assert "by DPO" in card and "Preference accuracy" in card
         assert (row["examples"], row["loss"]) == (5, pytest.approx(math.log(2), abs=1e-6))
+
+
+def pairs_scored_by_a_benchmark(flags):
+    scored, add = [], Reference.add
+    Reference.add = lambda *arguments: (scored.extend(arguments[-1]), add(*arguments))
+    assert main(["train", *map(str, flags), "--benchmark"]) == 0
+    return len(scored)
+
+
+def test_a_benchmark_scores_only_the_pairs_of_the_steps_that_it_runs(tmp_path):
+    data = tiny.save_rows(tmp_path / "pairs.jsonl", text_pairs(60))
+    flags = ["--model", tiny.save_model(tmp_path / "model"), "--data", data, "--global-batch-size", 2]
+    outcome = run_ranks(pairs_scored_by_a_benchmark, [*flags, "--accelerator", "cpu"]).succeeded()
+    assert outcome.values == [8 * 2] and "Estimated time" in outcome.out
 
 
 def test_a_run_of_dpo_that_grows_keeps_its_reference_and_so_does_evaluate(tmp_path):

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from sftlib.engine import checks, gradients, reduction
+from sftlib.engine import checks, gradients
 from tests import reference, runs, tiny
 from tests.fitting import fit
 from tests.processes import run_ranks, sftlib
@@ -16,7 +16,7 @@ from tests.processes import run_ranks, sftlib
 
 def run_out_above(tokens, rank=0, from_step=0):
     """On one rank, in the middle of the backward pass of any larger micro-batch, when part of its gradient is added."""
-    reduction.BUCKET = 1000  # and, under DDP, has been sent
+    gradients.BUCKET = 1000  # and, under DDP, has been sent
     backward, reduce, steps = gradients.GradientAccumulator._backward, gradients.GradientAccumulator.reduce, []
 
     def fail(_gradient):
@@ -61,14 +61,14 @@ def test_the_gradient_is_that_of_an_undisturbed_step(tmp_path, strategy, ranks, 
 
 
 def step_whose_buffer_fails_once(folder):
-    make, failures = reduction.Reduction.buffer.func, [torch.OutOfMemoryError()] * int(os.environ["RANK"])
+    make, failures = gradients.Reduction.buffer.func, [torch.OutOfMemoryError()] * int(os.environ["RANK"])
 
     def failing(self):
         if failures:
             raise failures.pop()
         return make(self)
 
-    reduction.Reduction.buffer.func = failing
+    gradients.Reduction.buffer.func = failing
     step = reference.awkward_step()
     _, watch = fit(folder, reference.as_rows(step), "ddp")
     return reference.relative_error(watch.gradients[0], reference.plain_gradients(reference.load(folder), step)[1])

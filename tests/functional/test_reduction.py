@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 from torch.utils.checkpoint import CheckpointFunction
 
-from sftlib.engine import loss, reduction
+from sftlib.engine import gradients, loss
 from sftlib.errors import RankError
 from tests import reference, runs, tiny
 from tests.fitting import fit
@@ -17,7 +17,7 @@ BUCKET = 1000  # a tiny model then has 20 to 30, some with several weights and s
 
 
 def small_buckets():
-    reduction.BUCKET = BUCKET
+    gradients.BUCKET = BUCKET
 
 
 class CountEarlyBuckets(lightning.Callback):
@@ -106,7 +106,7 @@ class RepeatLastNorm(lightning.Callback):
 
 
 def error_with_a_repeated_norm(folder, checkpoint):
-    reduction.BUCKET = 32  # the norm's size
+    gradients.BUCKET = 32  # the norm's size
     step, model = reference.awkward_step(), reference.load(folder)
     _, watch = fit(folder, reference.as_rows(step), "ddp", callbacks=[RepeatLastNorm(checkpoint)])
     once = model.model.norm.forward

@@ -70,10 +70,10 @@ def stock_loss(folder, prompt_and_reply):
 
 def script(reply):
     """Every answer is `reply`, cut at the limit that it is asked for with. A tiny model cannot write a long one."""
-    from sftlib.generation import reading
+    from sftlib.generation.generator import Answer, Generator
 
     tokens = tiny.tokenizer().encode(f"{reply}</s>")
-    reading.answers = lambda _, questions, limit: [reading.Answer(ids, tokens[:limit]) for (ids,) in questions]
+    Generator.answers = lambda _, questions, limit: [Answer(ids, tokens[:limit]) for (ids,) in questions]
 
 
 @pytest.fixture(scope="module")

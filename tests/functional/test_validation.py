@@ -47,7 +47,7 @@ def test_the_answers_are_those_of_the_exported_model(whole):
         assert (line["id"], line["prompt"], line["references"]) == (row["id"], row["question"], row["answers"]["text"])
     rows = runs.metrics(run, "val_loss")
     assert [list(row) for row in rows] == [["step", "val_loss", "exact_match", "f1", "questions", "cut_short"]] * 3
-    assert "to all 5 validation questions" in out and "Reference" in out
+    assert " tokens to 5 questions" in out and "Reference" in out
 
 
 def test_generation_leaves_training_untouched(flags, whole, tmp_path):

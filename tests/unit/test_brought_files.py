@@ -194,6 +194,12 @@ def test_preference_data_gives_both_replies_or_the_one_that_is_named(data, read)
     assert read(data, f"--response-column {name}")[0] == [PREFERRED[0][:1]]
 
 
+def test_a_response_beside_a_rejected_one_is_the_chosen(read):
+    data = [{"query": PRIME, "response": "Seven.", "rejected_response": "Nine."}]
+    assert read(data)[0] == PREFERRED
+    assert read(data, "--response-column response")[0] == [PREFERRED[0][:1]]
+
+
 @pytest.mark.parametrize("column", ["Frage", "text"])
 def test_the_prompt_of_preference_data_is_asked_for_and_a_flag_picks_one_reply(column, read):
     data = [{column: PRIME, "chosen": "Seven.", "rejected": "Nine."}]

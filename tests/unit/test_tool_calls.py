@@ -9,8 +9,8 @@ import pytest
 from sftlib.data.encoding.call_syntax import MALFORMED, Unreadable, same_calls
 from sftlib.data.example import BadRow
 from sftlib.errors import InputError
+from sftlib.evaluation.evaluator import expected_calls
 from sftlib.evaluation.scores import Prediction, totals
-from sftlib.evaluation.tool_scores import expected_calls
 from tests import chats
 from tests.chats import CHATML, assistant, chat, user
 

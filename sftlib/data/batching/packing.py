@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -217,41 +217,32 @@ class RankPlan:
     share: list[TokenSequence]
     microbatches: list[MicroBatch]  # of the share
 
+    @classmethod
+    def of(cls, packer: Packer, sequences: Sequence[TokenSequence], parallel: "ParallelLayout") -> Self:
+        """From the whole step's `sequences`. It runs no collective, so a thread may plan ahead."""
+        share = packer.split_across_ranks(sequences, parallel.data_ranks)[parallel.data_rank]
+        return cls(packer, share, packer.make_microbatches(share))
 
-@dataclass(frozen=True)
-class MicroBatcher:
-    """Works in two parts: `plan` needs only the data, and `synchronize` agrees with the other ranks."""
-
-    packer: Packer
-    parallel: "ParallelLayout"
-    ranks: Ranks
-
-    def plan(self, sequences: Sequence[TokenSequence]) -> RankPlan:
-        """This rank's part of the whole step's `sequences`. It runs no collective, so a thread may plan ahead."""
-        shares = self.packer.split_across_ranks(sequences, self.parallel.data_ranks)
-        share = shares[self.parallel.data_rank]
-        return RankPlan(self.packer, share, self.packer.make_microbatches(share))
-
-    def synchronize(self, plan: RankPlan) -> RankPlan:
+    def synchronized(self, parallel: "ParallelLayout", ranks: Ranks) -> Self:
         """FSDP's collectives run in every pass, so every rank needs as many micro-batches. All ranks must call this.
 
         A rank that has fewer cuts its share finer. With dummy micro-batches instead, the ranks would first wait for its
         large ones, and then it would wait for theirs.
         """
-        if not self.parallel.sharded:
-            return plan
-        (count,) = self.ranks.all_reduce_max([len(plan.microbatches)])
-        microbatches = plan.microbatches
+        if not parallel.sharded:
+            return self
+        (count,) = ranks.all_reduce_max([len(self.microbatches)])
+        microbatches = self.microbatches
         if count != len(microbatches):
-            microbatches = plan.packer.make_microbatches(plan.share, count)
-        if plan.packer.forks:
+            microbatches = self.packer.make_microbatches(self.share, count)
+        if self.packer.forks:
             # A fork's passes of branches come between its trunk's two, so there too the ranks need as many.
             microbatches = sorted(microbatches, key=lambda microbatch: -len(microbatch.branches))  # so that forks meet
-            counts = self.ranks.all_reduce_max([len(microbatch.branches) for microbatch in microbatches])
+            counts = ranks.all_reduce_max([len(microbatch.branches) for microbatch in microbatches])
             for index, microbatch in enumerate(microbatches):
                 dummies = (tree.dummy_microbatch(),) * (counts[index] - len(microbatch.branches))
                 microbatches[index] = replace(microbatch, branches=microbatch.branches + dummies)
-        return replace(plan, microbatches=microbatches)
+        return replace(self, microbatches=microbatches)
 
 
 def deal_subtrees(lengths: Integers, shared: Integers, ranks: int) -> list[list[Stretch]]:

@@ -54,6 +54,11 @@ class StepSource:
     def steps_in(self, epochs: float) -> int:
         return self.sampler.steps_in(epochs)
 
+    @property
+    def steps_to_see_all(self) -> int:
+        """After these the run has met every example that it will."""
+        return min(self.steps, self.mix.steps_to_see_all() if self.mix else self.steps_in(1))
+
     def indices(self, step: int) -> Integers:
         """Where the step's examples are in the data set."""
         return (self.mix or self.sampler).examples(step)
@@ -85,9 +90,9 @@ class StepSource:
         started = self.sampler.order(epochs)[: rest * self.sampler.global_batch_size]
         return epochs * sizes + np.bincount(self.dataset.sources[started], minlength=len(sizes))
 
-    def heaviest_microbatches(self, steps: int, packer: Packer, ranks: int) -> list[MicroBatch]:
-        """The one with most tokens and the one with most targets, of any rank, in a run of `steps`."""
-        steps = min(steps, self.mix.steps_to_see_all() if self.mix else self.steps_in(1))
+    def heaviest_microbatches(self, packer: Packer, ranks: int) -> list[MicroBatch]:
+        """The one with most tokens and the one with most targets, of any rank, in the whole run."""
+        steps = self.steps_to_see_all
         with_longest = max(range(steps), key=lambda step: self.dataset.lengths[self.indices(step)].max())
         spread = np.linspace(0, steps - 1, max(1, EXAMPLES_PACKED // self.settings.global_batch_size)).astype(int)
         microbatches = []

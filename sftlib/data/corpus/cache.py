@@ -26,8 +26,8 @@ import xxhash
 
 import sftlib.data
 from sftlib.console import tell, waiting_for, warn
-from sftlib.data.readers.files import file_checksum
 from sftlib.errors import InputError
+from sftlib.hashing import file_checksum
 from sftlib.locks import lock_for
 
 DEFAULT_GB = 20

@@ -18,8 +18,8 @@ from sftlib.data.encoding import PromptFormat
 from sftlib.data.example import BadRow, Example, LeftOut
 from sftlib.data.formats.chats import CONTEXT, Prompt, column_prompt, instruction_prompt, pair
 from sftlib.data.formats.columns import Beside
+from sftlib.data.formats.detection import reply_columns
 from sftlib.data.formats.fields import Template, has_field, required_text, row_id, shown
-from sftlib.data.formats.preferences import reply_columns
 from sftlib.data.formats.reader import choose_format, first_rows
 from sftlib.data.formats.registry import passage_column, prompt_columns
 from sftlib.data.formats.unread import Unread

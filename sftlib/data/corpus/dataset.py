@@ -139,6 +139,10 @@ class TokenizedDataset:
         """All the indices, with those together that share text."""
         return np.argsort(self.groups, kind="stable")
 
+    def spread(self, count: int) -> list[int]:
+        """The indices of up to `count` examples, evenly from the first to the last."""
+        return np.unique(np.linspace(0, len(self) - 1, count).astype(int)).tolist()
+
     def sequences(self, index: int) -> tuple[TokenSequence, ...]:
         source, within = self.pool.locate(self._kept[index])
         return source.table.sequences(within)

@@ -2,13 +2,15 @@
 
 import itertools
 import re
+from collections.abc import Collection
 from dataclasses import replace
 
 from sftlib.data.example import BadRow, Example, asked_text, reply_text
-from sftlib.data.formats import preferences, registry
+from sftlib.data.formats import builtin, registry
 from sftlib.data.formats.columns import meanings
-from sftlib.data.formats.fields import Template, find, has_field, is_blank, shown
-from sftlib.data.formats.registry import FORMATS, Layout, reading
+from sftlib.data.formats.fields import Template, as_object, find, has_field, if_structured, is_blank, lookup, shown
+from sftlib.data.formats.registry import CHAT_COLUMNS, FORMATS, PAIRS, Layout, reading
+from sftlib.data.formats.turns import ROLES, is_turns
 from sftlib.data.formats.unread import Unread
 from sftlib.data.readers.files import PROSE_EXTENSIONS, has_extension
 from sftlib.data.readers.rows import Fields, SourceSpec, plain_name
@@ -18,6 +20,14 @@ from sftlib.settings.fields import as_flag
 
 _NO_NAME = re.compile(r"\d+|.* .* .*[.?!]|(\S+ ){6}.*")  # a number or a sentence
 _MOST_WAYS = 4
+_REPLIES = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("chosen_messages", "rejected_messages"),
+    ("preferred_output", "non_preferred_output"),
+)
 
 
 def flag_columns(settings: DataSettings | SourceSpec) -> list[tuple[str, str]]:
@@ -40,11 +50,11 @@ def detect(rows: list[Fields], counts: list[int], spec: SourceSpec, source: str,
     has_columns = f"{source} has the columns {shown(columns.values())}"
     if header:
         has_columns += f" ({header} was read as the header)"
-    replies = preferences.reply_columns(columns)
+    replies = reply_columns(columns)
     if replies and spec.format in ("auto", "preference") and not spec.has_old_rules:
         if spec.response_column is None:
             both = (_of_reply(rows, spec, replies, columns[reply], has_columns) for reply in replies)
-            return preferences.preference_layout(*both)
+            return preference_layout(*both)
         if spec.format == "auto" and plain_name(spec.response_column) in replies:
             return _of_reply(rows, spec, replies, spec.response_column, has_columns)
     if spec.names_columns and (spec.format != "preference" or spec.response_column):
@@ -54,7 +64,7 @@ def detect(rows: list[Fields], counts: list[int], spec: SourceSpec, source: str,
     found = [layout for layout in fitting if spec.format in ("auto", layout.format)]
     if replies and (not found or _ends_before_reply(found[0], rows[0])):
         ways = {"To learn from both replies": reading()}
-        ways["To train on the chosen ones"] = preferences.way_to_read(rows, columns, replies)
+        ways["To train on the chosen ones"] = way_to_read(rows, columns, replies)
         raise InputError(f"{source} is preference data, which --format {spec.format} does not read.", ways)
     if not found:
         ways = _likely_ways(rows)
@@ -135,9 +145,9 @@ def _repeats(layout: Layout, chat: Layout, rows: list[Fields]) -> bool:
 
 def _of_reply(rows: list[Fields], spec: SourceSpec, replies: tuple[str, str], reply: str, has_columns: str) -> Layout:
     """Give the layout of one `reply` of preference data. A whole conversation has its prompt in it, even if named."""
-    way = preferences.way_to_read(rows, column_names(rows), replies)
+    way = way_to_read(rows, column_names(rows), replies)
     if way["format"] == "tokens":
-        return preferences.tokens_layout(reply)
+        return tokens_layout(reply)
     if spec.prompt_template is None and (spec.prompt_column is None or way["format"] == "chat"):
         spec = replace(spec, format=way["format"] or "auto", prompt_column=way["prompt_column"])
     else:
@@ -229,3 +239,59 @@ def _from_flags(rows: list[Fields], spec: SourceSpec, has_columns: str) -> Layou
         prompt = the_only("prompt", registry.prompt_columns(columns - named))
         layout = registry.guessed_pair_layout(prompt, response, spec.has_old_rules)
     return registry.with_json_replies(layout) if spec.response_column and not spec.has_old_rules else layout
+
+
+def reply_columns(columns: Collection[str]) -> tuple[str, str] | None:
+    """Give the columns of the chosen and the rejected reply, if there are both."""
+    return next((names for names in _REPLIES if {*names} <= {*columns}), None)
+
+
+def way_to_read(rows: list[Fields], columns: dict[str, str], replies: tuple[str, str]) -> dict[str, str | None]:
+    """Give the settings that read the prompt and the chosen reply alone."""
+    chosen, rejected = replies
+    response = columns[chosen]
+    reply = if_structured(next((value for row in rows if not is_blank(value := find(row, chosen))), None))
+    if isinstance(reply, dict) and "input_ids" in reply:
+        return reading(response=response, format="tokens")
+    if is_turns(reply) and ROLES.get(str(reply[0].get("role", reply[0].get("from")))) in ("system", "user"):
+        return reading(response=response, format="chat")
+    if "instruction" in columns:
+        return reading(response=response, format="alpaca")
+    usual = ("input.messages", *CHAT_COLUMNS, *PAIRS)
+    prompt = next((columns.get(name, name) for name in usual if any(has_field(row, name) for row in rows)), None)
+    are_whole_texts = 2 * sum(_start_alike(find(row, chosen), find(row, rejected)) for row in rows) > len(rows)
+    return reading(response=response, format="text") if are_whole_texts and not prompt else reading(prompt, response)
+
+
+def _start_alike(one: object, other: object) -> bool:
+    return isinstance(one, str) and isinstance(other, str) and one.split()[:1] == other.split()[:1]
+
+
+def tokens_layout(column: str) -> Layout:
+    """Read a reply as `sftlib data --json` writes it."""
+    return Layout("tokens", (column,), lambda fields, _: builtin.tokens(as_object(lookup(fields, column), column)))
+
+
+def preference_layout(chosen: Layout, rejected: Layout) -> Layout:
+    """A row is read twice in one layout, with its chosen reply and with its rejected one."""
+
+    def adapt(fields: Fields, unread: Unread) -> Example:
+        better, worse = chosen.adapt(fields, unread), rejected.adapt(fields, unread)
+        if chosen.format == "chat":
+            better, worse = _after_common_turns(better, worse), _after_common_turns(worse, better)
+        if chosen.format == "text" and not _start_alike(better.response, worse.response):
+            raise BadRow("the two texts have no common start to be their prompt; name one with --prompt-column")
+        return replace(better, rejected=worse)
+
+    return replace(chosen, format="preference", columns=(*chosen.columns, rejected.columns[-1]), adapt=adapt)
+
+
+def _after_common_turns(chat: Example, other: Example) -> Example:
+    """The turns that both conversations start with are the prompt, and carry no loss."""
+    messages = list(chat.messages)
+    for index, (own, theirs) in enumerate(zip(messages[:-1], other.messages[:-1], strict=False)):
+        if own != theirs:
+            break
+        if own["role"] == "assistant":
+            messages[index] = own | {"weight": 0}
+    return replace(chat, messages=tuple(messages))

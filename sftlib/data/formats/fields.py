@@ -11,7 +11,7 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
-from sftlib.console import shortened
+from sftlib.console import listed, shortened
 from sftlib.data.example import BadRow
 from sftlib.data.readers.json_rows import Number, parse_json
 from sftlib.data.readers.rows import MAX_ROW_SIZE, TOO_LARGE, Fields, Unreadable, kind_of, plain_name
@@ -82,11 +82,7 @@ def has_field(fields: Fields, name: str) -> bool:
 
 def shown(names: Iterable[str]) -> str:
     """Write names for a message, kept short even where a row of data was taken for the header."""
-    names = list(names)
-    text = ", ".join(shortened(str(name), 40) for name in names[:_SHOWN_NAMES])
-    if len(names) > _SHOWN_NAMES:
-        text += f" and {len(names) - _SHOWN_NAMES:,} more"
-    return text or "no fields"
+    return listed((shortened(str(name), 40) for name in names), _SHOWN_NAMES) or "no fields"
 
 
 def is_blank(value: object) -> bool:

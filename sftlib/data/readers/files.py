@@ -6,7 +6,6 @@ A new container needs a branch in `_inspect`, and its extension in `EXTENSIONS`.
 import codecs
 import contextlib
 import gzip
-import hashlib
 import io
 import itertools
 import re
@@ -16,14 +15,14 @@ from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
-import xxhash
 from chardet import EncodingEra, detect_all
 
-from sftlib.console import tell
+from sftlib.console import listed, tell
 from sftlib.data.readers.json_rows import is_json, is_json_lines, read_json_document, read_json_lines
 from sftlib.data.readers.rows import CHUNK, TOO_LARGE, Line, Note, Row, SourceSpec, check_expansion, count_names, lines
 from sftlib.data.readers.tables import Dialect, Record, quotes_are_markup, read_delimited, read_top
 from sftlib.errors import InputError
+from sftlib.hashing import file_checksum
 
 Reader = Callable[[Note], Iterator[Row]]  # makes one pass over a file
 
@@ -65,7 +64,7 @@ class Files:
             if seen.setdefault(stem, path) != path:
                 raise InputError(f"{seen[stem]} and {path} look like the same data twice; name the files that you want")
         if len(self.paths) > 1:
-            note(f"read {len(self.paths):,} files as one: {listed(self.paths)}")
+            note(f"read {len(self.paths):,} files as one: {names_of(self.paths)}")
         for path in self.paths:
             with _explaining_failures(path, spec.encoding):
                 status = path.stat()
@@ -86,14 +85,8 @@ def has_extension(name: str | Path, extensions: tuple[str, ...] = EXTENSIONS) ->
     return str(name).lower().removesuffix(".gz").endswith(extensions)
 
 
-def listed(files: list[Path]) -> str:
-    names = ", ".join(path.name for path in files[:_LISTED])
-    return f"{names} and {len(files) - _LISTED:,} more" if len(files) > _LISTED else names
-
-
-def file_checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+def names_of(files: list[Path]) -> str:
+    return listed((path.name for path in files), _LISTED)
 
 
 def read_passage(path: Path, encoding: str | None = None) -> str:

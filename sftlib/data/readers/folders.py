@@ -8,7 +8,7 @@ import os
 import re
 from pathlib import Path
 
-from sftlib.data.readers.files import EXTENSIONS, PROSE_EXTENSIONS, Files, has_extension, listed
+from sftlib.data.readers.files import EXTENSIONS, PROSE_EXTENSIONS, Files, has_extension, names_of
 from sftlib.data.readers.rows import Note, SourceSpec, count_names
 from sftlib.errors import InputError, did_you_mean
 from sftlib.paths import without_credentials
@@ -116,11 +116,11 @@ def _folder_files(folder: Path, note: Note, may_leave_out: bool) -> list[Path]:
         raise InputError(f"the folder {folder} has no file that ends in {extensions}; name the file itself")
     has_training_table = any(_split_of(path, folder)[0] == "train" for path in tables)
     if tables and len(prose) > len(tables) + 1 and not has_training_table and not may_leave_out:
-        error = WhichFiles(f"{folder} has both prose ({listed(prose)}) and tables ({listed(tables)})")
+        error = WhichFiles(f"{folder} has both prose ({names_of(prose)}) and tables ({names_of(tables)})")
         error.readings = {"To read the prose": {None: prose}, "To read the tables as one set": {None: tables}}
         raise error
     if others := sorted(set(files) - set(tables or prose)):
-        note(f"{folder}: not read, for their extensions: {listed(others)}")
+        note(f"{folder}: not read, for their extensions: {names_of(others)}")
     return tables or prose
 
 
@@ -136,21 +136,21 @@ def _by_split(name: str, files: list[Path], root: Path, note: Note, may_leave_ou
         return {None: unnamed}
     unread = [path for path in unnamed if may_leave_out or _is_side_file(path, next(iter(splits.values()))[0])]
     if unread:
-        note(f"{name}: not read, since their names give no split: {listed(unread)}")
+        note(f"{name}: not read, since their names give no split: {names_of(unread)}")
     unnamed = [path for path in unnamed if path not in unread]
     # test.csv is plainly a split, and so is squad_test.csv beside squad_train.csv. blood_test.csv may be a topic.
     plain = {split for topic, named in topics.items() if not topic or len(named) > 1 for split in named}
     if may_leave_out or not (unnamed or splits.keys() - plain - {"train"}):
         return splits
 
-    named = "; ".join(f"{split}: {listed(paths)}" for split, paths in splits.items())
+    named = "; ".join(f"{split}: {names_of(paths)}" for split, paths in splits.items())
     error = WhichFiles(f"the files of {name} may be splits ({named}), or have such words in their names by chance")
     everything = [path for path in files if path not in unread]
     error.readings = {f"To read all {len(everything):,} files as one set": {None: everything}}
     if not unnamed:
         error.readings["To keep the named splits"] = splits
         raise error
-    error.cause = f"some files of {name} are named as splits ({named}) and others are not ({listed(unnamed)})"
+    error.cause = f"some files of {name} are named as splits ({named}) and others are not ({names_of(unnamed)})"
     error.readings["To keep the named splits, and leave the other files out"] = splits
     with_others = splits | {"train": splits.get("train", []) + unnamed}
     error.readings["To keep the named splits, and train on the other files too"] = with_others

@@ -82,12 +82,8 @@ class Estimator:
             if setup.precision != "fp32" and not setup.sharded:
                 between_steps -= 2 * sum(sizes)  # the 16-bit working copy is dropped after a step's last pass
 
-        in_a_pass = 0
-        for microbatch in microbatches:
-            key = (wrapper, microbatch.layout, microbatch.input_ids.shape, microbatch.size, microbatch.targets)
-            if key not in self._passes:
-                self._passes[key] = pass_bytes(wrapper, microbatch, on_gpu=setup.on_gpu, sharded=setup.sharded)
-            in_a_pass = max(in_a_pass, self._passes[key] // setup.tensor_ranks)
+        in_a_pass = max((self._pass_bytes(wrapper, own, setup) for own in microbatches), default=0)
+        in_a_pass //= setup.tensor_ranks
         return Footprint(
             teacher=self._teacher_bytes(self.teacher, setup, microbatches) if self.teacher else 0,
             weights=self._weight_bytes(wrapper, setup),
@@ -97,6 +93,13 @@ class Estimator:
             runtime=GPU_RUNTIME if setup.on_gpu else CPU_RUNTIME,
         )
 
+    def _pass_bytes(self, wrapper: ModelWrapper, microbatch: MicroBatch, setup: Setup, training: bool = True) -> int:
+        key = (wrapper, microbatch.layout, microbatch.input_ids.shape, microbatch.size, microbatch.targets)
+        if key not in self._passes:
+            sharded = setup.sharded and training
+            self._passes[key] = pass_bytes(wrapper, microbatch, on_gpu=setup.on_gpu, sharded=sharded, training=training)
+        return self._passes[key]
+
     def _teacher_bytes(self, source: ModelSource, setup: Setup, microbatches: list[MicroBatch]) -> int:
         if setup.precision not in self._teachers:
             try:
@@ -105,12 +108,11 @@ class Estimator:
                 raise Unmeasurable(first_line(error)) from error
         teacher, in_a_pass = self._teachers[setup.precision].requires_grad_(False), 0
         for microbatch in microbatches:
-            key = (teacher, microbatch.layout, microbatch.input_ids.shape, microbatch.size, microbatch.targets)
-            if key not in self._passes:
-                self._passes[key] = pass_bytes(teacher, microbatch, on_gpu=setup.on_gpu, training=False)
             vocabulary = source.config.get_text_config().vocab_size
             chunk = min(microbatch.targets, chunk_size(vocabulary, microbatch, setup.on_gpu))
-            in_a_pass = max(in_a_pass, self._passes[key], KL_BYTES * chunk * vocabulary)
+            in_a_pass = max(
+                in_a_pass, self._pass_bytes(teacher, microbatch, setup, training=False), KL_BYTES * chunk * vocabulary
+            )
         weights = setup.own_part(sum(parameter.nbytes for parameter in teacher.parameters()))
         return weights + (_gathered_bytes(teacher, setup) if setup.sharded else 0) + in_a_pass
 

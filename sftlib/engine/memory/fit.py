@@ -313,7 +313,7 @@ def _heaviest_in(
     def heaviest(tokens: int) -> list[MicroBatch]:
         size = min(tokens, DENSE_MASK_TOKENS) if layout == "flat" else tokens
         packer = Packer(packing=layout, micro_batch_tokens=size, forks=is_tree, costs=own_costs)
-        return steps.heaviest_microbatches(steps.steps, packer, ranks)
+        return steps.heaviest_microbatches(packer, ranks)
 
     return heaviest
 
