@@ -18,8 +18,6 @@ if TYPE_CHECKING:  # it takes seconds to import
 
 
 class Table:
-    """A `datasets.Dataset`."""
-
     def __init__(self, name: str, dataset: "datasets.Dataset") -> None:
         self.origins = [name]
         self.dataset = dataset.with_format("arrow")

@@ -16,7 +16,7 @@ from sftlib.paths import without_credentials
 FilesBySplit = dict[str | None, list[Path]]  # None has those in no named split
 
 WILDCARD = re.compile(r"[*?[]")
-HUB_ID = re.compile(r"(?P<id>\w[\w.-]*(/\w[\w.-]*)?)(:(?P<config>[\w.+-]+))?")  # as in nyu-mll/glue:sst2
+_HUB_ID = re.compile(r"(?P<id>\w[\w.-]*(/\w[\w.-]*)?)(:(?P<config>[\w.+-]+))?")  # as in nyu-mll/glue:sst2
 
 # A word in a file's name, and the split that it stands for.
 _SPLIT_WORDS = {name: name for name in ("train", "test", "validation", "valid", "val", "dev")}
@@ -37,29 +37,30 @@ def local_path(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111  Path.expanduser raises on an unknown user
 
 
-def is_saved_dataset(name: str) -> bool:
+def _is_saved_dataset(name: str) -> bool:
     """Tell whether `save_to_disk` wrote this folder, for a `Dataset` or for a `DatasetDict`."""
     files = {"state.json", "dataset_info.json", "dataset_dict.json"}
     found = {file for file in files if os.path.isfile(local_path(name) / file)}  # noqa: PTH113  it never raises
     return len(found) > 1 or "dataset_dict.json" in found
 
 
-def _is_hub_id(name: str) -> bool:
+def as_hub_id(name: str) -> re.Match[str] | None:
     """What is on disk wins. A file's name is a valid hub id too, but a missing file should be reported as one."""
-    if not HUB_ID.fullmatch(name):
-        return False
+    match = _HUB_ID.fullmatch(name)
+    if not match:
+        return None
     path = Path(name.partition(":")[0])
     if os.path.exists(name) or os.path.isfile(path) or has_extension(path, (*EXTENSIONS, ".txt", ".xls", ".zip")):  # noqa: PTH110, PTH113
-        return False
+        return None
     has_misspelt_extension = path.suffix and any(map(has_extension, path.parent.glob(f"{path.stem}.*")))
-    return not has_misspelt_extension
+    return None if has_misspelt_extension else match
 
 
 def is_files(source: object) -> bool:
     """Tell whether a source opens with no network, and without `datasets`, which takes seconds to import."""
     if not isinstance(source, str | os.PathLike):
         return False
-    return not is_saved_dataset(os.fspath(source)) and not _is_hub_id(os.fspath(source))
+    return not _is_saved_dataset(os.fspath(source)) and not as_hub_id(os.fspath(source))
 
 
 def find_files(source: str | os.PathLike[str]) -> list[Path]:

@@ -35,13 +35,8 @@ _VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-or
 class Number(float):
     """A JSON number that remembers its spelling, so that an answer of 1.10 is not trained as 1.1."""
 
-    spelling: str
-
-
-def _number(spelling: str) -> Number:
-    number = Number(spelling)
-    number.spelling = spelling
-    return number
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Fields:
@@ -55,7 +50,7 @@ def _object(pairs: list[tuple[str, Any]]) -> Fields:
 
 
 # Not strict: a tab typed inside a string has only one possible meaning.
-_DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object, strict=False)
+_DECODER = json.JSONDecoder(parse_float=Number, object_pairs_hook=_object, strict=False)
 
 
 def parse_json(text: str) -> Any:

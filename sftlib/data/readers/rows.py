@@ -152,7 +152,6 @@ class Remarks:
         self._first.setdefault(remark, place)
 
     def notes(self) -> list[str]:
-        """Give a note for each remark, with its first place and its count."""
         notes = []
         for remark, count in self._counts.items():
             extent = "only this row" if count == 1 else f"the first of {count:,} rows"

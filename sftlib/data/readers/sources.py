@@ -16,16 +16,7 @@ from typing import Any, Literal, Protocol
 import xxhash
 
 import sftlib.data
-from sftlib.data.readers.folders import (
-    HUB_ID,
-    WILDCARD,
-    FilesBySplit,
-    WhichFiles,
-    file_splits,
-    is_files,
-    is_saved_dataset,
-    local_path,
-)
+from sftlib.data.readers.folders import WILDCARD, FilesBySplit, WhichFiles, as_hub_id, file_splits, is_files, local_path
 from sftlib.data.readers.json_rows import flatten_squad
 from sftlib.data.readers.rows import Note, Row, SourceSpec
 from sftlib.errors import InputError, Ways
@@ -140,7 +131,7 @@ def open_source(source: object, split: str | None, *, offline: bool = False, has
         from sftlib.data.readers import data_sets  # which imports pyarrow
 
         if isinstance(source, str | os.PathLike):
-            if hub := not is_saved_dataset(name) and HUB_ID.fullmatch(name):
+            if hub := as_hub_id(name):
                 source = data_sets.load_from_hub(hub["id"], hub["config"], offline)
             else:
                 source = data_sets.load_saved(local_path(name))

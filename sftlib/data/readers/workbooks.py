@@ -47,9 +47,9 @@ def read_workbook(path: Path, asked: str | None, spec: SourceSpec, note: Note) -
         # openpyxl gives either formulas or their saved results, and only the two together show that none was saved.
         formulas = _sheets(path, data_only=False)[title] if has_formulas else None
         records = _records(sheets[title], formulas, restyled)
-        yield from table_rows(
-            name, "row", records if spec.has_old_rules else _as_seen(records, hidden, merges), spec, note
-        )
+        if not spec.has_old_rules:
+            records = _as_seen(records, hidden, merges)
+        yield from table_rows(name, "row", records, spec, note)
     except InputError:  # which is a ValueError too
         raise
     except (zipfile.BadZipFile, KeyError, TypeError, ValueError, SyntaxError) as error:  # XML's are SyntaxErrors
