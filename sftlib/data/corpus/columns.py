@@ -16,11 +16,12 @@ from functools import partial
 
 from sftlib.data.encoding import PromptFormat
 from sftlib.data.example import BadRow, Example, LeftOut
+from sftlib.data.formats.adapter import Adapter
 from sftlib.data.formats.chats import CONTEXT, Prompt, column_prompt, instruction_prompt, pair
 from sftlib.data.formats.columns import Beside
-from sftlib.data.formats.detection import reply_columns
+from sftlib.data.formats.detection import column_names, reply_columns
 from sftlib.data.formats.fields import Template, has_field, required_text, row_id, shown
-from sftlib.data.formats.reader import choose_format, first_rows
+from sftlib.data.formats.reader import first_rows, spec_of
 from sftlib.data.formats.registry import passage_column, prompt_columns
 from sftlib.data.formats.unread import Unread
 from sftlib.data.readers.rows import Fields, plain_name
@@ -38,7 +39,7 @@ class _Columns:
     def __init__(self, source: Source, data: DataSettings) -> None:
         self.source = source.name
         self._rows = first_rows(source, data)
-        self.spelt = {plain_name(name): name for row in self._rows for name in row.fields}
+        self.spelt = column_names([row.fields for row in self._rows])
 
     def has(self, *names: str) -> bool:
         return all(any(has_field(row.fields, name) for row in self._rows) for name in names)
@@ -46,13 +47,13 @@ class _Columns:
     def fit(self, data: DataSettings) -> bool:
         """Whether these settings find a format for the rows, other than prompts whose responses are all left empty."""
         with suppress(InputError):
-            adapter = choose_format(self._rows, data, self.source)
+            adapter = Adapter(self._rows, spec_of(data), self.source, lambda: self._rows)
             if "instruction" not in self.spelt and not prompt_columns(self.spelt):
                 return True
             for row in self._rows:
                 with suppress(BadRow):
                     with suppress(LeftOut):
-                        adapter(row)
+                        adapter.read(row)
                     return True
         return False
 
@@ -140,7 +141,7 @@ def _filled_from(template: str, column: str, found: list[_Columns]) -> str:
         )
     for columns in found:
         if not columns.has(column):
-            has = shown(list(columns.spelt.values()))
+            has = shown(columns.spelt.values())
             raise InputError(f"--prompt-column names {column!r}, but {columns.source} has the columns {has}")
     if set(column) & set("{}:!"):
         raise InputError(f"--prompt-column {column!r} cannot be a field of a template; rename it without {{ }} : or !")
@@ -180,9 +181,9 @@ def _prompt_alone(named: Prompt | None, first_label: str, fields: Fields) -> Exa
     else:
         prompt = named or _usual_prompt(names, fields)
         example = pair({**fields, _STAND_IN: first_label}, Unread(), prompt=prompt, response=_STAND_IN, passage=passage)
-    # Choices are numbered as a source's answers are. Of two choices, the answer 0 counts from 0, and 2 from 1.
-    answered = {"choices": ["x", "y"]}, Example(kind="pairs", response="2" if first_label == "1" else "0")
-    return Beside((), lambda: [answered], isinstance(named, Template), may_be_squad=False).add(example, fields)[0]
+    beside = Beside(taken=(), all_rows=list, has_template=isinstance(named, Template), may_be_squad=False)
+    beside.numberings = [first_label]
+    return beside.add(example, fields)[0]
 
 
 def _usual_prompt(names: Collection[str], fields: Fields) -> Prompt:
@@ -191,5 +192,5 @@ def _usual_prompt(names: Collection[str], fields: Fields) -> Prompt:
     found = prompt_columns(names)
     if len(found) != 1:
         fix = "name it with --prompt-column or --prompt-template"
-        raise BadRow(f"the row has {shown(list(fields))}, and no clear prompt; {fix}")
+        raise BadRow(f"the row has {shown(fields)}, and no clear prompt; {fix}")
     return partial(column_prompt, column=found[0], unexpected=tuple(name for name in CONTEXT if name != found[0]))

@@ -87,18 +87,14 @@ class Adapter:
 
         is_question = self.layout.columns in (("question", "answer"), ("question", "chosen", "rejected"))
         may_be_squad = spec.format in ("auto", "preference") and not spec.names_columns and is_question
-        self.beside = Beside(
-            self.taken, lambda: self._usable(all_rows()), spec.prompt_template is not None, may_be_squad
-        )
+        has_template = spec.prompt_template is not None
+        self.beside = Beside(self.taken, lambda: self._usable(all_rows()), has_template, may_be_squad)
         self.beside.numberings = [first_label] if first_label else []
         self.verdicts = Verdicts(lambda: self._usable(all_rows()), spec.ignore_field)
         self._old_verdicts = []
         if spec.has_old_rules and self.layout.format in ("pairs", "alpaca", "chat"):
             usable = list(self._usable(top))
             self._old_verdicts = [name for name in {"label", "kto_tag"} - self.taken if was_verdict(name, usable)]
-
-    def __call__(self, row: Row) -> Example:
-        return self.read(row).example
 
     def read(self, row: Row) -> Adapted:
         if row.left_out is not None:

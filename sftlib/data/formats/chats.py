@@ -107,7 +107,6 @@ def cohere(fields: Fields, unread: Unread) -> Example:
 
 
 def _conversation(fields: Fields, messages: list[Fields], unread: Unread, system_columns: tuple[str, ...]) -> Example:
-    """Make the example of a row with these messages."""
     given = {name: get(fields, name) for name in system_columns}
     texts = {name: _system_text(value, name, unread) for name, value in given.items() if not is_empty(value)}
     if system := "\n\n".join(dict.fromkeys(texts.values())):

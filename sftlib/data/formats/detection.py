@@ -77,10 +77,8 @@ def detect(rows: list[Fields], counts: list[int], spec: SourceSpec, source: str,
         elif header and has_extension(source, PROSE_EXTENSIONS):
             ways = {"If it is prose": reading(format="text")}
         elif header and any(map(_NO_NAME.fullmatch, columns.values())):  # to name them would lose that row
-            cause, ways = (
-                f"{has_columns}, which read like a row; add a line of names above it, such as prompt,response.",
-                {},
-            )
+            cause = f"{has_columns}, which read like a row; add a line of names above it, such as prompt,response."
+            ways = {}
         elif header:
             ways = {f"{words}, and {header} is no row of data": way for words, way in ways.items()}
         raise InputError(cause, ways)

@@ -158,7 +158,6 @@ def optional_texts(fields: Fields, names: tuple[str, ...]) -> list[str]:
 
 
 def template_variables(fields: Fields) -> Fields | None:
-    """Give the row's own variables for the chat template."""
     value = get(fields, VARIABLES)
     if is_blank(value):
         return None

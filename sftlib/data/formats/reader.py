@@ -98,11 +98,6 @@ def first_rows(source: Source, settings: DataSettings) -> list[Row]:
     return list(itertools.islice(source.copy().rows(spec_of(settings.with_own(source.own))), FIRST_ROWS))
 
 
-def choose_format(rows: list[Row], settings: DataSettings, name: str) -> Adapter:
-    """Give the adapter for these rows alone."""
-    return Adapter(rows, spec_of(settings), name, lambda: rows)
-
-
 class ExampleReader:
     """A source with the settings to read it by. Its format is detected in the first pass, and kept for the others."""
 

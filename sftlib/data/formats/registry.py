@@ -171,9 +171,8 @@ def alpaca_layout(response: str, passage: str | None = None) -> Layout:
         prompt = chats.instance_prompt
         context += [f"instances.0.{name}" for name in chats.CONTEXT]
     adapt = partial(chats.pair, prompt=prompt, response=response, passage=passage)
-    return Layout(
-        "alpaca", ("instruction", response), adapt, (*context, *filter(None, [passage]), *_PAIR_EXTRAS), passage
-    )
+    optional = (*context, *filter(None, [passage]), *_PAIR_EXTRAS)
+    return Layout("alpaca", ("instruction", response), adapt, optional, passage)
 
 
 def pair_layout(prompt: str, response: str, passage: str | None = None, unexpected: tuple[str, ...] = ()) -> Layout:

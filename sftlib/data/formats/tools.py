@@ -209,8 +209,7 @@ def _part_text(part: Element) -> str:
         part.lift("document")
         text = _data_text(part.take("data"), part.at("data"))
     elif "text" in part or "value" in part:
-        key = part.which("text", "value")
-        text = as_text(part.take(key), part.at(key))
+        text = part.words("text")
     else:
         raise not_text(part, kind)
     part.close()

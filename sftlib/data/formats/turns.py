@@ -69,7 +69,6 @@ def is_cut(ending: object) -> bool:
 
 
 def turns(value: object, name: str, unread: Unread) -> list[Fields]:
-    """Give the messages in the field `name`."""
     messages: list[Fields] = []
     for index, given in enumerate(as_list(value, name)):
         if isinstance(given, list) and len(given) == 2 and str(given[0]) in ROLES:  # LangChain's (role, text)
@@ -280,19 +279,19 @@ def _add_part(part: Element, content: Content) -> None:
     match kind:
         case "text" | "input_text" | "output_text" | "refusal":
             if part.take("thought"):  # Gemini's mark
-                content.reasoning.append(_words(part, "text", "refusal"))
+                content.reasoning.append(part.words("text", "refusal"))
             else:
-                content.text += _words(part, "text", "refusal")
+                content.text += part.words("text", "refusal")
         case "thinking" | "reasoning" if "summary" in part:
             content.reasoning += _summarized_reasoning(part)
         case "thinking" | "reasoning":
-            content.reasoning.append(_words(part, "thinking", "reasoning", "text"))
+            content.reasoning.append(part.words("thinking", "reasoning", "text"))
         case "reasoning_content":  # Bedrock's
             part.lift("reasoning_content")
             if "reasoning_text" in part:
                 part.lift("reasoning_text")
             if "redacted_content" not in part:  # which has no text, and is named in the note
-                content.reasoning.append(_words(part, "text"))
+                content.reasoning.append(part.words("text"))
         case "redacted_thinking":
             part.take("data")
             part.note("redacted_thinking")
@@ -315,19 +314,14 @@ def _add_part(part: Element, content: Content) -> None:
             content.text += as_text(source.get("data"), part.at("source")) + "\n\n"  # Anthropic's
         case "guard_content" if is_wrapped:  # Bedrock's text for its guardrail to check
             part.lift("guard_content")
-            content.text += _words(part.inner("text", "part"), "text")
+            content.text += part.inner("text", "part").words("text")
         case "cache_point" if is_wrapped:
             part.take("cache_point")
         case _:
             raise tools.not_text(part, kind)
 
 
-def _words(part: Element, *names: str) -> str:
-    key = part.which(*names, "value")  # LLaMA-Factory has every part's payload under `value`
-    return as_text(part.take(key), part.at(key))
-
-
 def _summarized_reasoning(item: Element) -> list[str]:
     """OpenAI's Responses give the reasoning itself, or else only a summary of it."""
     whole, summary = item.each("content", "part"), item.each("summary", "part")
-    return [_words(part, "text") for part in whole or summary]
+    return [part.words("text") for part in whole or summary]

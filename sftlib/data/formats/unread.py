@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from sftlib.data.example import BadRow
-from sftlib.data.formats.fields import as_list, as_object, is_empty, snake_case
+from sftlib.data.formats.fields import as_list, as_object, as_text, is_empty, snake_case
 from sftlib.data.readers.rows import Fields
 
 # Ids, times, costs and what a provider keeps for itself. No model is shown them.
@@ -79,6 +79,10 @@ class Element:
 
     def take(self, name: str) -> Any:
         return self.fields.pop(name, None)
+
+    def words(self, *names: str) -> str:
+        key = self.which(*names, "value")  # LLaMA-Factory has every part's payload under `value`
+        return as_text(self.take(key), self.at(key))
 
     def inner(self, name: str, noun: str) -> "Element":
         """Take out a field that is an object itself."""
