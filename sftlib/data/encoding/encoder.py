@@ -13,19 +13,11 @@ import numpy as np
 
 from sftlib.data.encoding import limits, overlong
 from sftlib.data.encoding.call_syntax import CallSyntax, Unreadable
-from sftlib.data.encoding.overlong import truncated
 from sftlib.data.encoding.prompt_format import NO_PREAMBLE, Preamble, PromptFormat
 from sftlib.data.encoding.template import Template
 from sftlib.data.encoding.tokenizer import fingerprint, install_template
 from sftlib.data.encoding.tokens import Tokens
-from sftlib.data.encoding.turns import (
-    TrainedTurns,
-    TurnIds,
-    Turns,
-    after_preamble,
-    join_turns,
-    tokenize_trained,
-)
+from sftlib.data.encoding.turns import TrainedTurns, TurnIds, Turns, join_turns, tokenize_trained
 from sftlib.data.example import (
     BadRow,
     EvalPrompt,
@@ -47,7 +39,7 @@ Sequences = tuple[TokenSequence, ...]
 
 
 class Encoded(NamedTuple):
-    sequences: tuple[TokenSequence, ...]  # none for an overlong example that is not to be truncated
+    sequences: Sequences  # none for an overlong example that is not to be truncated
     length: int  # of the longest sequence, before any cut
     truncated: bool = False  # or cut into windows
     remarks: tuple[str, ...] = ()
@@ -169,8 +161,6 @@ class Encoder:
         return Encoded(sequences, length, is_cut, tuple(dict.fromkeys(chosen.remarks + rejected.remarks)))
 
     def _encode_each(self, examples: list[Example]) -> list[Encoded | BadRow]:
-        if not examples:
-            return []
         results: list[Encoded | BadRow] = []
         for example, turns in zip(examples, self._tokenize(examples, self._train_on), strict=True):
             try:
@@ -209,7 +199,7 @@ class Encoder:
             return (ids[: mask.argmax()] if mask.any() else ids).tolist()
         try:
             limits.check_size(example)
-            return self._turns.prompt_ids(after_preamble(self._turns, example, self.preamble))
+            return self._turns.prompt_ids(self._turns.after_preamble(example, self.preamble))
         except BadRow as error:
             raise InputError(str(error)) from error
 
@@ -225,7 +215,7 @@ class Encoder:
 
     def prompt_text(self, example: Example) -> str:
         """The text that a server tokenizes for a whole example's reply. One that cannot train is a `BadRow`."""
-        turn = self._turns.write(after_preamble(self._turns, example, self.preamble))
+        turn = self._turns.write(self._turns.after_preamble(example, self.preamble))
         return turn.prompt or turn.target
 
     def prompts(self, example: Example) -> list[list[int]]:
@@ -316,7 +306,7 @@ class Encoder:
         return Encoded(join_turns(cut, train_prompt), length, truncated=True)
 
     def _truncated(self, example: Example, turn: TurnIds) -> TurnIds:
-        turn = truncated(example, turn, self.max_length, self._turns.ids)
+        turn = overlong.truncated(example, turn, self.max_length, self._turns.ids)
         if not turn.target:
             raise BadRow(
                 f"the prompt takes {len(turn.prompt)} tokens even with its text cut, which leaves the reply no room "

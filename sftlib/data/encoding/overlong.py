@@ -158,9 +158,7 @@ def _cut_oldest_turns(example: Example) -> Cut:
     starts = [index for index in reversed(range(len(messages))) if messages[index]["role"] == "user"] or [0]
 
     def keeping(earlier_exchanges: int) -> Example:
-        start = 0
-        if earlier_exchanges < len(starts):
-            start = starts[earlier_exchanges]
+        start = starts[earlier_exchanges]
         system = [message for message in messages[:start] if message["role"] in SYSTEM_ROLES]
         return replace(example, messages=(*system, *messages[start:]))
 

@@ -60,10 +60,8 @@ class Replies:
         if ending is None:
             raise BadRow("it writes no token that ends a turn, and the tokenizer has no end-of-sequence token")
         self._reply_ending = ending
-        self._call_ending = sentinels.call_ending(template, markers, ending)
-        self.stops: tuple[str, ...] = (ending.stop,)
-        if self._call_ending and self._call_ending.stop != ending.stop:
-            self.stops += (self._call_ending.stop,)
+        self._call_ending = sentinels.call_ending(template, markers, ending) or ending
+        self.stops: tuple[str, ...] = tuple(dict.fromkeys([ending.stop, self._call_ending.stop]))
 
     def _find_text_around_reply(self) -> None:
         """Find what the template itself writes inside a target.
@@ -180,12 +178,9 @@ class Replies:
             end, stop = min(found)
             return Turn(prompt, text[:end], stop)
 
+        what, ending = "reply", self._reply_ending
         if reply.get("tool_calls"):
-            what = "tool_calls"
-            ending = self._call_ending or self._reply_ending
-        else:
-            what = "reply"
-            ending = self._reply_ending
+            what, ending = "tool_calls", self._call_ending
         if ending.written:
             raise BadRow(
                 f"the chat template writes no stop token after the {what} (message {len(history) + 1}); "

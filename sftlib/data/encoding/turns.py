@@ -89,6 +89,12 @@ class Turns:
     def is_rendered(self, example: Example) -> bool:
         return self.rendered is not None and self.rendered.is_example(example)
 
+    def after_preamble(self, example: Example, preamble: Preamble) -> Example:
+        """A prompt that the chat template has written already has no place for one."""
+        if preamble is NO_PREAMBLE or self.is_rendered(example):
+            return example
+        return preamble.added_to(example)
+
     def write(self, example: Example, goes_on: bool = False) -> Turn:
         """The last turn of an example, as text. For `goes_on`, see `Replies.turn`."""
         if example.kind == "text":
@@ -270,13 +276,6 @@ def _trained_indices(chat: Example, train_on: str) -> list[int]:
     return trained[-1:] if train_on == "last" else trained
 
 
-def after_preamble(turns: Turns, example: Example, preamble: Preamble) -> Example:
-    """A prompt that the chat template has written already has no place for one."""
-    if preamble is NO_PREAMBLE or turns.is_rendered(example):
-        return example
-    return preamble.added_to(example)
-
-
 def tokenize_trained(
     turns: Turns, examples: list[Example], preamble: Preamble, train_on: str, skip_above: int | None
 ) -> list[TrainedTurns | BadRow]:
@@ -285,8 +284,6 @@ def tokenize_trained(
     `skip_above` is the length past which an example will be left out, unless such examples are cut.
     """
     results: list[TrainedTurns | BadRow] = []
-    all_parts: list[Example] = []
-    all_texts: list[Turn] = []
     for example in examples:
         try:
             parts = _turns_to_write(turns, example, preamble, train_on, skip_above)
@@ -298,17 +295,14 @@ def tokenize_trained(
         except TemplateTooSlow as error:
             error.example = example
             raise
-        if is_long:
-            results.append(TrainedTurns(parts, texts, turns.tokenize(parts, texts, of_one_chat=True)))
-            continue
-        results.append(TrainedTurns(parts, texts, ids=[]))
-        all_parts += parts
-        all_texts += texts
+        ids = turns.tokenize(parts, texts, of_one_chat=True) if is_long else []
+        results.append(TrainedTurns(parts, texts, ids))
 
-    all_ids = iter(turns.tokenize(all_parts, all_texts))
-    for trained in results:
-        if not isinstance(trained, BadRow) and not trained.ids:
-            trained.ids.extend(itertools.islice(all_ids, len(trained.texts)))
+    waiting = [trained for trained in results if not isinstance(trained, BadRow) and not trained.ids]
+    all_parts = [part for trained in waiting for part in trained.examples]
+    all_ids = iter(turns.tokenize(all_parts, [text for trained in waiting for text in trained.texts]))
+    for trained in waiting:
+        trained.ids.extend(itertools.islice(all_ids, len(trained.texts)))
     return results
 
 
@@ -318,7 +312,7 @@ def _turns_to_write(
     if example.kind == "tokens":
         return []
     limits.check_size(example)
-    example = after_preamble(turns, example, preamble)
+    example = turns.after_preamble(example, preamble)
     if example.kind != "chat":
         return [example]
     trained = _trained_indices(example, train_on)
