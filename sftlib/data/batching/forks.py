@@ -169,18 +169,11 @@ def _depths(shared: Integers, spine: int) -> Integers:
 
 def _trunk(ids: np.ndarray, sequences: Sequence[TokenSequence], depths: Sequence[int]) -> MicroBatch:
     """A pass over `ids`, with the targets that each sequence has before it leaves them."""
-    places, targets = [], []
-    for (sequence_ids, mask), depth in zip(sequences, depths, strict=True):
-        found = np.flatnonzero(mask[: depth + 1])
-        places.append(found - 1)
-        targets.append(sequence_ids[found])
-    return MicroBatch(
-        layout="plain",
-        input_ids=ids.astype(np.int64)[None],
-        target_places=np.concatenate(places),
-        target_ids=np.concatenate(targets, dtype=np.int64),
-        target_examples=np.repeat([sequence.example for sequence in sequences], list(map(len, targets))),
-    )
+    starts = [
+        NumberedSequence.of(sequence.input_ids[: depth + 1], sequence.loss_mask[: depth + 1], sequence.example)
+        for sequence, depth in zip(sequences, depths, strict=True)
+    ]
+    return tree.pass_over("plain", ids[None], starts, [np.flatnonzero(start.loss_mask) - 1 for start in starts])
 
 
 def _past(sequence: TokenSequence, depth: int) -> TokenSequence:

@@ -138,7 +138,6 @@ class Packer:
         return shares
 
     def pack(self, sequences: Sequence[TokenSequence]) -> MicroBatch:
-        """These sequences as one micro-batch."""
         if self.flat_below:
             lengths, shared = self._lengths_and_shared(sequences, True)
             shares_little = shared.sum() < self.flat_below * lengths.sum()

@@ -127,7 +127,6 @@ class BatchSampler:
         return max(1, math.ceil(steps))
 
     def examples(self, step: int) -> Integers:
-        """The indices of the step's examples."""
         epoch, index = divmod(step, self.steps_per_epoch)
         return self.order(epoch)[index * self.global_batch_size : (index + 1) * self.global_batch_size]
 

@@ -79,20 +79,15 @@ def as_prompt(ids: Sequence[int] | np.ndarray, target: int = 0) -> TokenSequence
     return TokenSequence(np.append(ids, target).astype(np.int32), np.arange(len(ids) + 1) == len(ids))
 
 
-def merge_keys(sequence: TokenSequence) -> NDArray[np.int32]:
-    """A key for each input token. Sequences share their start for as long as these are equal, and by nothing else."""
-    return inputs(sequence)
-
-
 def in_tree_order(sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
     """Sort the sequences so that those which start alike are neighbours."""
-    # Big-endian bytes compare as the keys themselves do, in one call and not key by key.
-    return sorted(sequences, key=lambda sequence: merge_keys(sequence).astype(">u4").tobytes())
+    # Big-endian bytes compare as the ids themselves do, in one call and not id by id.
+    return sorted(sequences, key=lambda sequence: inputs(sequence).astype(">u4").tobytes())
 
 
 def shared_length(one: TokenSequence, other: TokenSequence) -> int:
     """How many leading input tokens the two can share."""
-    return common_length(merge_keys(one), merge_keys(other))
+    return common_length(inputs(one), inputs(other))
 
 
 def shared_lengths(sequences: Sequence[TokenSequence]) -> Integers:
@@ -160,7 +155,7 @@ def merge(sequences: Sequence[TokenSequence], layout: Literal["tree", "flat"]) -
         places.append(path[np.flatnonzero(sequence.loss_mask) - 1])  # a target is predicted at the token before it
         filled += len(branch)
     input_ids = np.concatenate(branches)[None]
-    return replace(_one_pass(layout, input_ids, sequences, places), positions=positions, subtree_end=subtree_end)
+    return replace(pass_over(layout, input_ids, sequences, places), positions=positions, subtree_end=subtree_end)
 
 
 def pad(sequences: Sequence[TokenSequence], least_width: int = 1) -> MicroBatch:
@@ -172,12 +167,12 @@ def pad(sequences: Sequence[TokenSequence], least_width: int = 1) -> MicroBatch:
     input_ids = np.zeros((len(rows), width), np.int64)
     input_ids[is_token] = np.concatenate(rows)
     places = [row * width + np.flatnonzero(sequence.loss_mask) - 1 for row, sequence in enumerate(sequences)]
-    return replace(_one_pass("padded", input_ids, sequences, places), lengths=lengths)
+    return replace(pass_over("padded", input_ids, sequences, places), lengths=lengths)
 
 
 def alone(sequence: TokenSequence) -> MicroBatch:
     """One sequence with no mask. It keeps its last token, since some rotary embeddings depend on the length."""
-    return _one_pass("plain", sequence.input_ids[None], [sequence], [np.flatnonzero(sequence.loss_mask) - 1])
+    return pass_over("plain", sequence.input_ids[None], [sequence], [np.flatnonzero(sequence.loss_mask) - 1])
 
 
 def as_tree(plain: MicroBatch) -> MicroBatch:
@@ -191,7 +186,7 @@ def dummy_microbatch() -> MicroBatch:
     return alone(TokenSequence(np.zeros(2, np.int32), np.zeros(2, np.bool_)))
 
 
-def _one_pass(layout: Layout, ids: NDArray, sequences: Sequence[TokenSequence], places: list[Integers]) -> MicroBatch:
+def pass_over(layout: Layout, ids: NDArray, sequences: Sequence[TokenSequence], places: list[Integers]) -> MicroBatch:
     """A pass over `ids`, in which each of the sequences has its targets predicted at its `places`."""
     examples = np.array([sequence.example for sequence in sequences], np.int64)
     return MicroBatch(
