@@ -9,8 +9,8 @@ several tokens after a cache. Their logits barely change, so gradients are compa
 a branch reads every cached state, and the positions that it is given are those that the model would count by itself.
 """
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +27,7 @@ from sftlib.data.example import TokenSequence
 from sftlib.distributed.hardware import exact_fp32
 from sftlib.distributed.parallel_layout import local
 from sftlib.distributed.ranks import Ranks
-from sftlib.engine.forking import Fork, row_positions, run_branches, total_loss
+from sftlib.engine.forking import Fork, row_positions, total_loss
 from sftlib.engine.loss import cross_entropy, logits_at, microbatch_masks, model_inputs, on_device, summed_loss
 from sftlib.errors import InputError, first_line, is_machine_failure, is_out_of_memory
 from sftlib.model.attention import masks
@@ -121,9 +121,7 @@ class ModelChecks:
         loss_error = abs(summed_loss(self.wrapper, microbatch, chunk=4) / own_loss - 1)
         logit_error = logit_errors(self.logits(microbatch), own_logits).max()
         error = max(float(logit_error), float(loss_error))
-        if error <= SAME_LOSS[self.wrapper.precision]:
-            return None
-        return f"they would differ from the model's own (relative error {error:.2g})"
+        return _beyond(SAME_LOSS[self.wrapper.precision], error, "they would differ from the model's own")
 
     def packing(self, packer: Packer) -> str | None:
         """Each sequence of a micro-batch must get the logits that it gets alone."""
@@ -133,15 +131,11 @@ class ModelChecks:
         if packer.packing == "tree":
             sequences = [first, sibling, unrelated]  # a tree shares only between neighbours
 
-        if failure := self._isolation(packer, sequences):
-            return failure
+        failure = self._isolation(packer, sequences)
         mask_is_ours = packer.packing == "tree" or packer.packing in self.wrapper.plan.kernels
         if mask_is_ours:
-            if failure := self._positions(sequences):
-                return failure
-            if failure := self._own_mask():
-                return failure
-        return self._full_microbatch(packer)
+            failure = failure or self._positions(sequences) or self._own_mask()
+        return failure or self._full_microbatch(packer)
 
     def long_tree(self, packer: Packer) -> str | None:
         """What `packing` checks that depends on the length, for a model that has passed it on shorter sequences."""
@@ -181,9 +175,7 @@ class ModelChecks:
         theirs = replace(ours, layout="padded", positions=None, subtree_end=None, lengths=np.array([ours.size - 1]))
         dense = microbatch_masks(self.wrapper, ours, None)
         error = logit_errors(self.logits(ours, attention_mask=dense), self.logits(theirs)).max()
-        if error <= SAME_ARITHMETIC:
-            return None
-        return f"the model's own attention mask differs from sftlib's (relative error {error:.2g})"
+        return _beyond(SAME_ARITHMETIC, error, "the model's own attention mask differs from sftlib's")
 
     def _full_microbatch(self, packer: Packer) -> str | None:
         """Compare with separate passes, at the highest position and with a branch far from its shared prefix."""
@@ -237,14 +229,7 @@ class ModelChecks:
 
     def _reached(self, microbatch: MicroBatch) -> Tensor:
         """For each input token, whether the targets' logits have any gradient with respect to its embedding."""
-        offsets: list[Tensor] = []
-
-        def add_offset(_module: Any, _arguments: Any, embedded: Tensor) -> Tensor:
-            # Adding zeros changes nothing, and gives something to differentiate by even if the embedding is frozen.
-            offsets.append(torch.zeros_like(embedded, requires_grad=True))
-            return embedded + offsets[-1]
-
-        with self.wrapper.model.get_input_embeddings().register_forward_hook(add_offset), torch.enable_grad():
+        with _embedding_offsets(self.wrapper) as offsets:
             # The gradient of a norm has a length of 1, and so stays within fp16's range.
             norm = self.logits(microbatch).clamp(-1e4, 1e4).norm()
             (gradient,) = torch.autograd.grad(norm, offsets[0])
@@ -254,8 +239,6 @@ class ModelChecks:
 
 @dataclass(frozen=True)
 class ForkChecks:
-    """Each check returns what is wrong, in words for the user, or None."""
-
     checks: ModelChecks
     packer: Packer
     parameters: list[Tensor]  # those that train; during a check the model itself holds stand-ins for them
@@ -265,18 +248,16 @@ class ForkChecks:
         microbatch, sequences = self._fork(self.checks.longest)
         found: list[Tensor] = []
 
-        def keep_logits(wrapper: ModelWrapper, one_pass: MicroBatch, **inputs: Any) -> Tensor:
+        def keep_logits(wrapper: ModelWrapper, one_pass: MicroBatch, scale: None, **inputs: Any) -> Tensor:
             found.append(self.checks.logits(one_pass, **inputs))
             return cross_entropy(found[-1], on_device(wrapper, one_pass.target_ids)).sum()
 
-        run_branches(Fork(self.checks.wrapper, microbatch, keep_logits), microbatch, None)
+        total_loss(self.checks.wrapper, microbatch, loss_of=keep_logits)
         # The first branch alone, since each comparison takes a pass over the whole trunk.
         expected = self.checks.logits(tree.alone(sequences[0]))
         precision = self.checks.wrapper.precision
         error = overall_error(logit_errors(found[1][: len(expected)], expected), precision)
-        if error <= TOLERANCE[precision]:
-            return None
-        return f"the model's output would change after its cache (relative error {error:.2g})"
+        return _beyond(TOLERANCE[precision], error, "the model's output would change after its cache")
 
     def positions(self) -> str | None:
         """Those that a branch is given must count as the model's own do."""
@@ -291,11 +272,7 @@ class ForkChecks:
         """Each tensor of the cache must lead back to the trunk's tokens, and get a gradient from the branches."""
         wrapper = self.checks.wrapper
         microbatch, _ = self._fork(GRADIENT_TOKENS)
-
-        def with_gradient(_module: Any, _arguments: Any, embedded: Tensor) -> Tensor:
-            return embedded + torch.zeros_like(embedded, requires_grad=True)  # even if no weight has one
-
-        with wrapper.model.get_input_embeddings().register_forward_hook(with_gradient), torch.enable_grad():
+        with _embedding_offsets(wrapper):
             fork = Fork(wrapper, microbatch)
             if fork.constants:
                 return "the model's cache passes no gradient back to the shared text"
@@ -317,9 +294,8 @@ class ForkChecks:
         # A gradient that is next to nothing is mostly rounding, so it is measured against the whole.
         errors = distances / sizes.clamp(min=1e-3 * sizes.norm() + 1e-30)
         error = overall_error(errors, wrapper.precision)
-        if error <= SAME_GRADIENT[wrapper.precision]:
-            return None
-        return f"the gradient would differ from that of whole sequences (relative error {error:.2g})"
+        tolerance = SAME_GRADIENT[wrapper.precision]
+        return _beyond(tolerance, error, "the gradient would differ from that of whole sequences")
 
     def _fork(self, longest: int) -> tuple[MicroBatch, list[TokenSequence]]:
         """A fork as the packer makes them, and its sequences in the order of its branches."""
@@ -361,6 +337,24 @@ class ForkChecks:
             stride = len(flat) // SAMPLED | 1  # odd, or it would keep to a few columns
             samples.append(flat[::stride].to("cpu", torch.float32, copy=True))
         return samples
+
+
+def _beyond(tolerance: float, error: Tensor | float, fault: str) -> str | None:
+    """The `fault`, unless the error is within the tolerance, which NaN is not."""
+    return None if error <= tolerance else f"{fault} (relative error {error:.2g})"
+
+
+@contextmanager
+def _embedding_offsets(wrapper: ModelWrapper) -> Iterator[list[Tensor]]:
+    """Add zeros to each pass's embeddings, which gives something to differentiate by even if all weights are frozen."""
+    offsets: list[Tensor] = []
+
+    def add_offset(_module: Any, _arguments: Any, embedded: Tensor) -> Tensor:
+        offsets.append(torch.zeros_like(embedded, requires_grad=True))
+        return embedded + offsets[-1]
+
+    with wrapper.model.get_input_embeddings().register_forward_hook(add_offset), torch.enable_grad():
+        yield offsets
 
 
 class _NoDropout(TorchFunctionMode):

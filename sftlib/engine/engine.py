@@ -1,5 +1,6 @@
 """One optimizer step, from its examples to the update. `TrainEngine.step` is the place to start reading."""
 
+import gc
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -20,8 +21,7 @@ from sftlib.distributed.ranks import Ranks
 from sftlib.engine.example_losses import ExampleLosses
 from sftlib.engine.gradients import GradientAccumulator, LossScale, StepMetrics
 from sftlib.engine.objective import Objective
-from sftlib.engine.out_of_memory import accumulate_within_memory
-from sftlib.errors import InputError, SftlibError
+from sftlib.errors import InputError, RankError, SftlibError, is_out_of_memory
 from sftlib.model.plan import ExecutionPlan
 
 MOST_SKIPPED_IN_A_ROW = 3
@@ -114,14 +114,7 @@ class TrainEngine:
         started, gradients, loss_scale = time.perf_counter(), self.gradients, self.loss_scale
         if sum(parameter.requires_grad for parameter in self.wrapper.parameters()) != len(gradients.parameters):
             raise InputError("requires_grad has changed during the fit; freeze weights before it, or start another fit")
-        seed = dropout_seed(self.steps.settings.seed, step.number, self.wrapper.parallel.data_rank)
-        scale = loss_scale.scale if loss_scale else 1.0
-
-        def accumulate(microbatches: list[MicroBatch]) -> None:
-            torch.manual_seed(seed)  # so that no checkpoint needs a random generator's state
-            gradients.accumulate(self.plan, microbatches, step.denominator, scale, step.indices.tolist())
-
-        self.plan = accumulate_within_memory(gradients, accumulate, step.share, self.plan, self.ranks)
+        self._accumulate_within_memory(step)
         measured = gradients.reduce()
 
         if measured.is_finite:
@@ -143,6 +136,58 @@ class TrainEngine:
             seconds=step.seconds + time.perf_counter() - started,
             peak_memory=peak,
         )
+
+    def _accumulate_within_memory(self, step: Step) -> None:
+        """A step's gradient does not depend on how it is cut, so if memory runs out, the plan cuts it smaller.
+
+        If one rank runs out, all start again, as the buckets that they have reduced by then lack part of its gradient.
+        """
+        first_size, microbatches = self.plan.packer.micro_batch_tokens, step.share.microbatches
+        if self.wrapper.parallel.sharded:
+            if failed := self._try_passes(step, microbatches):
+                raise RankError(_cannot_repeat(failed, first_size))
+            return
+
+        plan = self.plan
+        while True:
+            size = plan.packer.micro_batch_tokens
+            hopeless_tokens = 0  # the length of a sequence that does not fit even alone
+            if failed := self._try_passes(step, microbatches):
+                self.gradients.reduction.send_rest()  # which the other ranks are waiting for
+                if failed.is_one_sequence or size == 1:
+                    hopeless_tokens = failed.longest
+                size = _smaller_size(failed, size)
+            # One collective serves for both, since the smallest size is the largest of the negated ones.
+            hopeless_tokens, negated_size = self.ranks.all_reduce_max([hopeless_tokens, -size])
+            if hopeless_tokens:
+                raise SftlibError(_too_long(hopeless_tokens))
+            if -negated_size == plan.packer.micro_batch_tokens:
+                break
+            plan = plan.after_out_of_memory(-negated_size)
+            microbatches = plan.packer.make_microbatches(step.share.share)
+
+        self.plan = plan
+        if plan.packer.micro_batch_tokens != first_size:
+            warn(
+                f"out of memory, so the step was repeated in smaller passes, for the same gradient. From here on a "
+                f"pass has up to {plan.micro_batch_tokens:,} tokens, not {first_size:,}; checkpoints record that"
+            )
+
+    def _try_passes(self, step: Step, microbatches: list[MicroBatch]) -> MicroBatch | None:
+        """If memory runs out, free what the passes held, and give the micro-batch that failed."""
+        seed = dropout_seed(self.steps.settings.seed, step.number, self.wrapper.parallel.data_rank)
+        scale = self.loss_scale.scale if self.loss_scale else 1.0
+        try:
+            torch.manual_seed(seed)  # so that no checkpoint needs a random generator's state
+            self.gradients.accumulate(self.plan, microbatches, step.denominator, scale, step.indices.tolist())
+            return None
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+        # Only now, as the exception's traceback held the failed pass's tensors.
+        gc.collect()
+        torch.cuda.empty_cache()
+        return self.gradients.running or microbatches[0]
 
     def _note_outcome(self, measured: StepMetrics) -> None:
         """Move the loss scale, and count the steps that were skipped."""
@@ -190,3 +235,29 @@ class TrainEngine:
             tokens=sum(len(sequence.input_ids) for sequence in sequences),
             denominator=self.objective.denominator(sequences),
         )
+
+
+def _smaller_size(failed: MicroBatch, size: int) -> int:
+    """A `micro_batch_tokens` that halves the pass, or what it adds to a long sequence, which no size cuts."""
+    tokens = failed.size
+    if tokens > size:
+        tokens = min(size, tokens - failed.longest)
+    return max(1, tokens // 2)
+
+
+def _cannot_repeat(failed: MicroBatch, size: int) -> str:
+    if failed.is_one_sequence:
+        return _too_long(failed.size)
+    return (
+        f"out of memory in a pass of {failed.size:,} tokens, which FSDP2 cannot repeat. Checkpoints so far are whole; "
+        f"run again with --auto-resume --micro-batch-tokens {_smaller_size(failed, size)}, "
+        "which gives the same steps"
+    )
+
+
+def _too_long(tokens: int) -> str:
+    return (
+        f"out of memory on one sequence of {tokens:,} tokens, which no --micro-batch-tokens cuts smaller. Checkpoints "
+        "so far are whole; resume with --activation-checkpointing or with --strategy fsdp2 on more devices, or start "
+        "again with a lower --max-length, --optimizer adafactor or --lora-r 16"
+    )

@@ -73,11 +73,7 @@ def total_loss(
     wrapper: ModelWrapper, microbatch: MicroBatch, scale: float | None = None, loss_of: PassLoss = summed_loss
 ) -> Tensor:
     """The summed loss of all the micro-batch's passes. With a `scale`, it adds that many times their gradient."""
-    return run_branches(Fork(wrapper, microbatch, partial(loss_of, scale=scale)), microbatch, scale)
-
-
-def run_branches(fork: Fork, microbatch: MicroBatch, scale: float | None) -> Tensor:
-    """The rest of `total_loss`, once the trunk has run."""
+    fork = Fork(wrapper, microbatch, partial(loss_of, scale=scale))
     total = fork.trunk_loss.detach()
     for branch in microbatch.branches:
         loss = fork.branch_loss(branch)
