@@ -10,9 +10,9 @@ import os
 import re
 import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from safetensors import SafetensorError
 
@@ -76,11 +76,9 @@ def scratch(target: Path) -> Iterator[Path]:
     parent = target if is_empty(target) else target.parent
     with writing(target):
         parent.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=".sftlib-", suffix=".partial", dir=parent))
-    try:
-        yield folder
-    finally:
-        delete(folder)
+        temporary = TemporaryDirectory(prefix=".sftlib-", suffix=".partial", dir=parent, ignore_cleanup_errors=True)
+    with temporary as folder:
+        yield Path(folder)
 
 
 def write_text(path: Path, text: str, is_private: bool = False) -> None:

@@ -158,7 +158,7 @@ def merged(source: Path, output: Path, settings: ModelSettings) -> Iterator[Path
         yield source
         return
     base = base_of(adapter, settings)
-    if getattr(base.config, "quantization_config", None):
+    if base.is_quantized:
         say(f"{base.name} is quantized, so the adapter is merged into the values that its codes stand for.")
     tokenizer = base.tokenizer()
     state = LiveState(

@@ -163,13 +163,11 @@ class Validations:
         for row in self.ranked:
             checkpoint, last = layout.checkpoint_path(run, row["step"]), self.comparable[-1]
             if self.is_better(row, last) and checkpoint.is_dir():
-                values = [
-                    f"{value:.4g}" if is_number(value) else "not finite"
-                    for value in (row[self.metric], last[self.metric])
-                ]
+                worse = f"{last[self.metric]:.4g}" if is_number(last[self.metric]) else "not finite"
                 return (
-                    f"Step {row['step']} was better than step {last['step']}, with {self.metric} {values[0]} against "
-                    f"{values[1]}. To use it, give {shlex.quote(str(checkpoint))} in place of the run"
+                    f"Step {row['step']} was better than step {last['step']}, "
+                    f"with {self.metric} {row[self.metric]:.4g} against {worse}. "
+                    f"To use it, give {shlex.quote(str(checkpoint))} in place of the run"
                 )
         return None
 

@@ -49,6 +49,7 @@ class Mirror:
             raise InputError("--ckpt-mirror and --ckpt-folder lie in one another; put the mirror on another disk")
         self.adopted = RunRecord()  # the mirror's, if a start has found it to be this run's
         self._is_private = is_private  # whether what is fetched and quotes rows must be
+        self._patience = 60 * settings.mirror_minutes  # seconds
         self._failure: tuple[float, str] | None = None  # since when the store has been down, and how
         self._refusal: SftlibError | None = None  # why it is not this run's to write to, as of the last look
         self._sent: dict[str, tuple[int, int]] = {}  # the size and the time of each run file, as it was sent
@@ -95,10 +96,6 @@ class Mirror:
             say(f"The mirror {self.remote.shown} is back.")
         self._failure = None
         return result
-
-    @property
-    def _patience(self) -> float:
-        return 60 * self.settings.mirror_minutes
 
     def _is_down_for(self, seconds: float) -> bool:
         failure = self._failure
@@ -150,9 +147,8 @@ class Mirror:
         if not self.remote.checkpoints():
             names = ["model"] * ("base" not in theirs.identity) + ["data"] * (not theirs.identity)
             names += ["epochs", "max_steps", "seed", "lora_r", "lora_alpha", "lora_targets", *UPDATE]
-            found += changes(
-                {name: theirs.settings[name] for name in names if name in theirs.settings}, planned.settings
-            )
+            saved = {name: theirs.settings[name] for name in names if name in theirs.settings}
+            found += changes(saved, planned.settings)
         if found:
             shown = "; ".join(dict.fromkeys(found))
             raise InputError(f"{self.remote.shown} holds another run, as {shown}. Restore those values, or {_ANOTHER}")

@@ -5,17 +5,15 @@ and the mirror all go by it.
 """
 
 import contextlib
-import dataclasses
 import json
 import shlex
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from sftlib.checkpoint import atomic, layout, upgrade
 from sftlib.checkpoint.store import FORMAT_VERSION, Manifest
-from sftlib.checkpoint.upgrade import Read
 from sftlib.console import counted
 from sftlib.errors import InputError
 from sftlib.settings.fields import as_flag
@@ -26,11 +24,7 @@ if TYPE_CHECKING:
 
 # Groups of the values in use. A resume may change them, and says so.
 UPDATE = (
-    *(
-        setting.name
-        for setting in dataclasses.fields(OptimizerSettings)
-        if setting.name not in ("optimizer", "teacher")
-    ),
+    *(setting.name for setting in fields(OptimizerSettings) if setting.name not in ("optimizer", "teacher")),
     *("lora_dropout", "loss", "fp8_autocast", "model_accelerator"),
 )
 LAYOUT = ("strategy", "ranks", "accelerator")
@@ -53,8 +47,6 @@ WORDING = {
     "ranks": "the number of ranks",
     **{name: name for name in ("group_size", "min_lr", "betas", "eps", "loss")},
 }
-
-_UNREADABLE = (OSError, ValueError, TypeError, KeyError, AttributeError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +72,7 @@ class DataRecord:
     def matches(self, live: Self) -> bool:
         """Whether `live` is the data that was stored. With no stored fingerprint, only the counts can tell."""
         if self.fingerprint is None:
-            live = dataclasses.replace(live, fingerprint=None)
+            live = replace(live, fingerprint=None)
         return self == live
 
     def names_for(self, live: Self) -> dict[str, str]:
@@ -131,7 +123,7 @@ class RunRecord:
     versions: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return asdict(self)
 
     def write(self, run: Path, is_private: bool = False) -> None:
         with atomic.writing(run / layout.RUN_INFO):
@@ -147,29 +139,24 @@ class RunRecord:
     @classmethod
     def of_checkpoint(cls, checkpoint: Path) -> Self:
         stored = Manifest.read(checkpoint).run
-        return cls.from_json(upgrade.checkpoint_record(stored, _reader(checkpoint), str(checkpoint)))
+        return cls.from_json(upgrade.checkpoint_record(stored, _read_file, str(checkpoint)))
 
     @classmethod
     def of_run(cls, run: Path) -> Self | None:
         """None if neither its run.json nor a checkpoint can be read."""
         folders = [path.relative_to(run).as_posix() for path in layout.checkpoints(run).values()]
-        return cls.in_files(_reader(run), folders)
+        return cls.in_files(lambda name: _read_file(run / name), folders)
 
     @classmethod
-    def in_files(cls, read: Read, checkpoints: list[str]) -> Self | None:
+    def in_files(cls, read: upgrade.Read, checkpoints: list[str]) -> Self | None:
         """That of run.json or else of the newest of the `checkpoints`, in a run's folder or in a mirror."""
 
-        def in_checkpoint(name: str) -> dict[str, Any] | None:
-            def read_inside(own: str) -> bytes | None:
-                return read(f"{name}/{own}")
-
-            manifest = read_inside(layout.MANIFEST)
-            with contextlib.suppress(ValueError, TypeError, KeyError):
-                return upgrade.checkpoint_record(json.loads(manifest or b"")["run"], read_inside, name)
-            return None
-
         def in_newest() -> dict[str, Any]:
-            return next(filter(None, map(in_checkpoint, reversed(checkpoints))), {})
+            for name in reversed(checkpoints):
+                manifest = read(f"{name}/{layout.MANIFEST}")
+                with contextlib.suppress(ValueError, TypeError, KeyError):
+                    return upgrade.checkpoint_record(json.loads(manifest or b"")["run"], read, name)
+            return {}
 
         content = read(layout.RUN_INFO)
         with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
@@ -186,7 +173,7 @@ class RunRecord:
         if run and (record := cls.of_run(run)):
             return record
         checkpoint = layout.enclosing_checkpoint(path)
-        with contextlib.suppress(*_UNREADABLE):
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
             return cls.of_checkpoint(checkpoint) if layout.is_checkpoint(checkpoint) else None
         return None
 
@@ -195,7 +182,6 @@ class RunRecord:
         return self.settings | self.chosen
 
     def values(self, names: Iterable[str]) -> dict[str, Any]:
-        """Those of `names` that it has, as they are in use."""
         in_use = {"loss": None} | self.in_use()
         return {name: in_use[name] for name in names if name in in_use}
 
@@ -208,9 +194,8 @@ class RunRecord:
         """The step past which the starts that the `other` copy does not know of have abandoned its checkpoints."""
         return min((step for start, step in self.starts.items() if start not in other.starts), default=None)
 
-    def changes_since(self, saved: "RunRecord", names: Iterable[str] = ANNOUNCED) -> list[str]:
+    def changes_since(self, saved: "RunRecord", names: Collection[str] = ANNOUNCED) -> list[str]:
         """Each is worded as `--lr was 0.1 and is now 0.2`."""
-        names = list(names)
         return changes(saved.values(names), self.values(names))
 
     def differences(self, saved: "RunRecord") -> list[str]:
@@ -240,10 +225,7 @@ def changes(old: dict[str, Any], new: dict[str, Any], wording: Callable[[str], s
     return found
 
 
-def _reader(folder: Path) -> Read:
-    def read(name: str) -> bytes | None:
-        with contextlib.suppress(OSError):
-            return (folder / name).read_bytes()
-        return None
-
-    return read
+def _read_file(path: Path | str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        return Path(path).read_bytes()
+    return None

@@ -53,7 +53,6 @@ class RemoteFolder:
         self._has_folders = not self._fs.async_impl  # an object store has none, and its writes are atomic
 
     def refresh(self) -> None:
-        """List the files."""
         found = self._fs.find(self._root, detail=True, withdirs=self._has_folders)
         if found.pop(self._root, {}).get("type") == "file":
             raise InputError(f"--ckpt-mirror {self.shown} is a file; give a folder")

@@ -243,7 +243,6 @@ def standing_final(run: Path) -> Manifest | None:
 
 
 def weights_after(run: Path, step: int) -> list[Path]:
-    """List the checkpoints and the finished model that hold a later step."""
     later = [path for saved, path in layout.checkpoints(run).items() if saved > step]
     if step_of(run / layout.FINAL) > step:
         later.append(run / layout.FINAL)

@@ -15,7 +15,7 @@ from sftlib.checkpoint import layout
 from sftlib.errors import InputError
 from sftlib.paths import without_credentials
 
-Read = Callable[[str], bytes | None]  # a file's content by its path within a folder, if it is there
+Read = Callable[[str], bytes | None]  # a file's content by its path, if it is there
 Json = dict[str, Any]
 
 _MIRROR_ID = "mirror-id"  # the file that held a run's owner
@@ -49,7 +49,7 @@ _SAMPLE_NOTE_IN_0_1 = "The bundled sample is a small model-written set"
 
 
 def checkpoint_record(stored: Json, read: Read, checkpoint: str) -> Json:
-    """`stored` is the `run` of a checkpoint's manifest, and `read` gives its other files."""
+    """`stored` is the `run` of a checkpoint's manifest, and `checkpoint` is the folder's path for `read`."""
     if "format_version" in stored:
         return stored
     identity = _renamed(stored["identity"])
@@ -58,14 +58,14 @@ def checkpoint_record(stored: Json, read: Read, checkpoint: str) -> Json:
     if "lora_tokens" in identity:
         chosen["lora_tokens"] = identity.pop("lora_tokens")
     _require_known(identity, checkpoint)
-    described = yaml.safe_load(read(layout.MODEL_SETTINGS) or "{}")
+    described = yaml.safe_load(read(f"{checkpoint}/{layout.MODEL_SETTINGS}") or "{}")
     model = chosen.pop("model", described.get("model"))
-    prompt_format = read(f"{layout.WEIGHTS}/prompt_format.json") or read(f"{layout.ADAPTER}/prompt_format.json")
+    in_weights, in_adapter = (f"{checkpoint}/{part}/prompt_format.json" for part in (layout.WEIGHTS, layout.ADAPTER))
     return {
         "settings": {"model": model, "data_rules": 1},
         "chosen": chosen,
         "base": described.get("base", {}).get("name", model),
-        "prompt_format": json.loads(prompt_format or "null"),
+        "prompt_format": json.loads(read(in_weights) or read(in_adapter) or "null"),
         "identity": identity,
         "model_config": stored["model_config"],
         "position": stored["position"],
