@@ -42,9 +42,8 @@ class Renaming:
         with torch.device("meta"):
             whole = getattr(transformers, named)(copy.deepcopy(published))
         paths = dict(zip(_body_and_head(model), _body_and_head(whole), strict=True))
-        return cls(
-            paths, tuple(name for name, _ in whole.named_modules() if not is_within(name, paths.values())), named
-        )
+        other_modules = tuple(name for name, _ in whole.named_modules() if not is_within(name, paths.values()))
+        return cls(paths, other_modules, named)
 
     def to_file(self, name: str) -> str:
         return _moved(name, self.paths)
@@ -86,10 +85,10 @@ class Renaming:
 class Adapter:
     """peft has put the adapter's layers into the model itself. Its `PeftModel` is kept only to save, load and merge."""
 
-    def __init__(self, peft_model: peft.PeftModel, note: BaseNote, renaming: Renaming | None = None) -> None:
+    def __init__(self, peft_model: peft.PeftModel, note: BaseNote, renaming: Renaming) -> None:
         self.peft_model = peft_model
         self.note = note
-        self.renaming = renaming or Renaming()
+        self.renaming = renaming
         self.name = peft_model.active_adapters[0]
         self.config: Any = peft_model.peft_config[self.name]  # of any of PEFT's methods
         self.frozen: dict[str, Tensor] = {}  # what its file holds besides the weights that train
@@ -116,7 +115,6 @@ class Adapter:
 
     @property
     def tokens(self) -> list[int]:
-        """The tokens whose rows of the embedding and the head it trains."""
         return trained_tokens(self.config)
 
     def as_saved(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -151,7 +149,7 @@ class Adapter:
 
 
 def trained_tokens(config: peft.PeftConfig) -> list[int]:
-    """The tokens whose rows an adapter trains."""
+    """The tokens whose rows of the embedding and the head an adapter trains."""
     indices = getattr(config, "trainable_token_indices", None) or []
     if isinstance(indices, dict):
         indices = [token for tokens in indices.values() for token in tokens]
@@ -168,7 +166,7 @@ def _moved(name: str, paths: dict[str, str]) -> str:
     """Rename a module's path, or a key of the adapter's file."""
     start = PREFIX if name.startswith(PREFIX) else ""
     for old, new in paths.items():
-        if f"{name}.".startswith(f"{start}{old}."):
+        if is_within(name, [start + old]):
             return start + new + name.removeprefix(start + old)
     return name
 

@@ -61,7 +61,6 @@ class SavedAdapter:
             raise self.for_another_base(name)
 
     def for_another_base(self, name: str) -> InputError:
-        """The error to raise when the fingerprints of the model `name` are not those in the note."""
         return InputError(
             f"{self.folder} is for another base model: it was trained on {self.base or 'a local model'}, whose weights "
             f"were not those that {name} has now; give the base that it was trained on"

@@ -83,7 +83,6 @@ def add_empty_adapter(wrapper: ModelWrapper, settings: LoraSettings) -> None:
 
 
 def _config(wrapper: ModelWrapper, settings: LoraSettings, renaming: Renaming, tokens: Sequence[int]) -> Any:
-    """The config of the source's saved adapter, or else of a new one."""
     if wrapper.source.adapter is None:
         return _new_config(wrapper.model, settings, tokens)
     config = peft.LoraConfig.from_pretrained(str(wrapper.source.adapter.folder))
@@ -258,7 +257,7 @@ def adapter_of(peft_model: Any) -> Adapter:
     if len(peft_model.active_adapters) != 1:
         raise InputError("the PeftModel has several active adapters, and a checkpoint holds one; use set_adapter")
 
-    adapter = Adapter(peft_model, BaseNote())
+    adapter = Adapter(peft_model, BaseNote(), Renaming())
     state = peft_model.state_dict(keep_vars=True)
     saved = peft.get_peft_model_state_dict(peft_model, state, adapter.name, save_embedding_layers=False)
     in_file = {tensor.data_ptr() for tensor in saved.values()}

@@ -34,7 +34,6 @@ class ExecutionPlan:
     teacher: "ExecutionPlan | None" = None  # its own use of the head and its kernels, on the same micro-batches
 
     def after_out_of_memory(self, tokens: int) -> Self:
-        """The plan to go on with, in micro-batches of up to so many `tokens`."""
         return replace(
             self,
             micro_batch_tokens=tokens,

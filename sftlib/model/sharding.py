@@ -14,7 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
-from sftlib.console import say
+from sftlib.console import columns, say
 from sftlib.distributed.parallel_layout import local
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
@@ -201,14 +201,11 @@ def describe_layout(wrapper: ModelWrapper, ranks: Ranks) -> str:
         if not is_within(name, later_blocks):
             shape, own_shape = (" x ".join(map(str, tensor.shape)) for tensor in (parameter, local(parameter)))
             rows.append([name, shape, str(parameter.dtype).removeprefix("torch."), _placement(parameter), own_shape])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
     sizes = ranks.gather(sum(local(parameter).nbytes for parameter in wrapper.model.parameters()))
     held = ", ".join(f"{size:,}" for size in sizes)
     if len(sizes) > MOST_RANKS_LISTED:
         held = f"{min(sizes):,} to {max(sizes):,}"
-    return "\n".join([*lines, f"Bytes of parameters on each rank: {held}"])
+    return f"{columns(rows)}\nBytes of parameters on each rank: {held}"
 
 
 def _placement(tensor: Tensor) -> str:

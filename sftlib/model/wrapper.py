@@ -34,7 +34,7 @@ class ModelWrapper(nn.Module):
         self.source = source
         self.parallel = parallel
         self.precision = precision
-        self.adapter: Any = None  # a `lora.Adapter`
+        self.adapter: Any = None  # an `adapter.Adapter`
         self.quantized_fingerprint: str | None = None  # of the base, if it was quantized as it loaded
         self.grid: Grid | None = None  # that its weights are fake-quantized to in every pass
         self.tensor_plan: dict[str, str] = {}  # the tensor-parallel style of each layer and parameter that has one

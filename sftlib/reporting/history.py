@@ -53,7 +53,6 @@ class History:
 
     @property
     def step(self) -> int:
-        """The last step that has a row."""
         return max((row["step"] for row in self.rows), default=0)
 
     @property
@@ -73,7 +72,7 @@ class History:
     def model_step(self) -> int:
         """The step that the run stands for: its last, or the earlier one that is in final/."""
         final = standing_final(self.folder)
-        if final and final.step and final.step < (final.last_step or 0) == self.step:
+        if final and final.step and final.step < final.last_step == self.step:
             return final.step
         return self.step
 
@@ -146,7 +145,6 @@ class History:
 
     @cached_property
     def _worst(self) -> dict[int, list[Row]]:
-        """The rows of worst-rows.jsonl, by step."""
         lines = read_metrics(self.folder, layout.WORST_ROWS)
         return {line["step"]: list(filter(_is_whole, line["rows"])) for line in lines if type(line.get("rows")) is list}
 

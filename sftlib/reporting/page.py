@@ -69,7 +69,7 @@ def _last_value(run: History, key: str) -> str:
     if not run.scores(key):
         return ""
     step, value = run.scores(key)[-1]
-    cell = number(key.partition("/")[0], value) + run.note(key, step)
+    cell = number(key, value) + run.note(key, step)
     return cell if step == run.model_step else f"{cell} at step {step}"
 
 

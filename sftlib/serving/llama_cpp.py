@@ -46,9 +46,8 @@ class LlamaCpp:
             if not Path(given).is_dir():
                 raise InputError(f"llama.cpp's folder {given} does not exist. {HOW_TO_GET}")
             places = [str(Path(given, part).resolve()) for part in (".", "build/bin", "bin")] + places
-        found = {}
-        for name, mode in {CONVERTER: os.R_OK, "llama-quantize": os.X_OK, "llama-server": os.X_OK}.items():
-            found[name] = shutil.which(name, mode, os.pathsep.join(places))
+        modes = {CONVERTER: os.R_OK, "llama-quantize": os.X_OK, "llama-server": os.X_OK}
+        found = {name: shutil.which(name, mode, os.pathsep.join(places)) for name, mode in modes.items()}
         if missing := [name for name, path in found.items() if path is None]:
             raise InputError(f"--format gguf needs llama.cpp's {' and '.join(missing)}. {HOW_TO_GET}")
         if importlib.util.find_spec("sentencepiece") is None:
