@@ -3,25 +3,25 @@
 import argparse
 import contextlib
 import json
+import os
 import shlex
+import subprocess
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sftlib.checkpoint import layout
 from sftlib.checkpoint.metrics import read_metrics
 from sftlib.checkpoint.record import DataRecord, RunRecord
 from sftlib.cli.config_file import read_config
-from sftlib.cli.flags import accept_flags, add_flags, given, settings_from
+from sftlib.cli.flags import accept_flags, add_flags, settings_from
 from sftlib.cli.main import go_offline
 from sftlib.cli.output import standard_output
-from sftlib.cli.without_torch import torch_hidden
 from sftlib.console import tell, warn
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings, StepSettings
-from sftlib.settings.fields import S, hints
 from sftlib.settings.model import ModelSettings
 from sftlib.settings.run import GROUPS
 from sftlib.settings.sources import names_objects
@@ -30,55 +30,16 @@ from sftlib.version import __version__
 if TYPE_CHECKING:
     from sftlib.data.batching.sampler import StepSource
 
-
-@dataclass(frozen=True)
-class RecordedRun:
-    """A run whose data and steps are rebuilt from the settings in its run.json."""
-
-    folder: Path
-    info: RunRecord
-
-    @property
-    def adapter(self) -> str | None:
-        return self.info.settings.get("init_adapter")
-
-    def settings(self, group: type[S], flags: dict[str, Any]) -> S:
-        """Make the run's settings, under flags that can name files which have moved. A newer one has its default."""
-        return group(**{name: value for name, value in self.info.settings.items() if name in hints(group)} | flags)
-
-    def require_same_data(self, source: "StepSource", step: int | None) -> None:
-        """Refuse data that has changed, as other rows than the run's would be blamed."""
-        then, now = self.info.training, DataRecord.of(source.dataset)
-        if then and not then.matches(now):
-            raise self._changed(f"from {then} to {now}")
-        if step is None:
-            return
-        if step > source.steps:
-            raise InputError(f"the run {self.folder} has {source.steps:,} steps, so there is no --step {step}")
-        targets = int(source.dataset.targets[source.indices(step - 1)].sum())
-        for row in read_metrics(self.folder):
-            if row["step"] == step and row.get("target_tokens", targets) != targets:
-                raise self._changed(f"as step {step} had {row['target_tokens']:,} targets and now has {targets:,}")
-
-    def _changed(self, how: str) -> InputError:
-        fix = "restore its files, and give no flag that it did not have"
-        return InputError(f"the data or the steps of the run {self.folder} have changed, {how}; {fix}")
+_NEEDS_TORCH = "SFTLIB_NEEDS_TORCH"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", type=Path, metavar="RUN", help="a run's folder, in place of all the settings")
     parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="a config file of `sftlib train`; flags win")
-    add_flags(
-        parser.add_argument_group("model"),
-        ModelSettings,
-        {"model", "base_model", "revision", "trust_remote_code", "offline"},
-    )
+    finding_a_model = {"model", "base_model", "revision", "trust_remote_code", "offline"}
+    add_flags(parser.add_argument_group("model"), ModelSettings, finding_a_model)
     add_flags(parser.add_argument_group("data"), DataSettings)
-    add_flags(
-        parser.add_argument_group("steps"),
-        StepSettings,
-        {"global_batch_size", "epochs", "max_steps", "shuffle", "seed"},
-    )
+    add_flags(parser.add_argument_group("steps"), StepSettings)
     output = parser.add_argument_group("output")
     output.add_argument("--step", type=int, metavar="N", help="list the rows of this step, each with its file and line")
     output.add_argument("--show", type=int, default=3, metavar="N", help="examples to show (default: %(default)s)")
@@ -90,11 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.config:
         _add_config(args)
-    recorded = recorded_run(args)
-    adapter = recorded.adapter if recorded else getattr(args, "init_adapter", None)
-    model = _settings(args, recorded, ModelSettings)
-    data = _settings(args, recorded, DataSettings)
-    steps = _settings(args, recorded, StepSettings)
+    folder = _run_folder(args)
+    record = _add_record(args, folder) if folder else None
+    adapter = record.settings.get("init_adapter") if record else getattr(args, "init_adapter", None)
+    model = settings_from(args, ModelSettings)
+    data = settings_from(args, DataSettings)
+    steps = settings_from(args, StepSettings)
     if args.step is not None and args.step < 1:
         raise InputError(f"--step counts from 1, as the metrics do, so there is no step {args.step}")
     if args.show < 0:
@@ -105,20 +67,19 @@ def run(args: argparse.Namespace) -> None:
 
         check_first_rows(data, model, adapter)
         tell(f"sftlib {__version__}: loading the tokenizer and reading the data.")
-        with torch_hidden(unless=model.trust_remote_code):
+        with _torch_hidden(unless=model.trust_remote_code):
             from sftlib.checkpoint.locate import find_model
             from sftlib.cli.data_view import as_row, render, step_lines
             from sftlib.data.batching.sampler import StepSource
             from sftlib.data.encoding import PromptFormat
             from sftlib.generation.prompting import prepare_training
 
-            saved = recorded.info.prompt_format if recorded else None
-            resumed = PromptFormat.from_json(saved) if saved else None
+            resumed = PromptFormat.from_json(record.prompt_format) if record and record.prompt_format else None
             training = prepare_training(find_model(model, adapter), data, steps.seed, resumed)
     prepared = training.prepared
     source = StepSource(prepared.train, steps)
-    if recorded:
-        recorded.require_same_data(source, args.step)
+    if folder and record:
+        _require_same_data(folder, record, source, args.step)
     if args.step and args.step > source.steps:
         warn(f"with these settings a run ends at step {source.steps:,}; a longer one would go on like this")
     if args.step:
@@ -139,14 +100,53 @@ def _add_config(args: argparse.Namespace) -> None:
     """Put the file's settings among the arguments, where no flag gives them."""
     if args.run:
         raise InputError(f"--config and the run {args.run} each give all the settings; keep one")
-    for name, value in read_config(args.config).items():
-        vars(args).setdefault(name, value)
+    vars(args).update(read_config(args.config) | vars(args))
     if getattr(args, "offline", False):
         go_offline()
 
 
-def _settings(args: argparse.Namespace, recorded: RecordedRun | None, group: type[S]) -> S:
-    return recorded.settings(group, given(args, group)) if recorded else settings_from(args, group)
+def _run_folder(args: argparse.Namespace) -> Path | None:
+    """Find the run that is named, also as the --model of a --step with no --data."""
+    if args.run:
+        return args.run.expanduser()
+    may_be_the_model = args.step and "model" in args and "data" not in args
+    if may_be_the_model and (Path(args.model).expanduser() / layout.RUN_INFO).is_file():
+        return Path(vars(args).pop("model")).expanduser()
+    return None
+
+
+def _add_record(args: argparse.Namespace, folder: Path) -> RunRecord:
+    """Put the run's settings among the arguments. Flags win, as they can name files which have moved."""
+    record = RunRecord.of_run(folder)
+    if record is None or "data" not in record.settings:
+        raise InputError(
+            f"{folder} is no run's folder with a whole {layout.RUN_INFO}; "
+            f"to show a file, give it as --data {shlex.quote(str(folder))}"
+        )
+    if names_objects(record.settings, record.settings["data"]):
+        raise InputError(f"the data of the run {folder} was given as Python objects, so it cannot be read again")
+    vars(args).update(record.settings | vars(args))
+    return record
+
+
+def _require_same_data(folder: Path, record: RunRecord, source: "StepSource", step: int | None) -> None:
+    """Refuse data that has changed, as other rows than the run's would be blamed."""
+    then, now = record.training, DataRecord.of(source.dataset)
+    if then and not then.matches(now):
+        raise _changed(folder, f"from {then} to {now}")
+    if step is None:
+        return
+    if step > source.steps:
+        raise InputError(f"the run {folder} has {source.steps:,} steps, so there is no --step {step}")
+    targets = int(source.dataset.targets[source.indices(step - 1)].sum())
+    for row in read_metrics(folder):
+        if row["step"] == step and row.get("target_tokens", targets) != targets:
+            raise _changed(folder, f"as step {step} had {row['target_tokens']:,} targets and now has {targets:,}")
+
+
+def _changed(folder: Path, how: str) -> InputError:
+    fix = "restore its files, and give no flag that it did not have"
+    return InputError(f"the data or the steps of the run {folder} have changed, {how}; {fix}")
 
 
 def _write(texts: Iterable[str]) -> None:
@@ -154,22 +154,32 @@ def _write(texts: Iterable[str]) -> None:
         out.writelines(texts)
 
 
-def recorded_run(args: argparse.Namespace) -> RecordedRun | None:
-    """Find the run that is named, also as the --model of a --step with no --data."""
-    folder = args.run
-    if folder is None and args.step and "model" in args and "data" not in args:
-        if not (Path(args.model).expanduser() / layout.RUN_INFO).is_file():
-            return None
-        folder = Path(vars(args).pop("model"))
-    if folder is None:
-        return None
-    folder = folder.expanduser()
-    info = RunRecord.of_run(folder)
-    if info is None or "data" not in info.settings:
-        raise InputError(
-            f"{folder} is no run's folder with a whole {layout.RUN_INFO}; "
-            f"to show a file, give it as --data {shlex.quote(str(folder))}"
-        )
-    if names_objects(info.settings, info.settings.get("data", ())):
-        raise InputError(f"the data of the run {folder} was given as Python objects, so it cannot be read again")
-    return RecordedRun(folder, info)
+@contextlib.contextmanager
+def _torch_hidden(unless: bool) -> Iterator[None]:
+    """Use transformers without torch, which it imports wherever that is installed, at a cost of seconds and 300 MB.
+
+    This is for the process's own command. If something cannot do without torch, the command is run again with it:
+    transformers decides once whether torch is there, so that takes a new process.
+    """
+    is_own_command = sys.argv[1:2] == ["data"]
+    if unless or not is_own_command or _NEEDS_TORCH in os.environ or {"torch", "transformers"} & sys.modules.keys():
+        yield
+        return
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # such as that torch was not found
+    sys.modules["torch"] = None  # type: ignore[assignment]  # which is how Python marks a module as absent
+    try:
+        yield
+    except Exception as error:
+        if not _is_for_want_of_torch(error):
+            raise
+        again = subprocess.run([sys.executable, "-m", "sftlib", *sys.argv[1:]], env=os.environ | {_NEEDS_TORCH: "1"})
+        raise SystemExit(again.returncode) from None
+
+
+def _is_for_want_of_torch(error: BaseException | None) -> bool:
+    """transformers wraps the failure, and leaves the name undefined where it imports torch only if that is there."""
+    while error is not None:
+        if isinstance(error, ImportError | NameError):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
