@@ -86,23 +86,19 @@ class LoadedModel:
     """Under torchrun, every rank makes the same calls and gets the same results."""
 
     def __init__(self, settings: InferenceSettings, data: DataSettings, system: str | None = None) -> None:
-        live = None if isinstance(settings.model, str) else _in_memory(settings)
-        if live:
-            settings = replace(settings, model=live.source.name, precision=live.wrapper.precision)
-            self.source, saved = live.source, cast(PromptFormat | None, live.prompt_format)
-            self.wrapper = live.wrapper
+        self._is_in_memory = not isinstance(settings.model, str)
+        self.saved_format: PromptFormat | None
+        if self._is_in_memory:
+            self.wrapper, self.source, self.saved_format, self.ranks = _in_memory(settings)
+            settings = replace(settings, model=self.source.name, precision=self.wrapper.precision)
+            self.parallel, self._run = self.wrapper.parallel, None
         else:
             self.source = find_model(part_of(settings, ModelSettings))
-            saved = prompting.saved_format(self.source)
-        self.settings, self.saved_format = settings, saved
-        self._given, self._system, self._is_in_memory = data, system, live is not None
-        self._has_own_tools = False
-        self._run = None if live else OwnRun.of(settings.model)
-        if live:
-            self.parallel, self.ranks = live.wrapper.parallel, live.ranks
-        else:
+            self.saved_format, self._run = prompting.saved_format(self.source), OwnRun.of(settings.model)
             self.parallel, self.ranks = join_for_inference(settings.accelerator, settings.tensor_parallel)
-        in_use = Choices(threads=torch.get_num_threads() if live else None)
+        self.settings, self._given, self._system = settings, data, system
+        self._has_own_tools = False
+        in_use = Choices(threads=torch.get_num_threads() if self._is_in_memory else None)
         self.plan = first_plan(settings, in_use, self.parallel, self.ranks)
         self._generator: Generator | None = None
         self._checked_length = 0  # the longest sequence that the packing check has covered
@@ -161,13 +157,12 @@ class LoadedModel:
         settings, items = GenerationSettings(**sampling), cast(Sequence[Any], prompt)
         is_one = isinstance(prompt, str) or (len(items) > 0 and isinstance(next(iter(items)), Mapping))
         examples = self._examples([items] if is_one else items, context, fields)
-        if is_one or on_text:
-            texts = [self.reply(example, settings, on_text, system) for example in examples]
-        else:
-            preamble = self.encoder.preamble.with_system(system)
-            for example in examples:
-                self._prompts(example, system)  # which refuses one that is too long
-            with replaced(self, "encoder", self.encoder.with_preamble(preamble)):
+        with self._with_system(system):
+            if is_one or on_text:
+                texts = [self.reply(example, settings, on_text) for example in examples]
+            else:
+                for example in examples:
+                    self._prompts(example)  # which refuses one that is too long
                 texts = cast(list[ReplyText], self.replies(examples, settings))
         if cut := sum(text.cut_short for text in texts):
             which = "the reply is" if is_one else f"{cut:,} of the replies are each"
@@ -193,7 +188,8 @@ class LoadedModel:
         if not known:
             raise InputError(f"{self.settings.model} has no saved labels; give them, as in labels=['yes', 'no']")
         (example,) = self._examples([prompt], context, fields)
-        ids, *more_windows = self._prompts(example, system)
+        with self._with_system(system):
+            ids, *more_windows = self._prompts(example)
         (found,) = self._classified([Question(ids, known)], "all")
         if more_windows or found is None:
             raise InputError(f"the prompt leaves the labels no room in --max-length {self.encoder.max_length}")
@@ -224,7 +220,11 @@ class LoadedModel:
         return [texts.get(number) for number in range(len(examples))]
 
     def to_answer(self, example: Example) -> Example:
-        return prompting.to_answer(example, self.saved_format, self.data)
+        """A row as a prompt. A model that was tuned on replies goes on with plain text only under --format text."""
+        saved = self.saved_format
+        if example.kind == "text" and self.data.format != "text" and saved and saved.has_prompts:
+            return replace(prompting.as_example(example.response, saved.prompt_template, None, {}), id=example.id)
+        return prompting.up_to_last_reply(example)
 
     def labels_of(self, example: Example) -> Labels:
         """Those that its reply is chosen from: its choices, as the model was taught to name them, or the `labels`."""
@@ -252,9 +252,12 @@ class LoadedModel:
             for prompt in prompts
         ]
 
-    def _prompts(self, example: Example, system: str | None) -> list[list[int]]:
+    def _with_system(self, system: str | None) -> contextlib.AbstractContextManager[None]:
+        return replaced(self, "encoder", self.encoder.with_preamble(self.encoder.preamble.with_system(system)))
+
+    def _prompts(self, example: Example) -> list[list[int]]:
         """The example's one prompt, or one for each window of its passage."""
-        prompts = self.encoder.with_preamble(self.encoder.preamble.with_system(system)).prompts(example)
+        prompts = self.encoder.prompts(example)
         if not prompts[0]:
             raise InputError("the prompt is empty; give it some text")
         longest, limit = max(map(len, prompts)), self.encoder.max_length
@@ -264,14 +267,10 @@ class LoadedModel:
         return prompts
 
     def reply(
-        self,
-        example: Example,
-        settings: GenerationSettings,
-        on_text: Callable[[str], object] | None = None,
-        system: str | None = None,
+        self, example: Example, settings: GenerationSettings, on_text: Callable[[str], object] | None = None
     ) -> ReplyText:
         """`on_text` gets each piece as it is generated, reasoning included."""
-        prompts = self._prompts(example, system)
+        prompts = self._prompts(example)
         if len(prompts) == 1:
             return self._text(self._sampler(settings).reply(prompts[0], on_text))
 
@@ -300,8 +299,7 @@ class LoadedModel:
             new = self._sampler(settings).replies(chosen, first)
         else:
             new = {number: answer.tokens for number, answer in self._greedy(questions, settings).items()}
-        texts = {number: self._text(reply) for number, reply in new.items()}
-        return [texts.get(number) for number in range(len(examples))]
+        return [self._text(new[number]) if number in new else None for number in range(len(examples))]
 
     def _greedy(self, questions: dict[int, list[list[int]]], settings: GenerationSettings) -> dict[int, Answer]:
         """For numbered questions that fit. They share passes."""
@@ -347,13 +345,16 @@ class LoadedModel:
 
     def fingerprint(self, *more: object) -> str:
         """A hash of what decides its replies, and of `more`. Weights count by their place and time of writing."""
-        folder = self.source.adapter.folder if self.source.adapter else Path(self.source.name)
-        written = [file.stat().st_mtime_ns for file in sorted(folder.glob("*.safetensors"))]
+        written = [file.stat().st_mtime_ns for file in sorted(self._folder.glob("*.safetensors"))]
         weights = self.name_and_step(), self.source.settings.revision, self.settings.round4, written
         columns = [getattr(self.data, name) for name in COLUMN_KEYS]
         return xxhash.xxh3_128_hexdigest(
             ascii((weights, self.encoder.fingerprint, columns, self.labels, more)).encode()
         )
+
+    @property
+    def _folder(self) -> Path:
+        return self.source.adapter.folder if self.source.adapter else Path(self.source.name)
 
     def unload(self) -> None:
         """Free the weights, which the next use loads again."""
@@ -367,9 +368,7 @@ class LoadedModel:
         """A run is named by the folder that it stands for. A model that sftlib has not saved has no step."""
         if self._is_in_memory:
             return {"model": None, "step": None}
-        folder = layout.enclosing_checkpoint(
-            self.source.adapter.folder if self.source.adapter else Path(self.source.name)
-        )
+        folder = layout.enclosing_checkpoint(self._folder)
         step = None
         with contextlib.suppress(Damaged):
             step = Manifest.read(folder).step

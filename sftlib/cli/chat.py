@@ -2,7 +2,8 @@
 
 import difflib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from sftlib.console import say, warn
@@ -16,27 +17,22 @@ from sftlib.inference import LoadedModel
 COMMANDS = ("/tools", "/result")
 
 
+@dataclass
 class Chat:
-    """`example_of` makes a prompt of a line, and `answer` prints an example's reply and returns it."""
-
-    def __init__(
-        self,
-        model: LoadedModel,
-        remembers: bool,
-        example_of: Callable[[str], Example],
-        answer: Callable[[Example], str],
-    ) -> None:
-        self._model, self._remembers, self._example_of, self._answer = model, remembers, example_of, answer
-        self._history: tuple[Message, ...] = ()
-        self._waiting: list[Message] = []  # the last reply's calls that have no result yet
+    model: LoadedModel
+    remembers: bool
+    example_of: Callable[[str], Example]  # makes a prompt of a line
+    answer: Callable[[Example], str]  # prints an example's reply, and returns it
+    _history: tuple[Message, ...] = ()
+    _waiting: Sequence[Message] = ()  # the last reply's calls that have no result yet
 
     def hold(self) -> None:
         commands = "Each line is answered on its own"
-        if self._remembers:
+        if self.remembers:
             commands = "/new forgets the conversation; /tools FILE gives tools"
         say(f"Type a message. {commands}; /exit or Ctrl-D leaves.")
         # Every rank gets the line, since all take part in the reply.
-        while (line := self._model.ranks.run_on_rank0(_next_line)) not in (None, "/exit"):
+        while (line := self.model.ranks.run_on_rank0(_next_line)) not in (None, "/exit"):
             try:
                 self._take(line or "")
             except InputError as error:  # a slip should not cost the conversation
@@ -46,21 +42,21 @@ class Chat:
         command, _, rest = line.partition(" ")
         if line == "/new":
             self._history, self._waiting = (), []
-        elif command == "/tools" and self._remembers:
+        elif command == "/tools" and self.remembers:
             if not rest:
                 raise InputError("/tools needs a file with a JSON list of tools")
-            self._model.use_tools(Path(rest.strip()).expanduser())
-            say(f"The prompt now has the {self._model.encoder.preamble.describe()}.")
-        elif command == "/result" and self._remembers:
+            self.model.use_tools(Path(rest.strip()).expanduser())
+            say(f"The prompt now has the {self.model.encoder.preamble.describe()}.")
+        elif command == "/result" and self.remembers:
             self._take_result(rest.strip())
         elif command.startswith("/") and (meant := difflib.get_close_matches(command, COMMANDS, 1, cutoff=0.8)):
-            fix = f"did you mean {meant[0]}?" if self._remembers else "each line is answered on its own"
+            fix = f"did you mean {meant[0]}?" if self.remembers else "each line is answered on its own"
             raise InputError(f"{line[:40]} is no command here; {fix}")
-        elif line and self._remembers:
-            asked, _ = as_messages(self._example_of(line))
+        elif line and self.remembers:
+            asked, _ = as_messages(self.example_of(line))
             self._reply_to(Example(kind="chat", messages=(*self._history, asked)))
         elif line:
-            self._reply_to(self._example_of(line))
+            self._reply_to(self.example_of(line))
 
     def _take_result(self, text: str) -> None:
         if not self._waiting:
@@ -74,22 +70,22 @@ class Chat:
         self._ask_for_result()
 
     def _reply_to(self, example: Example) -> None:
-        encoder = self._model.encoder
+        encoder = self.model.encoder
         longest = max(map(len, encoder.prompts(example)))
         if longest >= encoder.max_length:
             fix = "type /new or something shorter" if self._history else "type something shorter"
             if example.kind == "squad":
                 fix = encoder.remedy(longest, example.kind)
             raise InputError(f"that leaves no room in --max-length {encoder.max_length}; {fix}")
-        reply = self._answer(example)
-        if self._remembers:
+        reply = self.answer(example)
+        if self.remembers:
             self._history = (*example.messages, self._as_message(reply))
             self._waiting = self._history[-1].get("tool_calls", [])
             self._ask_for_result()
 
     def _as_message(self, reply: str) -> Message:
         """Return the reply with its calls apart, as a template needs them to write their results."""
-        encoder = self._model.encoder
+        encoder = self.model.encoder
         message: Message = {"role": "assistant", "content": reply}
         if not encoder.preamble.tools:
             return message

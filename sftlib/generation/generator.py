@@ -53,15 +53,15 @@ class Answer(NamedTuple):
     tokens: list[int]  # stop token included
 
 
+@dataclass(eq=False)
 class Generator:
     """Decodes greedily. Every rank makes the same calls, and gets every reply."""
 
-    def __init__(self, wrapper: ModelWrapper, encoder: Encoder, plan: ExecutionPlan, ranks: Ranks) -> None:
-        self.wrapper = wrapper
-        self.encoder = encoder
-        self.plan = plan
-        self.ranks = ranks
-        self.method: Method | None = None  # the decoding check chooses it, on the first prompt
+    wrapper: ModelWrapper
+    encoder: Encoder
+    plan: ExecutionPlan
+    ranks: Ranks
+    method: Method | None = None  # the decoding check chooses it, on the first prompt
 
     @cached_property
     def stops(self) -> tuple[int, ...]:
@@ -119,22 +119,14 @@ class Generator:
 
         with self.wrapper.evaluating(self.plan):
             own = self.wrapper(work)
-        every: dict[int, Reply] = {}
-        for part in self.ranks.gather(own):
-            every.update(part)
-        return every
+        return {number: reply for part in self.ranks.gather(own) for number, reply in part.items()}
 
     def _own_replies(self, prompts: dict[int, Prompt], max_new_tokens: int) -> dict[int, Reply]:
         """The replies to this rank's share of the prompts. Both are keyed by the prompt's number."""
         wrapper, device = self.wrapper, self.wrapper.parallel.device.type
         packer = replace(self.plan.packer, forks=False)  # the tree decoder keeps a trunk by itself
-        together: dict[int, Prompt] = {}
-        alone: dict[int, Prompt] = {}
-        for number, prompt in prompts.items():
-            if self._can_be_batched(prompt, max_new_tokens):
-                together[number] = prompt
-            else:
-                alone[number] = prompt
+        alone = {number: ids for number, ids in prompts.items() if not self._can_be_batched(ids, max_new_tokens)}
+        together = {number: ids for number, ids in prompts.items() if number not in alone}
 
         cache_tokens = CACHED_MICROBATCHES[device] * packer.micro_batch_tokens
         # As many replies as fit the cache, if on average they are half as long as they may be.

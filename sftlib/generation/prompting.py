@@ -8,9 +8,9 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
@@ -41,8 +41,7 @@ _NAMED_LABELS = 3
 _COPIED = 0.8  # the share of its words that a reply which copies has from its prompt
 
 
-@dataclass(frozen=True)
-class TrainingData:
+class TrainingData(NamedTuple):
     encoder: Encoder
     prepared: PreparedData  # its summary and warnings include those about the prompt
     prompt_format: PromptFormat  # to save with the new model
@@ -317,13 +316,6 @@ def as_example(prompt: str, template: str | None, context: str | None, fields: M
         return Example(kind="pairs", prompt=fill(given | {unfilled[0]: prompt}))
     except BadRow as error:
         raise InputError(str(error)) from error
-
-
-def to_answer(example: Example, saved: PromptFormat | None, data: DataSettings) -> Example:
-    """Return a row as a prompt. A model that was tuned on replies goes on with plain text only under --format text."""
-    if example.kind == "text" and data.format != "text" and saved and saved.kind not in ("text", "tokens"):
-        return replace(as_example(example.response, saved.prompt_template, None, {}), id=example.id)
-    return up_to_last_reply(example)
 
 
 def up_to_last_reply(example: Example) -> Example:

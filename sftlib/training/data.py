@@ -49,10 +49,7 @@ class RunData:
         if source is self._prepared_for and (saved is None or saved.encodes_like(self.prompt_format)):
             return
         training = prepare_training(source, part_of(self.settings, DataSettings), self.settings.seed, saved)
-        self.encoder = training.encoder
-        self.prepared = training.prepared
-        self.prompt_format = training.prompt_format
-        self.reused_flags = training.reused_flags
+        self.encoder, self.prepared, self.prompt_format, self.reused_flags = training
         self.step_source = StepSource(self.prepared.train, self.settings)
         self._prepared_for = source
 
