@@ -57,11 +57,6 @@ def train(config: fdl.Config[Run], flags: Sequence[str] = (), earlier: RunRecord
     return status
 
 
-def benchmark(config: fdl.Config[Run]) -> int:
-    """Time a few steps of the run and estimate the rest. Nothing is written."""
-    return Training(config).benchmark()
-
-
 def estimate(run: Run, gibibytes: float) -> list[str]:
     """Whether the run fits on cards of that size. It needs only the model's config, and with data its tokenizer."""
     source, data = find_model(run.model, run.lora.init_adapter), SFTDataModule(**as_keywords(run.data, run.steps))
@@ -121,11 +116,11 @@ class Training:
             return 128 + self.signals.agreed
         return 0
 
-    def benchmark(self) -> int:
+    def benchmark(self) -> None:
+        """Time a few steps of the run and estimate the rest. Nothing is written."""
         trainer = self._trainer([self.progress, Benchmark(self.module, self.run.evaluation, self.controller.started)])
         trainer.limit_val_batches = 0  # it times a part of a validation itself
         self._launch(lambda: trainer.fit(self.module, datamodule=self.data))
-        return 0
 
     def _trainer(self, callbacks: list[Callback]) -> Trainer:
         self._prepare_data()  # so that bad input is refused before a folder or a rank exists

@@ -77,13 +77,14 @@ def run(arguments: argparse.Namespace, config: "fdl.Config[Run] | None" = None) 
         say(yaml.safe_dump(run_config.as_dict(config), sort_keys=False, allow_unicode=True).rstrip())
         return 0
     with loading_libraries(tell if arguments.estimate else say):  # an estimate has standard output to itself
-        from sftlib.run import benchmark, estimate, train
+        from sftlib.run import Training, estimate, train
 
     if arguments.estimate:
         say("\n".join(estimate(checked, arguments.estimate)))
         return 0
     if arguments.benchmark:
-        return benchmark(config)
+        Training(config).benchmark()
+        return 0
     return train(config, flags, earlier)
 
 

@@ -96,9 +96,7 @@ class Evaluator:
     @classmethod
     def of(cls, dataset: TokenizedDataset, settings: ScoringSettings, labels: Labels | None = None) -> Self:
         """With all the data set's prompts, or none if `max_new_tokens` is 0. By default that follows the references."""
-        if settings.max_new_tokens == 0:
-            return cls(dataset)
-        prompts = dataset.eval_prompts()
+        prompts = [] if settings.max_new_tokens == 0 else dataset.eval_prompts()
         if not prompts and settings.metric:
             raise InputError("--metric scores generated answers, but the validation data has no prompts; drop it")
         if not prompts:  # plain text and ready-made ids have none
@@ -206,9 +204,6 @@ class Evaluator:
         cost_of_one += PROMPT_COST * len(self.labels or ()) * self.longest_label() / 4  # a search takes a part of them
         cost = cost_of_one * (len(lengths) / len(self.prompts))  # a question is asked in each of its windows
         return int(np.clip(SHARE_OF_RUN * trained_tokens / validations / cost, FEWEST_PROMPTS, MOST_PROMPTS))
-
-    def with_last_replies(self) -> Self:
-        return replace(self, prompts=[prompt for prompt in self.prompts if prompt.is_last])
 
     def with_subset(self, count: int, seed: int, by_source: bool = True) -> Self:
         """With a seeded draw of `count` prompts, in file order. `by_source` gives each source an even share.

@@ -18,7 +18,6 @@ from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError
 from sftlib.evaluation.evaluator import Evaluation
 from sftlib.generation import prompting
-from sftlib.generation.prompting import with_saved_style
 from sftlib.model import fingerprints
 from sftlib.model.source import ModelSource
 from sftlib.settings.data import DataSettings, StepSettings
@@ -124,7 +123,7 @@ class OwnRun:
     def trained_on(self, dataset: TokenizedDataset, source: ModelSource, saved: PromptFormat | None) -> set[str]:
         """The places of the examples that the run has trained on. It is empty if its data cannot be read again."""
         try:
-            data = with_saved_style(recorded_data(self.folder), saved)
+            data = prompting.with_saved_style(recorded_data(self.folder), saved)
             if data.val_data:  # which has no say in the training rows, and may be gone
                 data = replace(data, val_data=(), val_split=None)
             seed = self.info.settings["seed"]

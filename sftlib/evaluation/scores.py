@@ -116,10 +116,7 @@ class Prediction:
 
 def score_names(kinds: Iterable[Kind]) -> list[str]:
     """The scores that questions of these kinds get."""
-    names = set()
-    for kind in kinds:
-        names.add("exact_match")
-        names.add("f1" if kind == "squad" else "chrf")
+    names = {"exact_match", *("f1" if kind == "squad" else "chrf" for kind in kinds)}
     return [name for name in TITLES if name in names]
 
 

@@ -381,7 +381,6 @@ class ScheduledEpochLoop(_TrainingEpochLoop):
 
 
 def announce(fit: Fit) -> None:
-    """Say what is about to be trained."""
     for line in fit.summary():
         say(line)
     batch, ranks = fit.data.settings.global_batch_size, fit.wrapper.parallel.data_ranks

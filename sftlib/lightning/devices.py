@@ -3,7 +3,6 @@
 import os
 import warnings
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from lightning.fabric.plugins.environments import mpi
@@ -32,21 +31,13 @@ class Devices:
         return len(self.on_node) * self.nodes
 
 
-class _Launch(NamedTuple):
-    launcher: str
-    on_node: int  # processes
-    nodes: int
-
-
 def choose_devices(settings: StrategySettings) -> Devices:
-    count, nodes = settings.devices, settings.num_nodes
-    launch = _launch()
-    if launch:
-        _require_same("--devices", count, launch.on_node, launch.launcher)
-        _require_same("--num-nodes", nodes, launch.nodes, launch.launcher)
-        count, nodes = launch.on_node, launch.nodes
+    launcher, count, nodes = _launch() or (None, settings.devices, settings.num_nodes)
+    for flag, asked, started in (("--devices", settings.devices, count), ("--num-nodes", settings.num_nodes, nodes)):
+        if asked not in (None, started):
+            raise InputError(f"{flag} {asked} disagrees with {launcher}, which started {started}; leave it out")
     gpus, cpus = count_gpus(settings.accelerator, count or 1), len(usable_cpus())
-    if count and not launch and not gpus and count > cpus:
+    if count and not launcher and not gpus and count > cpus:
         raise InputError(f"--devices {count} is more than this machine's {cpus} CPU core(s); use {cpus} or fewer")
     is_fixed = count is not None
     if count is None:
@@ -55,7 +46,7 @@ def choose_devices(settings: StrategySettings) -> Devices:
         on_node = [torch.device("cuda", index) for index in range(count)]
     else:
         on_node = [torch.device("cpu")] * count
-    devices = Devices(on_node, nodes or 1, launch.launcher if launch else None, is_fixed)
+    devices = Devices(on_node, nodes or 1, launcher, is_fixed)
     if settings.strategy == "single" and devices.processes > 1:
         raise InputError(f"--strategy single runs one process, not {devices.processes}; use ddp or fsdp2")
     require_divisible(devices.processes, settings.tensor_parallel, settings.replicas)
@@ -86,20 +77,15 @@ def keep_mpi_unloaded() -> None:
         mpi._MPI4PY_AVAILABLE = False  # type: ignore[assignment]
 
 
-def _launch() -> _Launch | None:
-    """None where no launcher has started the processes. torchrun comes first, as it may itself run under SLURM."""
+def _launch() -> tuple[str, int, int] | None:
+    """Any launcher, its processes on each node, and its nodes. torchrun comes first, as it may run under SLURM."""
     if "LOCAL_WORLD_SIZE" in os.environ:
         on_node, world = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
-        return _Launch("torchrun", on_node, world // on_node)
+        return "torchrun", on_node, world // on_node
     # sbatch also sets SLURM_NTASKS, for a script that runs once. Only srun sets the step's.
     world, nodes = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")), int(os.environ.get("SLURM_STEP_NUM_NODES", "1"))
     if SLURMEnvironment.detect() and world > 1:
         if world % nodes:
             raise InputError(f"srun has started {world} tasks on {nodes} nodes; give it --ntasks-per-node")
-        return _Launch("SLURM", world // nodes, nodes)
+        return "SLURM", world // nodes, nodes
     return None
-
-
-def _require_same(flag: str, asked: int | None, started: int, launcher: str) -> None:
-    if asked not in (None, started):
-        raise InputError(f"{flag} {asked} disagrees with {launcher}, which started {started}; leave it out")

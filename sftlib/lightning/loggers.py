@@ -37,19 +37,13 @@ NOTHING_STORED = -1  # as a step, since step 0 has a row too
 class MetricsFile(Logger):
     """Rows wait for `start`, so that a resume that is refused changes nothing."""
 
+    name, version = "metrics", 0
+
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.path = folder / layout.METRICS
         self._waiting: list[dict[str, Any]] | None = []
         self._kept_validations: list[dict[str, Any]] = []  # of the step that the run resumes from
-
-    @property
-    def name(self) -> str:
-        return "metrics"
-
-    @property
-    def version(self) -> int:
-        return 0
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         pass  # checkpoints keep the config
@@ -94,9 +88,11 @@ class WandbRun:
 
     def start(self, fit: Fit) -> str:
         """Gives the id. That is in checkpoints, which may be moved, and in a file, for a run that dies before one."""
+        import wandb
+
         kept = _Kept.read(self.folder.path) or _Kept.read(self.folder.resumed_run or self.folder.path)
         config = self.config | {"chosen": fit.record().chosen}
-        if run := _active_run():
+        if run := wandb.run:  # from the user's own `wandb.init`, which a second call would give back unchanged
             # The user's and a sweep's values stay.
             taken = {name for name, value in config.items() if run.config.get(name, value) != value}
             config = {f"sftlib_{name}" if name in taken else name: value for name, value in config.items()}
@@ -119,21 +115,19 @@ class WandbRun:
         run.define_metric(AXIS)
         run.define_metric("*", step_metric=AXIS, step_sync=True)
         self.logger = _Logger(experiment=run)
-        self._catch_up(self.logger, run.id, kept, fit.engine.steps_done)
+        self._catch_up(self.logger, kept, fit.engine.steps_done)
         return run.id
 
-    def _catch_up(self, logger: "_Logger", run_id: str, kept: "_Kept | None", step: int) -> None:
+    def _catch_up(self, logger: "_Logger", kept: "_Kept | None", step: int) -> None:
         """A killed client loses what it has buffered, so rows that it may not have stored are logged again."""
         earlier, run = self.folder.resumed_run, logger.experiment
         if earlier is None:
-            _Kept(run_id, NOTHING_STORED).write(self.folder.path)
+            _Kept(run.id, NOTHING_STORED).write(self.folder.path)
             return
-        stored = NOTHING_STORED
-        if kept and kept.id == run_id:
-            stored = kept.stored_step
+        stored = kept.stored_step if kept and kept.id == run.id else NOTHING_STORED
         if run.resumed:
             stored = max(stored, run.summary.get(AXIS, 0) - 1)  # the server's last step may lack its validation
-        _Kept(run_id, min(stored, step)).write(self.folder.path)
+        _Kept(run.id, min(stored, step)).write(self.folder.path)
         for row in read_metrics(earlier):
             if stored < row["step"] <= step:
                 logger.log_metrics(row, row["step"])
@@ -219,13 +213,6 @@ class _Logger(WandbLogger):
 
 def in_sweep() -> bool:
     return bool(os.environ.get("WANDB_SWEEP_ID"))
-
-
-def _active_run() -> Any:
-    """The one that the user's own `wandb.init` has opened, which a second call would give back unchanged."""
-    import wandb
-
-    return wandb.run
 
 
 def _open(offline: bool, sends_answers: bool, **arguments: Any) -> Any:

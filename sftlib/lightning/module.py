@@ -3,9 +3,11 @@
 What a fit cannot do without is called by the strategy, so a subclass may override any hook without calling `super()`.
 """
 
+import copy
 import os
 import warnings
 import weakref
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -20,6 +22,7 @@ from transformers import PreTrainedTokenizerBase
 from sftlib.checkpoint.restore import describe_optimizer
 from sftlib.console import say, warn
 from sftlib.data.corpus.dataset import TokenizedDataset
+from sftlib.distributed.ranks import Ranks
 from sftlib.engine.engine import Step, StepResult
 from sftlib.errors import InputError
 from sftlib.evaluation import table
@@ -114,7 +117,9 @@ class CausalLMModule(LightningModule):
 
     def in_memory(self) -> InMemory:
         """What `load_model` prompts."""
-        return self.holder.in_memory(self.current_fit.data, self.current_fit.ranks)
+        fit, holder = self.current_fit, self.holder
+        source = replace(holder.source, own_tokenizer=copy.deepcopy(holder.tokenizer()))
+        return InMemory(holder.current(), source, fit.data.prompt_format, fit.ranks if holder.wrapper else Ranks())
 
     def start(self, placement: Placement, resumed: Resumed | None = None) -> None:
         """Prepare the data and load the model. The strategy calls this once it has read any checkpoint to resume."""

@@ -65,9 +65,8 @@ class ValidateCheckpointRestoreCallback(Callback):
 def _position_differences(trainer: Trainer, fit: Fit, resumed: Resumed) -> list[str]:
     saved, now, step = resumed.record, fit.record(), resumed.step
     rate = saved.position["lr"]
-    if (
-        now.changes_since(saved, ["steps", *UPDATE]) and not fit.has_user_optimizer
-    ):  # a schedule that has changed decides
+    has_new_schedule = now.changes_since(saved, ["steps", *UPDATE]) and not fit.has_user_optimizer
+    if has_new_schedule:
         rate = fit.schedule.lr_at(step)
     found = {
         "the step": (trainer.global_step, step),

@@ -21,7 +21,7 @@ class StopOnSignal(Callback):
     Lightning puts the earlier handlers back when `fit` ends.
     """
 
-    def __init__(self, owns_process: bool = True) -> None:
+    def __init__(self, owns_process: bool) -> None:
         self._owns_process = owns_process  # or a second Ctrl-C must leave the interpreter or the kernel alive
         self.agreed = 0  # the signal's number, once all ranks know of it
         self._received = 0

@@ -67,6 +67,9 @@ class SFTStrategy(Strategy):
     devices: Devices
     module: CausalLMModule  # from `connect` on
     world_size: int
+    # The checkpoint may choose the precision, and so the model that the optimizer is built on.
+    restore_checkpoint_after_setup = False
+    lightning_restore_optimizer = True
 
     @cached_property
     def ranks(self) -> Ranks:
@@ -90,14 +93,6 @@ class SFTStrategy(Strategy):
         if not isinstance(io, HFCheckpointIO):
             raise InputError(f"sftlib's strategies save through HFCheckpointIO; remove the {type(io).__name__} plugin")
         self._checkpoint_io = io
-
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return False  # the checkpoint may choose the precision, and so the model that the optimizer is built on
-
-    @property
-    def lightning_restore_optimizer(self) -> bool:
-        return True
 
     def setup_environment(self) -> None:
         """May be called before `fit` too, by a caller that needs the ranks to agree on something first."""

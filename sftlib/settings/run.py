@@ -169,7 +169,7 @@ class OutputSettings(Settings):
         require_folder_name("--resume", self.resume or ".", "give the URL as --ckpt-mirror, with --auto-resume")
         if self.auto_resume and self.resume:
             raise InputError("--auto-resume and --resume both choose the checkpoint; give one of them")
-        if not self.ckpt_folder and (self.auto_resume or self.resume == "latest"):
+        if self.resumes_newest and not self.ckpt_folder:
             flag = "--auto-resume" if self.auto_resume else "--resume latest"
             raise InputError(f"{flag} needs --ckpt-folder, the run's folder to look in")
         if isinstance(self.max_time, str):

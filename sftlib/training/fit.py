@@ -166,7 +166,7 @@ class Fit:
         if self.reference is None:
             return
         self.reference.restore(stored)
-        if not reference.is_complete(self.reference, self.data, self.steps_to_score):
+        if reference.unscored(self.reference, self.data, self.steps_to_score):
             self.check_packing()
 
     def _earlier_choices(self) -> Choices:
@@ -261,9 +261,8 @@ class Fit:
         model = f"Model: {self.holder.source.name}, {parameters:,} parameters"
         if adapter := wrapper.adapter:
             trainable = sum(parameter.numel() for parameter in wrapper.trainable().values())
-            method = (
-                f"LoRA rank {adapter.config.r}" if adapter.config.peft_type == "LORA" else type(adapter.config).__name__
-            )
+            config = adapter.config
+            method = f"LoRA rank {config.r}" if config.peft_type == "LORA" else type(config).__name__
             model += f", of which {trainable:,} train ({method})"
         if wrapper.grid:
             model += f", through 4-bit rounding to {wrapper.grid}"
@@ -305,6 +304,7 @@ class Fit:
         if adapter := self.wrapper.adapter:
             chosen["lora_dropout"] = getattr(adapter.config, "lora_dropout", 0.0)
             chosen |= {"lora_tokens": adapter.tokens, "rounds_base": adapter.note.rounds_base}
+        chosen = {name: value for name, value in chosen.items() if value not in (None, []) or name in data.reused_flags}
         position = {
             "lr": float(self.optimizer.param_groups[0]["lr"]) if self.optimizer else None,
             "examples": fingerprint(data.step_source.indices(engine.steps_done).tolist()),
@@ -315,9 +315,7 @@ class Fit:
         return replace(
             planned,
             settings=planned.settings | as_plain(as_keywords(self.placement.settings)),
-            chosen={
-                name: value for name, value in chosen.items() if value not in (None, []) or name in data.reused_flags
-            },
+            chosen=chosen,
             identity=identity,
             model_config=flat_config(self.wrapper.model.config),
             position=position,

@@ -5,7 +5,6 @@ a name      loaded, once; later fits go on with it   it stays placed
 an object   borrowed, as the user has left it        handed back, with the trained weights
 """
 
-import copy
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,7 +21,6 @@ from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.preferences import Reference, require_plain_loss
 from sftlib.errors import InputError
-from sftlib.inference import InMemory
 from sftlib.model import assembly, borrowed, fingerprints, linear_layers
 from sftlib.model.borrowed import Borrowed
 from sftlib.model.loading import grow_embeddings, must_grow
@@ -172,9 +170,8 @@ class ModelHolder:
         adapter = self.wrapper.adapter
         if not (resumed and adapter) or self.loaded is not None:
             return True
-        return assembly.AdapterPlan(
-            adapter.tokens, adapter.note.rounds_base, adapter.config.lora_alpha
-        ) == _adapter_plan(resumed)
+        placed = assembly.AdapterPlan(adapter.tokens, adapter.note.rounds_base, adapter.config.lora_alpha)
+        return placed == _adapter_plan(resumed)
 
     def place(
         self,
@@ -223,10 +220,6 @@ class ModelHolder:
         wrapper = borrowed.where_it_is(self.source)
         wrapper.grid = self.settings.grid
         return wrapper
-
-    def in_memory(self, data: RunData, ranks: Ranks) -> InMemory:
-        source = replace(self.source, own_tokenizer=copy.deepcopy(self.tokenizer()))
-        return InMemory(self.current(), source, data.prompt_format, ranks if self.wrapper else Ranks())
 
 
 def _adapter_plan(resumed: RunRecord) -> assembly.AdapterPlan:

@@ -1,7 +1,5 @@
 """Keep DPO's reference: the leads of the model as the run began, on every pair that the run will meet."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from sftlib.console import counting_rows
@@ -16,22 +14,17 @@ PAIRS_TRIED = 8  # to tell whether a model is still the reference
 ROUNDING = 0.02  # of a lead, for each square root of a target, that another precision or layout may make
 
 
-def _batches(data: RunData, steps: int) -> Iterator[tuple[TokenizedDataset, Indices]]:
-    """As they will be run, so that a pair shares its text and rounds alike."""
-    if (val := data.prepared.val) and val.has_preferences:
-        yield val, val.by_group
-    source = data.step_source
-    for step in range(min(steps, source.steps_to_see_all)):
-        yield source.dataset, source.indices(step)
-
-
-def is_complete(reference: Reference, data: RunData, steps: int) -> bool:
-    return not any(len(reference.missing(*batch)) for batch in _batches(data, steps))
+def unscored(reference: Reference, data: RunData, steps: int) -> list[tuple[TokenizedDataset, Indices]]:
+    """The batches that lack a lead, as they will be run, so that a pair shares its text and rounds alike."""
+    val, source = data.prepared.val, data.step_source
+    batches = [(val, val.by_group)] if val and val.has_preferences else []
+    batches += [(source.dataset, source.indices(step)) for step in range(min(steps, source.steps_to_see_all))]
+    return [batch for batch in batches if len(reference.missing(*batch))]
 
 
 def complete(reference: Reference, data: RunData, engine: TrainEngine, steps: int) -> None:
     """Add the leads that validation and the first `steps` lack. Every rank must call this."""
-    batches = [batch for batch in _batches(data, steps) if len(reference.missing(*batch))]
+    batches = unscored(reference, data, steps)
     if reference.leads and batches:
         _require_unchanged(reference, data.prepared.train, engine)
     with counting_rows("Scoring the pairs before training", sum(len(indices) for _, indices in batches)) as count:

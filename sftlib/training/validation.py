@@ -101,7 +101,7 @@ def _evaluator(data: RunData, settings: ScoringSettings, earlier: History) -> Ev
         limit = settings.max_new_tokens or earlier.max_new_tokens or min(evaluator.max_new_tokens, OLD_MOST_NEW_TOKENS)
         evaluator = replace(evaluator, max_new_tokens=limit, longer_limits={}, has_old_rules=True)
     if earlier.as_in_0_1:
-        evaluator = evaluator.with_last_replies()
+        evaluator = replace(evaluator, prompts=[prompt for prompt in evaluator.prompts if prompt.is_last])
     return evaluator
 
 
