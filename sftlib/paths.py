@@ -18,6 +18,11 @@ def is_url(name: object) -> bool:
     return re.match(r"[A-Za-z][\w+.:-]+:/", str(name)) is not None and not os.path.lexists(str(name))
 
 
+def local_path(name: str | os.PathLike[str]) -> Path:
+    """A shell leaves the `~` of `--flag=~/file` as it is, and so does Python."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111  Path.expanduser raises on an unknown user
+
+
 def without_credentials(text: str) -> str:
     """With the login and the query of each URL in it hidden."""
     text = re.sub(r"(?<=://)([^/\s]*:\S*|[^/\s]+)@", f"{HIDDEN}@", text)  # a password may hold any character

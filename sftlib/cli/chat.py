@@ -45,7 +45,7 @@ class Chat:
         elif command == "/tools" and self.remembers:
             if not rest:
                 raise InputError("/tools needs a file with a JSON list of tools")
-            self.model.use_tools(Path(rest.strip()).expanduser())
+            self.model.use_tools(Path(rest.strip()))
             say(f"The prompt now has the {self.model.encoder.preamble.describe()}.")
         elif command == "/result" and self.remembers:
             self._take_result(rest.strip())

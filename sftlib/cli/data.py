@@ -108,7 +108,7 @@ def _add_config(args: argparse.Namespace) -> None:
 def _run_folder(args: argparse.Namespace) -> Path | None:
     """Find the run that is named, also as the --model of a --step with no --data."""
     if args.run:
-        return args.run.expanduser()
+        return args.run
     may_be_the_model = args.step and "model" in args and "data" not in args
     if may_be_the_model and (Path(args.model).expanduser() / layout.RUN_INFO).is_file():
         return Path(vars(args).pop("model")).expanduser()

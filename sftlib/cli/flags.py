@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from sftlib.errors import InputError, as_arguments, did_you_mean
-from sftlib.paths import require_local
+from sftlib.paths import local_path, require_local
 from sftlib.settings.data import DataSettings
 from sftlib.settings.fields import S, Settings, alternatives, as_flag, from_text, hints
 from sftlib.settings.inference import InferenceSettings
@@ -34,6 +34,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
+        self.register("type", Path, local_path)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")

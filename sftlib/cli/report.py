@@ -21,9 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
     tell(f"sftlib {__version__}: drawing the report.")
     from sftlib.reporting.page import comparison, is_report, write_report
 
-    runs = [folder.expanduser() for folder in arguments.runs]
+    runs = arguments.runs
     if arguments.output:
-        output = arguments.output.expanduser()
+        output = arguments.output
     elif len(runs) == 1:
         output = runs[0] / layout.REPORT
     else:

@@ -57,8 +57,10 @@ def validation_lines(validations: Validations, run: Path, final_step: int | None
         first = validations.comparable[0]
         if first["step"] == 0 and validations.is_better(first, best):
             before = number(metric, first[metric])
-            if before != number(metric, best[metric]):
+            if validations.is_clearly_worse(best, first):
                 lines.append(f"That is worse than the {before} before training; try a lower --lr")
+            else:
+                lines.append(f"That is no better than the {before} before training; try more rows or more --epochs")
     return lines
 
 

@@ -1,12 +1,12 @@
 """What sftlib needs of its libraries and they have no public way to do, each with its reason."""
 
+import importlib
 import importlib.util
 import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +21,18 @@ from sftlib.distributed.parallel_layout import local
 from sftlib.errors import InputError
 
 
-def replaced(owner: object, name: str, value: object) -> AbstractContextManager[Any]:
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute of a module, a class or an object until the context ends."""
-    return mock.patch.object(owner, name, value, create=True)
+    before = dict(vars(owner))
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if name in before:
+            setattr(owner, name, before[name])
+        else:  # it was inherited, as an object's methods are
+            delattr(owner, name)
 
 
 def hub_kernels(*, allowed: bool) -> AbstractContextManager[None]:

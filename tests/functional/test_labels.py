@@ -279,10 +279,17 @@ def test_labels_are_found_only_where_a_few_short_replies_repeat(data, labels):
     assert found_labels(prepared(data).pool) == labels
 
 
-def test_named_labels_must_cover_the_training_rows(tmp_path):
+def test_a_path_may_start_at_home_where_no_shell_has_expanded_it(tuned, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    predict(tuned, save_csv(tmp_path / "new.csv", NEW), "~/out.csv").succeeded()
+    assert len(read_csv(tmp_path / "out.csv")) == len(NEW)
+
+
+def test_named_labels_must_cover_the_training_rows(tmp_path, monkeypatch):
     from sftlib.data.corpus.labels import training_labels
 
     (tmp_path / "labels.txt").write_text("\ufeffyes\r\nno\r\n\r\nmaybe\r\n")
-    assert training_labels(str(tmp_path / "labels.txt"), prepared(pairs(["yes"])).pool) == ("yes", "no", "maybe")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert training_labels("~/labels.txt", prepared(pairs(["yes"])).pool) == ("yes", "no", "maybe")
     with pytest.raises(InputError, match="'Yes' is none of the --labels"):
         training_labels(("yes", "no"), prepared(pairs(["no", "Yes"])).pool)

@@ -11,6 +11,8 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from sftlib import CausalLMModule, SFTDataModule, make_strategy
+from sftlib.checkpoint.metrics import Validations
+from sftlib.lightning.summary import validation_lines
 from tests import runs, tiny
 from tests.fitting import QUIET, fit
 from tests.functional.test_stopping import signal_in_step
@@ -182,3 +184,9 @@ def test_validate_returns_what_the_evaluate_command_gives(flags, model):
     theirs = json.loads(sftlib("evaluate", "--model", model, *data, "--json").succeeded().out)
     expected = {"val_loss": theirs["loss"], "exact_match": theirs["exact_match"], "f1": theirs["f1"], "questions": 5}
     assert ours == pytest.approx(expected | {"cut_short": theirs["cut_short"]}, rel=1e-5)
+
+
+@pytest.mark.parametrize(("loss", "advice"), [(0.697, "more --epochs"), (0.9, "a lower --lr")])
+def test_a_lower_rate_is_advised_only_where_training_has_clearly_done_harm(tmp_path, loss, advice):
+    rows = [{"step": 0, "val_loss": 0.693}, {"step": 2, "val_loss": loss}]
+    assert validation_lines(Validations(rows, "val_loss"), tmp_path)[-1].endswith(advice)

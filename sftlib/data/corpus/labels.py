@@ -25,9 +25,10 @@ def named_labels(setting: str | Labels) -> Labels | None:
         return None
     listed: list[object] = list(setting)
     if isinstance(setting, str):
-        if not Path(setting).expanduser().is_file():
+        path = Path(setting).expanduser()
+        if not path.is_file():
             raise InputError(f"--labels {setting} is no file; give auto, none, or a file with a label on each line")
-        text = read_passage(Path(setting))
+        text = read_passage(path)
         listed = list(text.splitlines())
         with suppress(ValueError):
             listed = list(json.loads(text)) if text.lstrip().startswith("[") else listed

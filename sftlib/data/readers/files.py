@@ -23,6 +23,7 @@ from sftlib.data.readers.rows import CHUNK, TOO_LARGE, Line, Note, Row, SourceSp
 from sftlib.data.readers.tables import Dialect, Record, quotes_are_markup, read_delimited, read_top
 from sftlib.errors import InputError
 from sftlib.hashing import file_checksum
+from sftlib.paths import local_path
 
 Reader = Callable[[Note], Iterator[Row]]  # makes one pass over a file
 
@@ -92,7 +93,7 @@ def names_of(files: list[Path]) -> str:
 def read_passage(path: Path, encoding: str | None = None) -> str:
     """Read a whole text file as one passage, with plain line ends."""
     with _explaining_failures(path, encoding):
-        content = io.BytesIO(path.read_bytes())  # at once, as it may be a pipe
+        content = io.BytesIO(local_path(path).read_bytes())  # at once, as it may be a pipe
         if re.match(_NOT_TEXT, content.getvalue()):
             raise InputError(f"{path} is not a text file; save its text as one")
         with _as_text(content, _choose_encoding(path, content, SourceSpec(encoding=encoding), tell)) as file:

@@ -11,7 +11,7 @@ from pathlib import Path
 from sftlib.data.readers.files import EXTENSIONS, PROSE_EXTENSIONS, Files, has_extension, names_of
 from sftlib.data.readers.rows import Note, SourceSpec, count_names
 from sftlib.errors import InputError, did_you_mean
-from sftlib.paths import without_credentials
+from sftlib.paths import local_path, without_credentials
 
 FilesBySplit = dict[str | None, list[Path]]  # None has those in no named split
 
@@ -31,10 +31,6 @@ class WhichFiles(InputError):
     """A folder or a glob can be read in several ways, and naming its files chooses one."""
 
     readings: dict[str, FilesBySplit]  # by the words for each
-
-
-def local_path(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111  Path.expanduser raises on an unknown user
 
 
 def _is_saved_dataset(name: str) -> bool:

@@ -16,10 +16,11 @@ from typing import Any, Literal, Protocol
 import xxhash
 
 import sftlib.data
-from sftlib.data.readers.folders import WILDCARD, FilesBySplit, WhichFiles, as_hub_id, file_splits, is_files, local_path
+from sftlib.data.readers.folders import WILDCARD, FilesBySplit, WhichFiles, as_hub_id, file_splits, is_files
 from sftlib.data.readers.json_rows import flatten_squad
 from sftlib.data.readers.rows import Note, Row, SourceSpec
 from sftlib.errors import InputError, Ways
+from sftlib.paths import local_path
 from sftlib.settings.data import DataSettings
 from sftlib.settings.sources import as_mapping
 
