@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from sftlib.errors import InputError, did_you_mean
-from sftlib.settings.sources import is_rows
+from sftlib.settings.sources import is_plain_dict, is_rows
 
 P = ParamSpec("P")
 S = TypeVar("S", bound="Settings")
@@ -176,7 +176,7 @@ def part_of(settings: Settings, group: type[S]) -> S:
 
 def as_plain(value: Any) -> Any:
     """Give `value` in JSON's types, for a record. Anything else, such as a data set or a function, is only named."""
-    if isinstance(value, dict):
+    if is_plain_dict(value):
         return {str(key): as_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return f"<{len(value)} rows>" if is_rows(value) else [as_plain(item) for item in value]

@@ -16,16 +16,21 @@ READING_KEYS = (*COLUMN_KEYS, "ignore_field", "encoding")
 KEYS = ("source", "name", "weight", "split", "val_split", *READING_KEYS)
 
 
+def is_plain_dict(item: Any) -> bool:
+    """A `DatasetDict` is a dict too, but is a whole source. It is told without importing `datasets`, which is slow."""
+    return isinstance(item, dict) and not hasattr(item, "column_names")
+
+
 def is_mapping(item: Any) -> bool:
     """A row of data may have a `source` too, but it then has columns that are nothing like these keys."""
-    if not isinstance(item, dict) or "source" not in item:
+    if not is_plain_dict(item) or "source" not in item:
         return False
     return all(difflib.get_close_matches(str(key), KEYS, cutoff=0.8) for key in item)
 
 
 def is_rows(items: list[Any] | tuple[Any, ...]) -> bool:
     """A list of dicts is one source of rows, not a list of sources, unless they describe sources."""
-    return len(items) > 0 and isinstance(items[0], dict) and not is_mapping(items[0])
+    return len(items) > 0 and is_plain_dict(items[0]) and not is_mapping(items[0])
 
 
 def as_mapping(item: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import datasets
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -87,3 +88,15 @@ def test_one_call_does_what_the_command_does(tmp_path):
         assert scores == runs.metrics(tmp_path / "command", "val_loss")[-1]
         assert [row["loss"] for row in metrics if "loss" in row] == runs.losses(tmp_path / "command")
         assert reply == generated
+
+
+def train_on_splits(folder):
+    rows = datasets.Dataset.from_list(tiny.squad_rows())
+    splits = datasets.DatasetDict(train=rows.select(range(6)), validation=rows.select(range(6, 8)))
+    package.train(tiny.save_model(folder / "model"), splits, max_new_tokens=0, ckpt_folder=folder / "run")
+
+
+def test_a_dataset_dict_gives_both_splits_and_is_recorded_as_an_object(tmp_path):
+    said = run_ranks(train_on_splits, tmp_path).succeeded()
+    assert "Training: 6 examples" in said.out + said.err and "Validation: 2 examples" in said.out + said.err
+    assert "it was given as Python objects" in sftlib("evaluate", "--model", tmp_path / "run").err

@@ -103,9 +103,18 @@ def test_a_checkpoint_saved_after_an_early_stop_resumes(model, tmp_path):
     assert reference.relative_error(weights(resumed), weights(unbroken)) == 0
 
 
-def test_a_dataset_object_trains_as_its_file_does(model, tmp_path):
+@pytest.mark.parametrize(
+    "as_source",
+    [
+        pytest.param(lambda dataset: dataset, id="Dataset"),
+        pytest.param(lambda dataset: dataset.to_pandas(), id="DataFrame"),
+        pytest.param(lambda dataset: datasets.DatasetDict(train=dataset), id="DatasetDict"),
+        pytest.param(lambda dataset: [datasets.DatasetDict(train=dataset)], id="a list of sources"),
+    ],
+)
+def test_a_python_object_trains_as_its_file_does(model, tmp_path, as_source):
     rows, data = tiny.squad_rows(), {"global_batch_size": 4}
-    _, from_object = fit(model, datasets.Dataset.from_list(rows), data=data)
+    _, from_object = fit(model, as_source(datasets.Dataset.from_list(rows)), data=data)
     _, from_file = fit(model, tiny.save_rows(tmp_path / "rows.jsonl", rows), data=data)
     assert [row["loss"] for row in from_object.rows] == [row["loss"] for row in from_file.rows]
 
