@@ -30,6 +30,7 @@ CONTENDERS = ("sftlib", "second-start", "trl", "trl-default")
 TIMES = ("preparing_s", "first_step_s", "process_s", "cpu_s")
 COLUMNS = ("rows", "container", "contender", *TIMES, "peak_mb", "examples", "tokens")
 MAX_LENGTH = 2048
+CACHE_ENTRIES = "sftlib-cache/*/manifest.json"  # compiled code is in that folder too
 QUIET = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -184,9 +185,9 @@ def compare(folder: Path, options: argparse.Namespace) -> Iterator[dict[str, Any
         scratch.mkdir()
         for contender in (name for name in CONTENDERS if name in options.contenders):
             shutil.rmtree(scratch / "datasets-cache", ignore_errors=True)
-            entries = set(scratch.glob("sftlib-cache/*"))
+            entries = set(scratch.glob(CACHE_ENTRIES))
             figures = measure(command_for(contender, folder / "model", folder / f"{size}.{container}"), scratch)
-            if contender == "second-start" and set(scratch.glob("sftlib-cache/*")) != entries:
+            if contender == "second-start" and set(scratch.glob(CACHE_ENTRIES)) != entries:
                 sys.exit("the second start did not reuse the cache; did the code change in between?")
             yield {"rows": size, "container": container, "contender": contender} | figures
         shutil.rmtree(scratch)
