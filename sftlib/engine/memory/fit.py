@@ -229,7 +229,7 @@ def inference_micro_batch_tokens(wrapper: ModelWrapper) -> int:
 
 
 def describe_fit(run: Run, estimator: Estimator, steps: StepSource | None, gibibytes: float) -> list[str]:
-    """What `--estimate` prints. Without the data's `steps` it takes the heaviest that --max-length allows."""
+    """What `--estimate` prints. Without the data's `steps` it takes the heaviest of sequences of one length."""
     source, layout, compute = estimator.source, run.execution, run.compute
     processes = (layout.devices or 1) * (layout.num_nodes or 1)
     strategy = layout.name_for(processes)
@@ -255,7 +255,7 @@ def describe_fit(run: Run, estimator: Estimator, steps: StepSource | None, gibib
     else:
         longest = min(source.max_length(run.data), run.data.max_length or DEFAULT_MAX_LENGTH)
         heaviest = partial(_heaviest_possible, longest)
-        about = f"sequences of up to {longest:,} tokens (--max-length)"
+        about = f"sequences of up to {longest:,} tokens (--max-length changes that)"
     check = MemoryCheck(estimator, compute, setup, int(gibibytes * 2**30), longest, heaviest)
     try:
         with waiting_for("measuring the model's activations", tell):
