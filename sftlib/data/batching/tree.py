@@ -79,15 +79,20 @@ def as_prompt(ids: Sequence[int] | np.ndarray, target: int = 0) -> TokenSequence
     return TokenSequence(np.append(ids, target).astype(np.int32), np.arange(len(ids) + 1) == len(ids))
 
 
+def merge_keys(sequence: TokenSequence) -> NDArray[np.int32]:
+    """A key for each input token. Sequences share their start for as long as these are equal, and by nothing else."""
+    return inputs(sequence)
+
+
 def in_tree_order(sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
     """Sort the sequences so that those which start alike are neighbours."""
-    # Big-endian bytes compare as the ids themselves do, in one call and not id by id.
-    return sorted(sequences, key=lambda sequence: inputs(sequence).astype(">u4").tobytes())
+    # Big-endian bytes compare as the keys themselves do, in one call and not key by key.
+    return sorted(sequences, key=lambda sequence: merge_keys(sequence).astype(">u4").tobytes())
 
 
 def shared_length(one: TokenSequence, other: TokenSequence) -> int:
     """How many leading input tokens the two can share."""
-    return common_length(inputs(one), inputs(other))
+    return common_length(merge_keys(one), merge_keys(other))
 
 
 def shared_lengths(sequences: Sequence[TokenSequence]) -> Integers:
