@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -32,8 +32,8 @@ from sftlib.evaluation.evaluator import Evaluation, Evaluator
 from sftlib.evaluation.scored_rows import OwnRun, Request, ScoredRows
 from sftlib.generation import prompting
 from sftlib.generation.classifier import Classifier, Need, Question
-from sftlib.generation.generator import Answer, Generator, ReplyText, Sampler, stop_tokens
-from sftlib.generation.tree_decoder import Prompt
+from sftlib.generation.decoders import Prompt, Reply
+from sftlib.generation.generator import Generator, OnText, ReplyText
 from sftlib.model.assembly import for_inference
 from sftlib.model.patches import replaced
 from sftlib.model.plan import Choices
@@ -145,7 +145,7 @@ class LoadedModel:
         context: Context = None,
         system: str | None = None,
         fields: Mapping[str, str] | None = None,
-        on_text: Callable[[str], object] | None = None,
+        on_text: OnText = None,
         **sampling: Any,
     ) -> Any:
         """The reply to a text or to a list of messages, or a list of replies to a list of either.
@@ -266,18 +266,16 @@ class LoadedModel:
             raise InputError(f"the prompt's {longest:,} tokens leave no room in --max-length {limit}; {remedy}")
         return prompts
 
-    def reply(
-        self, example: Example, settings: GenerationSettings, on_text: Callable[[str], object] | None = None
-    ) -> ReplyText:
-        """`on_text` gets each piece as it is generated, reasoning included."""
-        prompts = self._prompts(example)
+    def reply(self, example: Example, settings: GenerationSettings, on_text: OnText = None) -> ReplyText:
+        """The reply to one prompt, which is refused if it is too long."""
+        prompts, sampler = self._prompts(example), self._sampler()
         if len(prompts) == 1:
-            return self._text(self._sampler(settings).reply(prompts[0], on_text))
+            return sampler.text(sampler.draw(prompts[0], settings, on_text))
 
         answer = self._greedy({0: prompts}, settings)[0]
         if settings.options():
-            return self._text(self._sampler(settings).reply(answer.prompt, on_text))
-        text = self._text(answer.tokens)
+            return sampler.text(sampler.draw(answer.prompt, settings, on_text))
+        text = sampler.text(answer.tokens)
         if on_text:
             on_text(text)
         return text
@@ -291,17 +289,18 @@ class LoadedModel:
             prompts = self.encoder.prompts(example)
             if max(map(len, prompts)) < self.encoder.max_length:
                 questions[number] = prompts
+        sampler = self._sampler()
         if settings.options():
             # A passage's window is chosen greedily, and only the reply to that one is sampled.
             in_windows = {number: prompts for number, prompts in questions.items() if len(prompts) > 1}
             chosen: dict[int, Prompt] = {number: prompts[0] for number, prompts in questions.items()}
             chosen |= {number: answer.prompt for number, answer in self._greedy(in_windows, settings).items()}
-            new = self._sampler(settings).replies(chosen, first)
+            new = sampler.draw_each(chosen, settings, first)
         else:
             new = {number: answer.tokens for number, answer in self._greedy(questions, settings).items()}
-        return [self._text(new[number]) if number in new else None for number in range(len(examples))]
+        return [sampler.text(new[number]) if number in new else None for number in range(len(examples))]
 
-    def _greedy(self, questions: dict[int, list[list[int]]], settings: GenerationSettings) -> dict[int, Answer]:
+    def _greedy(self, questions: dict[int, list[list[int]]], settings: GenerationSettings) -> dict[int, Reply]:
         """For numbered questions that fit. They share passes."""
         if not questions:
             return {}
@@ -422,8 +421,6 @@ class LoadedModel:
             self._checked_length = longest
         return self._generator
 
-    def _sampler(self, settings: GenerationSettings) -> Sampler:
-        return Sampler(self.wrapper, self.encoder, self.plan, self.ranks, settings)
-
-    def _text(self, reply: list[int]) -> ReplyText:
-        return ReplyText.of(reply, stop_tokens(self.wrapper, self.encoder), self.encoder)
+    def _sampler(self) -> Generator:
+        """A generator that only draws replies, and so need not wait for the packing check."""
+        return Generator(self.wrapper, self.encoder, self.plan, self.ranks)

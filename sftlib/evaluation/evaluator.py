@@ -36,8 +36,8 @@ from sftlib.evaluation.scores import (
     with_counts,
 )
 from sftlib.generation.classifier import Classifier, Question
-from sftlib.generation.generator import Answer, Generator, ReplyText
-from sftlib.generation.tree_decoder import Prompt
+from sftlib.generation.decoders import Prompt, Reply
+from sftlib.generation.generator import Generator
 from sftlib.settings.run import PREFERENCE_SCORES, ScoringSettings
 
 SHARE_OF_RUN = 0.1  # of the training time, that generation aims at
@@ -243,7 +243,7 @@ class Evaluator:
 
     def predict(self, generator: Generator) -> list[Prediction]:
         limits = [self.longer_limits.get(prompt.place, self.max_new_tokens) for prompt in self.prompts]
-        answers: dict[int, Answer | None] = {}
+        answers: dict[int, Reply | None] = {}
         for limit in sorted(set(limits)):
             numbers = [number for number, own in enumerate(limits) if own == limit]
             questions = [self.prompts[number].to_run for number in numbers]
@@ -264,10 +264,10 @@ class Evaluator:
             predictions[number] = replace(predictions[number], has_labels=True, label=label)
         return predictions
 
-    def _prediction(self, number: int, answer: Answer | None, generator: Generator) -> Prediction:
+    def _prediction(self, number: int, answer: Reply | None, generator: Generator) -> Prediction:
         """`answer` is None for a prompt that was too long to run."""
         prompt, expected, encoder = self.prompts[number], self._expected[0][number], self.dataset.encoder
-        text = ReplyText.of(answer.tokens, generator.stops, encoder) if answer else None
+        text = generator.text(answer.tokens) if answer else None
         output = None if text is None else as_prediction(str(text), prompt.kind, prompt.references)
         return Prediction(
             id=prompt.id,

@@ -24,8 +24,8 @@ from sftlib.data.encoding import Encoder
 from sftlib.data.example import NumberedSequence, TokenSequence
 from sftlib.engine.example_losses import read
 from sftlib.engine.loss import Targets, on_device
+from sftlib.generation.decoders import Prompt
 from sftlib.generation.generator import Generator
-from sftlib.generation.tree_decoder import Prompt
 
 Ids = tuple[int, ...]  # a label's, or those of its start, which is a node of the tree
 Need = Literal["likeliest", "its probability", "all"]

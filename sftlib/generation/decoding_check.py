@@ -5,16 +5,14 @@ from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from sftlib.console import note
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.checks import SAME_ARITHMETIC, TOLERANCE, logit_errors, overall_error, run_check
 from sftlib.engine.loss import logits_at, on_device
 from sftlib.errors import InputError
-from sftlib.generation import hf_generate
-from sftlib.generation.fork_decoder import ForkDecoder
-from sftlib.generation.tree_decoder import Prompt, TreeDecoder
+from sftlib.generation import decoders
+from sftlib.generation.decoders import Prompt, Reply, Step
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
 
@@ -56,54 +54,50 @@ def choose_method(wrapper: ModelWrapper, plan: ExecutionPlan, text: Prompt, rank
     raise InputError(f"{wrapper.source.name} cannot generate: {failure}; train it with --max-new-tokens 0")
 
 
-def _alone(wrapper: ModelWrapper, prompts: list[np.ndarray]) -> None:
+def _alone(wrapper: ModelWrapper, prompts: list[np.ndarray]) -> str | None:
     """This is the model's own way, so it only has to run."""
-    hf_generate.generate(wrapper, prompts, max_new_tokens=2)
+    reply = Reply(prompts[0], 2, ())
+    decoders.padded(wrapper, [reply])
+    return None if reply.is_finished else "its generate does not give the logits of each new token"
 
 
 def _tree(wrapper: ModelWrapper, prompts: list[np.ndarray]) -> str | None:
-    """Do all that `tree_decoder.decode` does: prefill, drop a branch, decode, and go on from an earlier trunk."""
-    first, second = prompts
-    third = np.concatenate([first[:7], second[3:]])
-    token = int(first[-1])
-    decoder = TreeDecoder(wrapper)
-    decoder.prefill([first, second])
-    decoder.keep([1])
-    logits = [decoder.decode_step([token]), decoder.prefill([third]), decoder.decode_step([token, token])]
-    sequences: list[Prompt] = [[*second, token], third, [*second, token, token], [*third, token]]
-    return _mismatch(wrapper, torch.cat(logits), sequences)
+    """The first reply ends at once, so that a branch is dropped. The third prompt goes on from the first one's keys."""
+    steps: list[Step] = []
+    first, second = Reply(prompts[0], 1, ()), Reply(prompts[1], 3, (), steps=steps)
+    third = Reply(np.concatenate([prompts[0][:7], prompts[1][3:]]), 2, (), steps=steps)
+    decoders.as_trees(wrapper, [[first, second], [third]], cache_tokens=100)
+    return _mismatch(wrapper, steps[1:])  # the first step used no cache, and would only water down a median
 
 
 def _forked(wrapper: ModelWrapper, prompts: list[np.ndarray]) -> str | None:
     """The shorter prompt's reply ends while the longer one is still being read."""
-    sequences, asked, logits = [list(prompt) for prompt in prompts], [], []
-    for number, token, own in ForkDecoder(wrapper, prompts[0][:-2]).steps(prompts, 2, stops=()):
-        asked.append(np.array(sequences[number]))
-        logits.append(own)
-        sequences[number].append(token)
-    return _mismatch(wrapper, torch.stack(logits), list(asked))
+    steps: list[Step] = []
+    decoders.as_fork(wrapper, prompts[0][:-2], [[Reply(prompt, 2, (), steps=steps) for prompt in prompts]])
+    return _mismatch(wrapper, steps)
 
 
 def _padded(wrapper: ModelWrapper, prompts: list[np.ndarray]) -> str | None:
     """Generate two tokens, the second from the cache, and then again with another token as the padding."""
-    output = hf_generate.generate(wrapper, prompts, padding=0, max_new_tokens=2, output_logits=True)
-    other_padding = hf_generate.generate(wrapper, prompts, padding=1, max_new_tokens=2, output_logits=True)
-    logits = torch.cat(output.logits)
-    first_tokens = output.sequences[:, -2].tolist()
-    extended = [[*prompt, token] for prompt, token in zip(prompts, first_tokens, strict=True)]
-    mismatch = _mismatch(wrapper, logits, [*prompts, *extended])
+    logits = []
+    for padding in (1, 0):
+        steps: list[Step] = []
+        decoders.padded(wrapper, [Reply(prompt, 2, (), steps=steps) for prompt in prompts], padding)
+        logits.append(torch.stack([own for _, own in steps]))
+    mismatch = _mismatch(wrapper, steps)
     # Exact in any precision, where bf16's rounding could hide a small leak from the comparison above.
-    if logit_errors(torch.cat(other_padding.logits), logits).max() > SAME_ARITHMETIC:
+    if logit_errors(logits[0], logits[1]).max() > SAME_ARITHMETIC:
         return "padding changes the model's output"
     return mismatch
 
 
-def _mismatch(wrapper: ModelWrapper, logits: Tensor, sequences: list[Prompt]) -> str | None:
-    """Each row of `logits` must be what its sequence's last token gets in a plain forward pass, with no cache."""
+def _mismatch(wrapper: ModelWrapper, steps: list[Step]) -> str | None:
+    """Each step's logits must be what its sequence's last token gets in a plain forward pass, with no cache."""
     expected = []
-    for ids in sequences:
-        inputs = {"input_ids": on_device(wrapper, np.array([ids])), "use_cache": False}
+    for ids, _ in steps:
+        inputs = {"input_ids": on_device(wrapper, ids[None]), "use_cache": False}
         expected.append(logits_at(wrapper, [len(ids) - 1], inputs))
+    logits = torch.stack([own for _, own in steps])
     error = overall_error(logit_errors(logits, torch.cat(expected)), wrapper.precision)
     if error <= TOLERANCE[wrapper.precision]:
         return None

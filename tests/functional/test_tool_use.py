@@ -28,7 +28,8 @@ REPLIES = {"Oslo?": written("Oslo"), "Rain": "Wet.", "Brno?": written("Bern"), "
 
 def script_the_model(typed=""):
     """The reply goes by the last of the known words in the prompt."""
-    from sftlib.generation.generator import Answer, Generator, Sampler
+    from sftlib.generation.decoders import Reply
+    from sftlib.generation.generator import Generator
 
     def reply(encoder, ids):
         prompt = encoder.tokenizer.decode(ids)
@@ -36,10 +37,10 @@ def script_the_model(typed=""):
         text = REPLIES[max(REPLIES, key=prompt.rfind)]
         return [*encoder.tokenizer.encode(text, add_special_tokens=False), encoder.stop_token_ids[0]]
 
-    Generator.answers = lambda generator, questions, _: [
-        Answer(ids, reply(generator.encoder, ids)) for (ids,) in questions
+    Generator.answers = lambda generator, questions, limit: [
+        Reply(ids, limit, (), reply(generator.encoder, ids)) for (ids,) in questions
     ]
-    Sampler.reply = lambda self, ids, *_: reply(self.encoder, ids)
+    Generator.draw = lambda self, ids, *_: reply(self.encoder, ids)
     sys.stdin = io.StringIO(typed)
 
 

@@ -70,10 +70,11 @@ def stock_loss(folder, prompt_and_reply):
 
 def script(reply):
     """Every answer is `reply`, cut at the limit that it is asked for with. A tiny model cannot write a long one."""
-    from sftlib.generation.generator import Answer, Generator
+    from sftlib.generation.decoders import Reply
+    from sftlib.generation.generator import Generator
 
     tokens = tiny.tokenizer().encode(f"{reply}</s>")
-    Generator.answers = lambda _, questions, limit: [Answer(ids, tokens[:limit]) for (ids,) in questions]
+    Generator.answers = lambda _, questions, limit: [Reply(ids, limit, (), tokens[:limit]) for (ids,) in questions]
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from sftlib.generation import hf_generate, tree_decoder
+from sftlib.generation import decoders
+from sftlib.generation.decoders import Streamer, TreeDecoder
 from sftlib.generation.generator import Generator
-from sftlib.generation.hf_generate import Streamer
 from sftlib.inference import load_model
 from tests import tiny
 
@@ -70,7 +70,7 @@ def test_a_rotary_embedding_that_changes_with_length_is_not_moved_by_neighbours(
 @pytest.mark.parametrize("packing", ["tree", "none"])
 def test_a_reply_ends_at_the_last_position_and_a_longer_prompt_is_not_run(tmp_path, packing):
     path, asked = saved(tmp_path, "gpt2", n_positions=56), [[1] * 54, [2, 3], [4] * 56]
-    replies = generator(path, packing=packing).replies(asked, 30)
+    replies = generator(path, packing=packing).answers([[prompt] for prompt in asked], 30)
     assert tokens(replies) == [*stock_replies(path, asked[:2], [2, 30]), None]
 
 
@@ -108,16 +108,14 @@ def test_a_reply_has_the_stock_models_log_probabilities(tmp_path, name):
 
 
 def test_a_way_of_decoding_that_goes_wrong_is_passed_over_aloud(tmp_path, monkeypatch, capsys):
-    path, decode_step, generate = saved(tmp_path, "llama"), tree_decoder.TreeDecoder.decode_step, hf_generate.generate
-    monkeypatch.setattr(
-        tree_decoder.TreeDecoder, "decode_step", lambda self, tokens: decode_step(self, tokens).roll(1, 0)
-    )
+    path, decode_step, generate = saved(tmp_path, "llama"), TreeDecoder.decode_step, decoders.generate
+    monkeypatch.setattr(TreeDecoder, "decode_step", lambda self, tokens: decode_step(self, tokens).roll(1, 0))
 
     def attending_to_padding(wrapper, prompts, padding=0, **options):
         width = max(map(len, prompts))
         return generate(wrapper, [[padding] * (width - len(ids)) + list(ids) for ids in prompts], padding, **options)
 
-    monkeypatch.setattr(hf_generate, "generate", attending_to_padding)
+    monkeypatch.setattr(decoders, "generate", attending_to_padding)
     ours = generator(path)
     assert tokens(ours.replies(prompts(), 4)) == stock_replies(path, prompts(), [4] * len(prompts()))
     out = capsys.readouterr().out
