@@ -190,10 +190,10 @@ class LoadedModel:
         (example,) = self._examples([prompt], context, fields)
         with self._with_system(system):
             ids, *more_windows = self._prompts(example)
-        (found,) = self._classified([Question(ids, known)], "all")
-        if more_windows or found is None:
+        found = self._classified({0: Question(ids, known)}, "all")
+        if more_windows or not found:
             raise InputError(f"the prompt leaves the labels no room in --max-length {self.encoder.max_length}")
-        return found
+        return found[0]
 
     @cached_property
     def labels(self) -> Labels:
@@ -212,11 +212,10 @@ class LoadedModel:
                 questions[number] = Question(self.encoder.prompt_ids(example), labels, example.chat_template_kwargs)
         free = [number for number in range(len(examples)) if number not in questions]
         texts = dict(zip(free, self.replies([examples[number] for number in free], settings, first), strict=True))
-        for number, found in zip(questions, self._classified([*questions.values()], "its probability"), strict=True):
-            if found:
-                label, probability = next(iter(found.items()))
-                texts[number] = text = ReplyText(label)
-                text.probability = probability
+        for number, found in self._classified(questions, "its probability").items():
+            label, probability = next(iter(found.items()))
+            texts[number] = text = ReplyText(label)
+            text.probability = probability
         return [texts.get(number) for number in range(len(examples))]
 
     def to_answer(self, example: Example) -> Example:
@@ -233,10 +232,10 @@ class LoadedModel:
             return tuple(dict.fromkeys(choice[chooses_by == "text"].strip() for choice in example.choices))
         return () if example.kind in ("text", "tokens") else self.labels
 
-    def _classified(self, questions: list[Question], need: Need) -> list[dict[str, float] | None]:
-        whole = [[*own.prompt, *max(self._classifier.tree(own).labels, key=len)] for own in questions]
+    def _classified(self, questions: dict[int, Question], need: Need) -> dict[int, dict[str, float]]:
+        whole = [[*own.prompt, *max(self._classifier.tree(own).labels, key=len)] for own in questions.values()]
         if not (fitting := [ids for ids in whole if len(ids) <= self.encoder.max_length]):
-            return [None] * len(questions)
+            return {}
         return self._classifier.probabilities(self.generator_for(fitting), questions, need)
 
     @cached_property
@@ -325,10 +324,7 @@ class LoadedModel:
             raise InputError(f"evaluate has no setting {name}; {did_you_mean(name, hints(DataSettings))}")
         lengths = {name: value for name in ("max_length", "overlong") if (value := getattr(self.settings, name, None))}
         scored, rows = self.on_data(Request({"data": data} | lengths | settings, seed, system, tools))
-        evaluator = Evaluator.of(rows.dataset, ScoringSettings(**scoring), rows.labels())
-        evaluator.warn()
-        with waiting_for("evaluating", tell):
-            evaluation = scored.run(evaluator)
+        evaluation = scored.run(Evaluator.of(rows.dataset, ScoringSettings(**scoring), rows.labels()))
         answers = [answer.as_row() for answer in evaluation.predictions]
         return self.name_and_step() | rows.result(evaluation) | {"answers": answers}
 
@@ -376,13 +372,13 @@ class LoadedModel:
     def run(self, evaluator: Evaluator) -> Evaluation:
         texts = evaluator.sample_texts()
         if not texts:
-            raise InputError(
-                f"no example fits --max-length {self.encoder.max_length} and no prompt is to be answered, "
-                "so there is nothing to measure; use --overlong truncate"
-            )
-        if evaluator.dataset.has_preferences and not evaluator.reference:
-            evaluator = replace(evaluator, reference=self.reference(evaluator))
-        return evaluator.run(self.generator_for(texts))
+            overlong = f"no example fits --max-length {self.encoder.max_length}; use --overlong truncate"
+            raise InputError(f"there is nothing to measure: {evaluator.too_long_warning() or overlong}")
+        evaluator.warn()
+        with waiting_for("evaluating", tell):
+            if evaluator.dataset.has_preferences and not evaluator.reference:
+                evaluator = replace(evaluator, reference=self.reference(evaluator))
+            return evaluator.run(self.generator_for(texts))
 
     def reference(self, evaluator: Evaluator, may_be_itself: bool = False) -> Reference:
         """For preference pairs: the model that its run of DPO began from, which is loaded for the while."""

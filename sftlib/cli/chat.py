@@ -1,32 +1,46 @@
-"""The chat of `sftlib generate`: answer each line of standard input."""
+"""`sftlib generate` for a person: answer --prompt, or else each line of standard input."""
 
+import argparse
 import difflib
+import json
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
+from sftlib.cli.output import Write
 from sftlib.console import say, warn
 from sftlib.data.encoding.call_syntax import Unreadable
 from sftlib.data.encoding.prompt_format import as_messages
 from sftlib.data.encoding.template import Message
 from sftlib.data.example import Example
 from sftlib.errors import InputError
+from sftlib.generation.prompting import as_example
 from sftlib.inference import LoadedModel
+from sftlib.settings.inference import CUT_MARK, GenerationSettings
 
 COMMANDS = ("/tools", "/result")
 
 
-@dataclass
 class Chat:
-    model: LoadedModel
-    remembers: bool
-    example_of: Callable[[str], Example]  # makes a prompt of a line
-    answer: Callable[[Example], str]  # prints an example's reply, and returns it
-    _history: tuple[Message, ...] = ()
-    _waiting: Sequence[Message] = ()  # the last reply's calls that have no result yet
+    def __init__(
+        self, model: LoadedModel, sampling: GenerationSettings, args: argparse.Namespace, write: Write
+    ) -> None:
+        self.model, self.sampling, self.args, self.write = model, sampling, args, write
+        self.stands_alone = args.raw or args.context is not None
+        # A plain prompt has no earlier turns.
+        self.remembers = model.encoder.prompt_format.style == "chat" and not self.stands_alone
+        self._history: tuple[Message, ...] = ()
+        self._waiting: Sequence[Message] = ()  # the last reply's calls that have no result yet
 
-    def hold(self) -> None:
+    def run(self) -> None:
+        saved = self.model.saved_format
+        if saved and saved.kind == "squad" and not self.stands_alone:
+            warn("the model was trained on questions about a passage; give --context, or the prompt goes as typed")
+        if self.args.prompt is not None:
+            self._answer(self._example_of(self.args.prompt))
+            return
+        self._example_of("?")  # so that flags which do not fit the template are refused before anyone types
+        _ = self.model.wrapper  # loads the weights now, and not after the first message
         commands = "Each line is answered on its own"
         if self.remembers:
             commands = "/new forgets the conversation; /tools FILE gives tools"
@@ -37,6 +51,23 @@ class Chat:
                 self._take(line or "")
             except InputError as error:  # a slip should not cost the conversation
                 warn(str(error))
+
+    def _example_of(self, text: str) -> Example:
+        if self.args.raw:
+            return Example(kind="text", prompt=text)
+        fields = dict(field.split("=", 1) for field in self.args.field or ())
+        return as_example(text, self.model.data.prompt_template, self.args.context, fields)
+
+    def _answer(self, example: Example) -> str:
+        """Print the reply, and return it."""
+        model, as_json, text = self.model, self.args.json, None
+        if model.labels_of(example) and not self.sampling.options():
+            (text,) = model.predictions([example], self.sampling)
+            self.write("" if as_json else text or "")
+        if text is None:
+            text = model.reply(example, self.sampling, None if as_json else self.write)
+        self.write((json.dumps(text.as_row()) if as_json else CUT_MARK * text.cut_short) + "\n")
+        return text
 
     def _take(self, line: str) -> None:
         command, _, rest = line.partition(" ")
@@ -53,10 +84,10 @@ class Chat:
             fix = f"did you mean {meant[0]}?" if self.remembers else "each line is answered on its own"
             raise InputError(f"{line[:40]} is no command here; {fix}")
         elif line and self.remembers:
-            asked, _ = as_messages(self.example_of(line))
-            self._reply_to(Example(kind="chat", messages=(*self._history, asked)))
+            asked, _ = as_messages(self._example_of(line))
+            self._reply_to(asked)
         elif line:
-            self._reply_to(self.example_of(line))
+            self._answer(self._example_of(line))
 
     def _take_result(self, text: str) -> None:
         if not self._waiting:
@@ -64,24 +95,18 @@ class Chat:
         call, *others = self._waiting
         result = {"role": "tool", "content": text, "name": call["function"]["name"], "tool_call_id": call["id"]}
         if not others:
-            self._reply_to(Example(kind="chat", messages=(*self._history, result)))
+            self._reply_to(result)
             return
         self._history, self._waiting = (*self._history, result), others
         self._ask_for_result()
 
-    def _reply_to(self, example: Example) -> None:
-        encoder = self.model.encoder
-        longest = max(map(len, encoder.prompts(example)))
-        if longest >= encoder.max_length:
-            fix = "type /new or something shorter" if self._history else "type something shorter"
-            if example.kind == "squad":
-                fix = encoder.remedy(longest, example.kind)
-            raise InputError(f"that leaves no room in --max-length {encoder.max_length}; {fix}")
-        reply = self.answer(example)
-        if self.remembers:
-            self._history = (*example.messages, self._as_message(reply))
-            self._waiting = self._history[-1].get("tool_calls", [])
-            self._ask_for_result()
+    def _reply_to(self, turn: Message) -> None:
+        example, limit = Example(kind="chat", messages=(*self._history, turn)), self.model.encoder.max_length
+        if self._history and len(self.model.encoder.prompt_ids(example)) >= limit:
+            raise InputError(f"that leaves no room in --max-length {limit}; type /new or something shorter")
+        self._history = (*example.messages, self._as_message(self._answer(example)))
+        self._waiting = self._history[-1].get("tool_calls", [])
+        self._ask_for_result()
 
     def _as_message(self, reply: str) -> Message:
         """Return the reply with its calls apart, as a template needs them to write their results."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sftlib.cli.flags import MODEL_FLAGS, add_flags, add_model_and_data_flags, given, settings_from
 from sftlib.cli.output import Write, loading_libraries, refuse_overwriting, require_writable, results_only
-from sftlib.console import counted, is_first_rank, say, waiting_for
+from sftlib.console import counted, is_first_rank, say
 from sftlib.errors import InputError
 from sftlib.paths import are_private
 from sftlib.settings.data import DataSettings, StepSettings
@@ -71,7 +71,7 @@ def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: 
     from sftlib.data.corpus.examples import examples, files_of
     from sftlib.evaluation import table
     from sftlib.evaluation.breakdown import breakdown
-    from sftlib.evaluation.own_scores import load_metrics, own_scores
+    from sftlib.evaluation.own_scores import load_metrics, with_own_scores
     from sftlib.evaluation.prediction_files import read_predictions
     from sftlib.evaluation.scores import with_counts
 
@@ -80,8 +80,7 @@ def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: 
         raise InputError(f"{as_flag(idle[0])} has no effect with --predictions, which runs no model; drop one of them")
     refuse_overwriting(_outputs(args), args, data)
     answers = read_predictions(args.predictions, examples(data, seed, offline=getattr(args, "offline", False)))
-    scores, failures = own_scores(load_metrics(settings_from(args, ScoringSettings).metric), answers)
-    answers = [replace(answer, own_scores=own) for answer, own in zip(answers, scores, strict=True)]
+    answers, failures = with_own_scores(load_metrics(settings_from(args, ScoringSettings).metric), answers)
     result = {"examples": len(answers)} | with_counts(answers) | breakdown(answers)
     result["missing"] = result.pop("too_long", 0)  # here, those without an output are not in the file
     _report(args, result, answers, write)
@@ -94,14 +93,19 @@ def _score_file(args: argparse.Namespace, data: DataSettings, seed: int, write: 
 def _score_model(args: argparse.Namespace, data: DataSettings, write: Write) -> None:
     ((model, rows, evaluator),) = _prepared(args, data)
     from sftlib.evaluation import table
-    from sftlib.evaluation.prediction_files import as_predictions
+    from sftlib.evaluation.prediction_files import as_predictions, require_distinct
 
     dataset = evaluator.dataset
     # The data may be the run's own, and the source an adapter's base.
     refuse_overwriting(_outputs(args), args, rows.data, [*args.model, model.source.name])
-    _require_answers_to_save(args, evaluator, is_turned_off=getattr(args, "max_new_tokens", None) == 0)
-    if "save_losses" in args and not len(dataset):
-        raise InputError("--save-losses has nothing to write, as every example is overlong; use --overlong truncate")
+    # Refused before the weights load, so that nobody waits for a file that cannot be written.
+    for name in _outputs(args):
+        if name == "save_losses" and not len(dataset):
+            raise InputError("--save-losses has no losses, as every example is overlong; use --overlong truncate")
+        if name != "save_losses" and not evaluator.prompts:
+            raise InputError(f"{as_flag(name)} needs data with prompts, and --max-new-tokens above 0; drop it")
+    if "save_predictions" in args:
+        require_distinct([prompt.id for prompt in evaluator.prompts], "--save-predictions")
     evaluation = _run(model, evaluator)
     _report(args, model.name_and_step() | rows.result(evaluation), evaluation.predictions, write)
     for name, text_of in {"save_answers": table.as_lines, "save_predictions": as_predictions}.items():
@@ -167,30 +171,13 @@ def _run(model: "LoadedModel", evaluator: "Evaluator") -> "Evaluation":
     dataset = evaluator.dataset
     for kind in dict.fromkeys(prompt.kind for prompt in evaluator.prompts):
         say(f"Prompt: {model.encoder.prompt_format.describe(kind)}")
-    if evaluator.prompts and not evaluator.runnable and not len(dataset):
-        raise InputError(f"there is nothing to measure: {evaluator.too_long_warning()}")
-    evaluator.warn()
     if evaluator.runnable:
         say(f"Scores: {evaluator.in_words()}")
-    with waiting_for("evaluating"):
-        evaluation = model.run(evaluator)
+    evaluation = model.run(evaluator)
     if dataset.overlong:
-        verb = "is" if dataset.overlong == 1 else "are"
-        outcome = "so there is no loss" if evaluation.losses is None else "and not in the loss"
-        say(f"{counted(dataset.overlong, 'example')} {verb} over --max-length {model.encoder.max_length}, {outcome}.")
+        overlong = counted(dataset.overlong, "example")
+        say(f"The loss leaves out {overlong} over --max-length {model.encoder.max_length}.")
     return evaluation
-
-
-def _require_answers_to_save(args: argparse.Namespace, evaluator: "Evaluator", is_turned_off: bool) -> None:
-    """Refuse before the weights load, so that nobody waits for a file that cannot be written."""
-    from sftlib.evaluation.prediction_files import require_distinct
-
-    outputs = [name for name in _outputs(args) if name != "save_losses"]
-    if outputs and not evaluator.prompts:
-        cause = "--max-new-tokens is 0" if is_turned_off else "the data has no prompts to answer"
-        raise InputError(f"{as_flag(outputs[0])} needs generated answers, but {cause}; drop it")
-    if "save_predictions" in args:
-        require_distinct([prompt.id for prompt in evaluator.prompts], "--save-predictions")
 
 
 def _report(args: argparse.Namespace, result: dict[str, Any], answers: "list[Prediction]", write: Write) -> None:

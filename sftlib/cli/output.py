@@ -19,6 +19,7 @@ from sftlib.settings.fields import as_flag
 from sftlib.version import __version__
 
 Write = Callable[[str], None]
+SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None}  # of the kinds of file that --output writes
 # What a run, a checkpoint or a model keeps in its folder. Results that were saved beside these may be saved again.
 _MODEL_FILES = (
     *(*layout.RUN_FILES, f"{layout.FINAL}/*", f"{layout.CHECKPOINTS}/**/*"),

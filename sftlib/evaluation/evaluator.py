@@ -24,20 +24,12 @@ from sftlib.engine.example_losses import ExampleLosses, cross_entropies
 from sftlib.engine.preferences import Reference
 from sftlib.errors import InputError
 from sftlib.evaluation.breakdown import breakdown
-from sftlib.evaluation.json_scores import parsed
-from sftlib.evaluation.own_scores import Metric, load_metrics, own_scores
-from sftlib.evaluation.scores import (
-    JSON_TITLES,
-    LABEL_TITLES,
-    TOOL_TITLES,
-    Prediction,
-    as_prediction,
-    score_names,
-    with_counts,
-)
+from sftlib.evaluation.own_scores import Metric, load_metrics, with_own_scores
+from sftlib.evaluation.scores import TITLES, Prediction, as_prediction, scored_parts, with_counts
 from sftlib.generation.classifier import Classifier, Question
-from sftlib.generation.decoders import Prompt, Reply
-from sftlib.generation.generator import Generator
+from sftlib.generation.decoders import Prompt
+from sftlib.generation.generator import Generator, ReplyText
+from sftlib.generation.prompting import no_room
 from sftlib.settings.run import PREFERENCE_SCORES, ScoringSettings
 
 SHARE_OF_RUN = 0.1  # of the training time, that generation aims at
@@ -139,17 +131,14 @@ class Evaluator:
         return names
 
     def _score_names(self, source: str | None) -> list[str]:
-        runnable = [prompt for prompt in self.runnable if source in (None, prompt.source)]
-        if not runnable:
-            return []
-        expected = zip(self.prompts, self._expected[0], strict=True)
-        has_calls = any(calls and source in (None, prompt.source) for prompt, calls in expected)
-        names = score_names(prompt.kind for prompt in runnable)
-        if not has_calls and any(prompt.kind != "squad" and parsed(prompt.references[0]) for prompt in runnable):
-            names += JSON_TITLES
-        if any(map(self._labels_of, runnable)):
-            names += LABEL_TITLES
-        return [*names, *[*TOOL_TITLES] * has_calls, *self.metrics]
+        """Those that a validation would give, were every answer empty."""
+        answers = [
+            self._prediction(number, ReplyText() if self._fits(prompt) else None)
+            for number, prompt in enumerate(self.prompts)
+            if source in (None, prompt.source)
+        ]
+        names = [name for name in scored_parts(answers) if name in TITLES]
+        return [*names, *self.metrics] if names else []
 
     def _labels_of(self, prompt: EvalPrompt) -> Labels:
         if self.labels is None or prompt.windows or prompt.calls or not prompt.references:
@@ -178,24 +167,21 @@ class Evaluator:
             rows = counted(len(unknown), "row")
             warn(f"no label equals the reference of {rows}, such as {unknown[0]!r}, so accuracy counts that as wrong")
 
+    def _fits(self, prompt: EvalPrompt) -> bool:
+        return prompt.longest < self.dataset.encoder.max_length
+
     @property
     def runnable(self) -> list[EvalPrompt]:
         """The prompts that leave room for an answer."""
-        return [prompt for prompt in self.prompts if prompt.longest < self.dataset.encoder.max_length]
+        return list(filter(self._fits, self.prompts))
 
     def too_long_warning(self) -> str | None:
         """About the other prompts, with the remedy."""
-        encoder = self.dataset.encoder
-        too_long = [prompt for prompt in self.prompts if prompt.longest >= encoder.max_length]
+        too_long = [(prompt.longest, prompt.kind) for prompt in self.prompts if not self._fits(prompt)]
         if not too_long:
             return None
-        longest = max(too_long, key=lambda prompt: prompt.longest)
-        leave, count = ("leaves", "counts") if len(too_long) == 1 else ("leave", "count")
-        outcome = f"and {count} as wrong" if self.runnable else "so no answer is generated and there are no scores"
-        return (
-            f"{len(too_long):,} of {counted(len(self.prompts), 'prompt')} to score {leave} no room in --max-length "
-            f"{encoder.max_length}, {outcome}; {encoder.remedy(longest.longest, longest.kind)}"
-        )
+        outcome = "which counts as wrong" if self.runnable else "so there are no scores"
+        return no_room(self.dataset.encoder, too_long, len(self.prompts), outcome)
 
     def affordable_prompts(self, trained_tokens: float, validations: int) -> int:
         """How many each validation can answer. It follows from counts, not from timing, so a run repeats."""
@@ -226,10 +212,9 @@ class Evaluator:
         if not self.metrics or not self.runnable:
             return Evaluation(losses, answers)
         # On one rank, as a user's function may be costly, or give another value each time.
-        scores, failures = generator.ranks.run_on_rank0(lambda: own_scores(self.metrics, answers))
+        answers, failures = generator.ranks.run_on_rank0(lambda: with_own_scores(self.metrics, answers))
         for failure in failures:
             warn(failure)
-        answers = [replace(answer, own_scores=own) for answer, own in zip(answers, scores, strict=True)]
         return Evaluation(losses, answers, failures)
 
     def losses(self, generator: Generator, only: np.ndarray | None = None) -> ExampleLosses:
@@ -243,31 +228,26 @@ class Evaluator:
 
     def predict(self, generator: Generator) -> list[Prediction]:
         limits = [self.longer_limits.get(prompt.place, self.max_new_tokens) for prompt in self.prompts]
-        answers: dict[int, Reply | None] = {}
+        texts: dict[int, ReplyText | None] = {}
         for limit in sorted(set(limits)):
             numbers = [number for number, own in enumerate(limits) if own == limit]
-            questions = [self.prompts[number].to_run for number in numbers]
-            answers.update(zip(numbers, generator.answers(questions, limit), strict=True))
-        predictions = [self._prediction(number, answers[number], generator) for number in range(len(self.prompts))]
-        return self._with_labels(predictions, generator)
+            answers = generator.answers([self.prompts[number].to_run for number in numbers], limit)
+            for number, answer in zip(numbers, answers, strict=True):
+                texts[number] = generator.text(answer.tokens) if answer else None
 
-    def _with_labels(self, predictions: list[Prediction], generator: Generator) -> list[Prediction]:
-        """The greedy answer is mostly the likeliest label too, so a search starts from it."""
+        # The greedy answer is mostly the likeliest label too, so a search starts from it.
         questions = {
-            number: Question(prompt.prompt_ids, labels, prompt.chat_template_kwargs, predictions[number].output)
+            number: Question(prompt.prompt_ids, labels, prompt.chat_template_kwargs, texts[number])
             for number, prompt in enumerate(self.prompts)
             if (labels := self._labels_of(prompt))
         }
-        found = self._classifier.probabilities(generator, list(questions.values()), "likeliest") if questions else []
-        for number, labels_found in zip(questions, found, strict=True):
-            label = next(iter(labels_found or ()), None)
-            predictions[number] = replace(predictions[number], has_labels=True, label=label)
-        return predictions
+        found = self._classifier.probabilities(generator, questions, "likeliest")
+        likeliest = {number: next(iter(probabilities)) for number, probabilities in found.items()}
+        return [self._prediction(number, texts[number], likeliest.get(number)) for number in range(len(self.prompts))]
 
-    def _prediction(self, number: int, answer: Reply | None, generator: Generator) -> Prediction:
-        """`answer` is None for a prompt that was too long to run."""
+    def _prediction(self, number: int, text: ReplyText | None, label: str | None = None) -> Prediction:
+        """`text` is None for a prompt that was too long to run."""
         prompt, expected, encoder = self.prompts[number], self._expected[0][number], self.dataset.encoder
-        text = generator.text(answer.tokens) if answer else None
         output = None if text is None else as_prediction(str(text), prompt.kind, prompt.references)
         return Prediction(
             id=prompt.id,
@@ -282,6 +262,8 @@ class Evaluator:
             place=prompt.place,
             expected_calls=expected,
             calls=() if expected is None else encoder.call_syntax.calls(output or "", prompt.tools),
+            has_labels=bool(self._labels_of(prompt)),
+            label=label,
         )
 
 

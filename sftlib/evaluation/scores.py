@@ -1,7 +1,7 @@
 """Scores from 0 to 100: exact match with SQuAD's F1 or with chrF, and those of labels, JSON and tool calls.
 
-A new score needs its title in `TITLES`, its kinds of data in `score_names`, and its value in `Prediction.scores` and
-`scored_parts`. The settings' `SCORES` then name it too.
+A new score needs its title in `TITLES`, its value in `Prediction.scores`, and its answers in `scored_parts`. The
+settings' `SCORES` then name it too.
 """
 
 import math
@@ -9,7 +9,7 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -68,14 +68,14 @@ class Prediction:
             scores |= json_scores(parsed(self.output), self.json_reference)
         if self.has_labels:
             scores["accuracy"] = 100.0 * (self.label == self.references[0])
-        return scores | self._tool_scores() | self.own_scores
+        return scores | self.tool_scores() | self.own_scores
 
     @cached_property
     def json_reference(self) -> Parsed | None:
         """A tool call may be JSON too, and has scores of its own."""
         return None if self.kind == "squad" or self.expected_calls else parsed(self.references[0])
 
-    def _tool_scores(self) -> dict[str, float]:
+    def tool_scores(self) -> dict[str, float]:
         """The name and the arguments are scored only where the reference calls."""
         expected = self.expected_calls
         if expected is None:
@@ -88,7 +88,7 @@ class Prediction:
 
     def _text_scores(self) -> dict[str, float]:
         if self.output is None:
-            return dict.fromkeys(score_names([self.kind]), 0.0)
+            return {"exact_match": 0.0, "f1" if self.kind == "squad" else "chrf": 0.0}
         if self.kind == "squad":
             return squad_scores(self.output, self.references, self.by_characters)
         exact = self.output.strip() in (reference.strip() for reference in self.references)
@@ -112,12 +112,6 @@ class Prediction:
         if self.cut_short:
             row["cut_short"] = True
         return row
-
-
-def score_names(kinds: Iterable[Kind]) -> list[str]:
-    """The scores that questions of these kinds get."""
-    names = {"exact_match", *("f1" if kind == "squad" else "chrf" for kind in kinds)}
-    return [name for name in TITLES if name in names]
 
 
 def squad_words(text: str) -> list[str]:
@@ -182,10 +176,9 @@ def scored_parts(answers: Sequence[Prediction]) -> dict[str, Sequence[Prediction
     for name in LABEL_TITLES:
         parts[name] = [answer for answer in answers if answer.has_labels]
     for name in TOOL_TITLES:
-        parts[name] = [answer for answer in answers if name in answer.scores]
+        parts[name] = [answer for answer in answers if name in answer.tool_scores()]
     for name in answers[0].own_scores if answers else ():
-        if all(name in answer.own_scores for answer in answers):
-            parts[name] = answers
+        parts[name] = answers
     return {key: part for key, part in parts.items() if any(answer.output is not None for answer in part)}
 
 

@@ -4,7 +4,6 @@ import io
 import itertools
 import json
 import shutil
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,7 +20,7 @@ CELL_CHARACTERS = 100
 
 
 def render(answers: Sequence[Prediction], rows: int) -> str:
-    """A few answers from all over the list, as plain text that standard output can encode."""
+    """A few answers from all over the list, as plain text."""
     shown = answers[:: max(1, len(answers) // rows)][:rows]
     name = _score_names(shown)[-1]
     if name == "accuracy":
@@ -39,9 +38,7 @@ def render(answers: Sequence[Prediction], rows: int) -> str:
     text = io.StringIO()
     width = min(shutil.get_terminal_size((120, 0)).columns, 160)
     Console(file=text, width=width, color_system=None).print(table)
-    plain = "\n".join(line.rstrip() for line in text.getvalue().splitlines())
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return plain.encode(encoding, "replace").decode(encoding)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def for_logger(answers: Sequence[Prediction]) -> dict[str, Any]:

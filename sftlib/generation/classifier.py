@@ -13,7 +13,6 @@ likelier than the part of it that is known, so the search can end once the rest 
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -72,14 +71,16 @@ class Classifier:
         return LabelTree([tuple(self.encoder.reply_ids(label, ending, json.loads(variables))) for label in labels])
 
     def probabilities(
-        self, generator: Generator, questions: Sequence[Question], need: Need
-    ) -> list[dict[str, float] | None]:
-        """Each question's labels that were scored, the likeliest first. None if its prompt leaves them no room."""
+        self, generator: Generator, questions: dict[int, Question], need: Need
+    ) -> dict[int, dict[str, float]]:
+        """The labels that were scored, the likeliest first, for each numbered question whose prompt leaves room."""
         searches = {}
-        for number, question in enumerate(questions):
+        for number, question in questions.items():
             tree = self.tree(question)
             if len(question.prompt) + tree.longest <= self.encoder.max_length:
                 searches[number] = _Search(question, tree, need)
+        if not searches:
+            return {}
         with generator.wrapper.evaluating(generator.plan):
             going = list(searches.values())
             while going := [search for search in going if search.plan_round()]:
@@ -90,7 +91,7 @@ class Classifier:
                     if is_full or search is going[-1]:
                         _run_rounds(generator, batch)
                         batch = []
-        return [searches[number].result() if number in searches else None for number in range(len(questions))]
+        return {number: search.result() for number, search in searches.items()}
 
 
 class _Search:

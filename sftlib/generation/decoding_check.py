@@ -32,22 +32,18 @@ def choose_method(wrapper: ModelWrapper, plan: ExecutionPlan, text: Prompt, rank
     def failure_of(check: Callable[[ModelWrapper, list[np.ndarray]], str | None], *prompts: np.ndarray) -> str | None:
         return run_check(lambda: wrapper(lambda wrapper: check(wrapper, list(prompts))), wrapper, plan, ranks)
 
-    if plan.packer.packing == "tree":
-        failure = failure_of(_tree, short, sibling)
-        if failure is None:
-            return "tree"
-        note(f"Generation cannot use prefix trees, so it is slower: {failure}")
-    if plan.packer.alone_above != 0:
-        failure = failure_of(_padded, long, sibling)
-        if failure is None and plan.packer.name == "fork":
-            failure = failure_of(_forked, np.append(long, short[:2]), np.append(long, sibling[1:]))
-            if failure is None:
-                return "fork"
-            note(f"Generation cannot share a prompt's start, so it is slower: {failure}")
-            return "padded"
-        if failure is None:
-            return "padded"
-        note(f"Generation cannot use batches, so it is slower: {failure}")
+    def can(action: str, failure: str | None) -> bool:
+        if failure:
+            note(f"Generation cannot {action}, so it is slower: {failure}")
+        return not failure
+
+    if plan.packer.packing == "tree" and can("use prefix trees", failure_of(_tree, short, sibling)):
+        return "tree"
+    if plan.packer.alone_above != 0 and can("use batches", failure_of(_padded, long, sibling)):
+        branches = np.append(long, short[:2]), np.append(long, sibling[1:])
+        if plan.packer.name == "fork" and can("share a prompt's start", failure_of(_forked, *branches)):
+            return "fork"
+        return "padded"
     failure = failure_of(_alone, long)
     if failure is None:
         return "alone"

@@ -21,7 +21,7 @@ from sftlib.generation.decoders import Prompt, Reply, Streamer
 from sftlib.generation.decoding_check import Method, choose_method
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
-from sftlib.settings.inference import GenerationSettings
+from sftlib.settings.inference import CUT_MARK, GenerationSettings
 
 OnText = Callable[[str], object] | None  # gets each piece of a reply as it is generated, reasoning included
 
@@ -38,6 +38,15 @@ class ReplyText(str):
 
     cut_short = False  # whether it met the limit on new tokens, or the model's last position, before it stopped
     probability: float | None = None  # among the labels, if it was chosen from those
+
+    def marked(self) -> str:
+        return self + CUT_MARK * self.cut_short
+
+    def as_row(self) -> dict[str, object]:
+        """A line of `sftlib generate --json`."""
+        if self.probability is not None:
+            return {"text": self, "probability": round(self.probability, 4)}
+        return {"text": self, "cut_short": True} if self.cut_short else {"text": self}
 
 
 @dataclass(eq=False)

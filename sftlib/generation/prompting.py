@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 
-from sftlib.console import tell
+from sftlib.console import counted, tell
 from sftlib.data.corpus.columns import for_preferences, have_saved_prompt, refuse_unclear_template, with_saved_columns
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.corpus.labels import training_labels
@@ -23,7 +23,7 @@ from sftlib.data.corpus.prepare import PreparedData, prepare
 from sftlib.data.encoding import Encoder
 from sftlib.data.encoding.prompt_format import FILE_NAME, NO_PREAMBLE, PromptFormat, in_common
 from sftlib.data.encoding.turns import trained_turns
-from sftlib.data.example import BadRow, Example
+from sftlib.data.example import BadRow, Example, Kind
 from sftlib.data.formats.fields import Template
 from sftlib.data.formats.reader import UnusableRows
 from sftlib.data.formats.tools import tools
@@ -324,3 +324,9 @@ def up_to_last_reply(example: Example) -> Example:
         return trained_turns(example, "last")[0]
     except BadRow:
         return example  # it has no reply, so all of it is the prompt
+
+
+def no_room(encoder: Encoder, too_long: Sequence[tuple[int, Kind]], total: int, outcome: str) -> str:
+    """Return the warning about prompts that are too long to run, from each one's length and kind."""
+    cause = f"there is no room in --max-length {encoder.max_length} to answer {len(too_long):,}"
+    return f"{cause} of {counted(total, 'prompt')}, {outcome}; {encoder.remedy(*max(too_long))}"

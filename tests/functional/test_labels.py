@@ -169,7 +169,7 @@ def test_generate_gives_each_row_back_with_its_label_and_probability(tuned, tmp_
 def die_in_the_third_chunk():
     import os
 
-    from sftlib.cli import generate, prediction_file
+    from sftlib.cli import predictions
 
     def add(self, rows):
         if self.done == 8:
@@ -178,8 +178,8 @@ def die_in_the_third_chunk():
             os._exit(9)
         real(self, rows)
 
-    generate.EXAMPLES_PER_RANK, real = 4, prediction_file.PredictionFile.add
-    prediction_file.PredictionFile.add = add
+    predictions.EXAMPLES_PER_RANK, real = 4, predictions.PredictionFile.add
+    predictions.PredictionFile.add = add
 
 
 def test_a_killed_job_keeps_its_rows_and_goes_on_but_no_other_job_takes_them(tuned, tmp_path):
@@ -193,18 +193,17 @@ def test_a_killed_job_keeps_its_rows_and_goes_on_but_no_other_job_takes_them(tun
     assert list(json.loads(out.read_text().splitlines()[1]).items())[:-1] == [*NEW[1].items(), ("more", {"n": [1]})]
 
 
-def test_no_file_but_one_of_predictions_is_replaced_and_a_bad_row_stops_before_any_is_written(tuned, tmp_path):
+def test_no_file_is_replaced_and_a_bad_row_stops_before_any_is_written(tuned, tmp_path):
     data, out = save_csv(tmp_path / "new.csv", [NEW[0], NEW[1] | {"text": ""}, NEW[2]]), tmp_path / "out.csv"
     predict(tuned, data, data).refused("would replace a file of the data")
     predict(tuned, data, out).refused("new.csv, line 3")
     assert not out.exists()
-    predict(tuned, data, save_csv(tmp_path / "own.csv", NEW), "--on-bad-row", "skip").refused("no file of predictions")
+    predict(tuned, data, save_csv(tmp_path / "own.csv", NEW), "--on-bad-row", "skip").refused("own.csv exists")
     predict(tuned, data, out, "--on-bad-row", "skip").succeeded()
     assert [bool(row["prediction"]) for row in read_csv(out)] == [True, False, True]
     predict(tuned, out, tmp_path / "again.csv", "--on-bad-row", "skip").refused("already")
-    predict(tuned, data, out, "--on-bad-row", "skip").succeeded()
     corrected = save_csv(out, [row | {"prediction": "fee"} for row in read_csv(out)]).read_text()
-    predict(tuned, data, out, "--on-bad-row", "skip").refused("as sftlib wrote it")
+    predict(tuned, data, out, "--on-bad-row", "skip").refused("out.csv exists")
     assert out.read_text() == corrected
 
 
