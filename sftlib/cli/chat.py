@@ -1,9 +1,9 @@
 """`sftlib generate` for a person: answer --prompt, or else each line of standard input."""
 
-import argparse
 import difflib
 import json
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,9 +22,7 @@ COMMANDS = ("/tools", "/result")
 
 
 class Chat:
-    def __init__(
-        self, model: LoadedModel, sampling: GenerationSettings, args: argparse.Namespace, write: Write
-    ) -> None:
+    def __init__(self, model: LoadedModel, sampling: GenerationSettings, args: Namespace, write: Write) -> None:
         self.model, self.sampling, self.args, self.write = model, sampling, args, write
         self.stands_alone = args.raw or args.context is not None
         # A plain prompt has no earlier turns.

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sftlib.console import columns
-from sftlib.evaluation.json_scores import parsed
-from sftlib.evaluation.scores import Prediction
+from sftlib.evaluation.scores import Prediction, parsed
 
 MOST_CONFUSIONS = 10
 MOST_SHOWN = 10  # labels or fields, the weakest first

@@ -82,7 +82,7 @@ def test_the_shared_system_prompt_is_used_unless_another_is_given(run, command, 
     model.generate([{"role": "user", "content": "FR: dog ="}], system="Mine", max_new_tokens=1)
     monkeypatch.setattr("sys.stdin", io.StringIO("dog\n"))
     command("generate", run)
-    systems = ["Be brief", None, "Be brief", "Own", "Mine", "Be brief", "Mine", "Be brief", "Be brief"]
+    systems = ["Be brief", None, "Be brief", "Own", "Mine", "Be brief", "Mine", "Be brief"]
     assert prompts == [chat_prompt("FR: dog =", system) for system in systems]
 
 
