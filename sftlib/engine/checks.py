@@ -28,7 +28,15 @@ from sftlib.distributed.hardware import exact_fp32
 from sftlib.distributed.parallel_layout import local
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.forking import Fork, row_positions, total_loss
-from sftlib.engine.loss import cross_entropy, logits_at, microbatch_masks, model_inputs, on_device, summed_loss
+from sftlib.engine.loss import (
+    cross_entropy,
+    logits_at,
+    microbatch_masks,
+    model_inputs,
+    on_device,
+    summed_loss,
+    without_dropout,
+)
 from sftlib.errors import InputError, first_line, is_machine_failure, is_out_of_memory
 from sftlib.model.attention import masks
 from sftlib.model.loading import quietly
@@ -286,7 +294,7 @@ class ForkChecks:
         """In training mode, in which some models take another path."""
         wrapper = self.checks.wrapper.train()
         microbatch, sequences = self._fork(GRADIENT_TOKENS)
-        with torch.enable_grad(), _NoDropout():
+        with torch.enable_grad(), without_dropout(wrapper):
             forked = self._sampled_gradients([microbatch])
             plain = self._sampled_gradients([tree.alone(sequence) for sequence in sequences])
         sizes = torch.stack([gradient.norm() for gradient in plain])
@@ -355,16 +363,6 @@ def _embedding_offsets(wrapper: ModelWrapper) -> Iterator[list[Tensor]]:
 
     with wrapper.model.get_input_embeddings().register_forward_hook(add_offset), torch.enable_grad():
         yield offsets
-
-
-class _NoDropout(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function is functional.dropout:
-            return args[0]
-        if "dropout_p" in kwargs:
-            kwargs = kwargs | {"dropout_p": 0.0}
-        return function(*args, **kwargs)
 
 
 class _TopK(TorchFunctionMode):

@@ -6,6 +6,7 @@ a time. The packing check tries both uses on the live model.
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -181,6 +182,18 @@ def on_device(wrapper: ModelWrapper, array: Any) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+@contextmanager
+def without_dropout(wrapper: ModelWrapper) -> Iterator[None]:
+    """Set its rates to 0. Eval mode would turn activation checkpointing and compiling off too."""
+    with ExitStack() as stack:
+        for module in wrapper.modules():
+            names = "p" if isinstance(module, torch.nn.Dropout) else r".*(drop|jitter).*"
+            for name, rate in vars(module).items():
+                if isinstance(rate, float) and rate and re.fullmatch(names, name):
+                    stack.enter_context(replaced(module, name, 0.0))
+        yield
 
 
 @contextmanager

@@ -8,9 +8,8 @@ That is no sum over targets, but its gradient is: each target's cross-entropy co
 pair's margin. So a pair's two sums must be known before its first backward pass.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -27,7 +26,7 @@ from sftlib.data.example import TokenSequence
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.example_losses import added_to, cross_entropies
 from sftlib.engine.forking import total_loss
-from sftlib.engine.loss import Targets, on_device, summed_loss
+from sftlib.engine.loss import Targets, on_device, summed_loss, without_dropout
 from sftlib.engine.objective import Objective
 from sftlib.errors import InputError
 from sftlib.model.patches import replaced
@@ -89,7 +88,6 @@ class Preferences(Objective):
     ) -> None:
         super().__init__(wrapper, settings)
         self.dataset, self.reference, self.ranks = dataset, reference, ranks
-        self._dropouts = list(_dropouts(wrapper))
 
     def denominator(self, sequences: Sequence[TokenSequence]) -> int:
         return len(sequences) // 2
@@ -97,9 +95,7 @@ class Preferences(Objective):
     @contextmanager
     def stepping(self, microbatches: list[MicroBatch], examples: Sequence[int]) -> Iterator[None]:
         """Dropout is off, or a pair would differ from its reference by chance."""
-        with super().stepping(microbatches, examples), ExitStack() as stack:
-            for module, name in self._dropouts:
-                stack.enter_context(replaced(module, name, 0.0))
+        with super().stepping(microbatches, examples), without_dropout(self.wrapper):
             self._reference_leads = on_device(self.wrapper, self.reference.of(self.dataset, examples))
             self._entropies = self.sums.new_zeros(2 * len(examples))  # by reply
             self._is_read = np.zeros(2 * len(examples), np.bool_)  # whether that sum was taken ahead
@@ -149,12 +145,3 @@ class Preferences(Objective):
 
 def _replies_in(microbatch: MicroBatch) -> Indices:
     return np.unique(np.concatenate([one_pass.target_examples for one_pass in microbatch.passes]))
-
-
-def _dropouts(wrapper: ModelWrapper) -> Iterator[tuple[torch.nn.Module, str]]:
-    """The rates above 0. Eval mode would turn activation checkpointing and compiling off too."""
-    for module in wrapper.modules():
-        names = "p" if isinstance(module, torch.nn.Dropout) else r".*(drop|jitter).*"
-        for name, rate in vars(module).items():
-            if isinstance(rate, float) and rate and re.fullmatch(names, name):
-                yield module, name

@@ -12,7 +12,7 @@ from sftlib.model.loading import load_wrapper
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.source import open_model
 from sftlib.settings.model import ModelSettings
-from tests import tiny
+from tests import reference, tiny
 from tests.fitting import fit
 from tests.shrinking import shrunk_model
 
@@ -62,6 +62,15 @@ def test_a_fork_with_the_right_logits_and_a_wrong_gradient_is_caught(tmp_path, m
     monkeypatch.setattr(caches, "for_each_row", leaky)
     verdict = check_packing(wrapper(tmp_path, "conv", precision, initializer_range=0.2))
     assert not verdict.plan.packer.forks and "the gradient would differ" in verdict.refused["fork"]
+
+
+def test_a_hybrid_with_dropout_is_forked_under_activation_checkpointing(tmp_path):
+    folder, rows = tiny.save_model(tmp_path, "conv"), reference.as_rows(reference.step_with_passage())
+    settings = {"lora_r": 4, "lora_dropout": 0.3}
+    _, plain = fit(folder, rows, module=settings)
+    module, checkpointed = fit(folder, rows, module=settings | {"activation_checkpointing": True})
+    assert module.plan.packer.name == "fork"
+    assert reference.relative_error(checkpointed.gradients[0], plain.gradients[0]) < 1e-6
 
 
 def _with_gradient_times(state, factor):
