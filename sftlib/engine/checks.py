@@ -27,13 +27,11 @@ from sftlib.data.example import TokenSequence
 from sftlib.distributed.hardware import exact_fp32
 from sftlib.distributed.parallel_layout import local
 from sftlib.distributed.ranks import Ranks
-from sftlib.engine.forking import Fork, row_positions, total_loss
+from sftlib.engine.forking import Fork, row_positions, run_passes
 from sftlib.engine.loss import (
-    cross_entropy,
     logits_at,
     microbatch_masks,
     model_inputs,
-    on_device,
     summed_loss,
     without_dropout,
 )
@@ -246,24 +244,23 @@ class ModelChecks:
 
 
 @dataclass(frozen=True)
-class ForkChecks:
-    checks: ModelChecks
+class ForkChecks(ModelChecks):
     packer: Packer
     parameters: list[Tensor]  # those that train; during a check the model itself holds stand-ins for them
 
-    def logits(self) -> str | None:
+    def output(self) -> str | None:
         """On the longest trunk, which may outgrow a window that the cache keeps to."""
-        microbatch, sequences = self._fork(self.checks.longest)
+        microbatch, sequences = self._fork(self.longest)
         found: list[Tensor] = []
 
-        def keep_logits(wrapper: ModelWrapper, one_pass: MicroBatch, scale: None, **inputs: Any) -> Tensor:
-            found.append(self.checks.logits(one_pass, **inputs))
-            return cross_entropy(found[-1], on_device(wrapper, one_pass.target_ids)).sum()
+        def keep_logits(_: ModelWrapper, one_pass: MicroBatch, scale: None, **inputs: Any) -> Tensor:
+            found.append(self.logits(one_pass, **inputs))
+            return found[-1]
 
-        total_loss(self.checks.wrapper, microbatch, loss_of=keep_logits)
+        run_passes(self.wrapper, microbatch, loss_of=keep_logits)
         # The first branch alone, since each comparison takes a pass over the whole trunk.
-        expected = self.checks.logits(tree.alone(sequences[0]))
-        precision = self.checks.wrapper.precision
+        expected = self.logits(tree.alone(sequences[0]))
+        precision = self.wrapper.precision
         error = overall_error(logit_errors(found[1][: len(expected)], expected), precision)
         return _beyond(TOLERANCE[precision], error, "the model's output would change after its cache")
 
@@ -271,17 +268,16 @@ class ForkChecks:
         """Those that a branch is given must count as the model's own do."""
         _, sequences = self._fork(SHORT)
         whole = tree.alone(sequences[0])
-        given = self.checks.logits(whole, **row_positions(self.checks.wrapper, whole.input_ids.shape, 0))
-        if logit_errors(given, self.checks.logits(whole)).max() > SAME_ARITHMETIC:
+        given = self.logits(whole, **row_positions(self.wrapper, whole.input_ids.shape, 0))
+        if logit_errors(given, self.logits(whole)).max() > SAME_ARITHMETIC:
             return "the model numbers its positions in a way of its own"
         return None
 
     def reads_every_state(self) -> str | None:
         """Each tensor of the cache must lead back to the trunk's tokens, and get a gradient from the branches."""
-        wrapper = self.checks.wrapper
         microbatch, _ = self._fork(GRADIENT_TOKENS)
-        with _embedding_offsets(wrapper):
-            fork = Fork(wrapper, microbatch)
+        with _embedding_offsets(self.wrapper):
+            fork = Fork(self.wrapper, microbatch)
             if fork.constants:
                 return "the model's cache passes no gradient back to the shared text"
             leaves = [leaf for _, leaf in fork.states]
@@ -292,7 +288,7 @@ class ForkChecks:
 
     def gradients(self) -> str | None:
         """In training mode, in which some models take another path."""
-        wrapper = self.checks.wrapper.train()
+        wrapper = self.wrapper.train()
         microbatch, sequences = self._fork(GRADIENT_TOKENS)
         with torch.enable_grad(), without_dropout(wrapper):
             forked = self._sampled_gradients([microbatch])
@@ -307,8 +303,8 @@ class ForkChecks:
 
     def _fork(self, longest: int) -> tuple[MicroBatch, list[TokenSequence]]:
         """A fork as the packer makes them, and its sequences in the order of its branches."""
-        trunk_length = min(longest, self.checks.longest) - BRANCHES[0] - 1
-        trunk = self.checks.tokens.take(np.arange(trunk_length), mode="wrap")
+        trunk_length = min(longest, self.longest) - BRANCHES[0] - 1
+        trunk = self.tokens.take(np.arange(trunk_length), mode="wrap")
         if self.packer.packing != "tree":
             sequences = [self._branch(trunk, length) for length in BRANCHES]
             padding = 2 * (BRANCHES[0] - BRANCHES[1])  # an overhead at which just the first two share a pass
@@ -324,7 +320,7 @@ class ForkChecks:
 
     def _branch(self, trunk: np.ndarray, length: int) -> TokenSequence:
         """The trunk and then `length` inputs, each with a target."""
-        tokens = self.checks.tokens
+        tokens = self.tokens
         own = tokens.take(np.arange(length + 1) + 17 * length, mode="wrap")
         if own[0] == tokens.take(len(trunk), mode="wrap"):  # so it would not leave the trunk here
             own[0] = (own[0] + 1) % (tokens.max() + 1)
@@ -335,7 +331,7 @@ class ForkChecks:
         for parameter in self.parameters:
             parameter.grad = None
         for microbatch in microbatches:
-            total_loss(self.checks.wrapper, microbatch, scale=1.0)
+            run_passes(self.wrapper, microbatch, scale=1.0)
         samples = []
         for parameter in self.parameters:
             gradient = parameter.grad

@@ -16,7 +16,7 @@ from sftlib.data.batching.packing import RankPlan
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.example import TokenSequence
 from sftlib.distributed.ranks import Ranks
-from sftlib.engine.forking import total_loss
+from sftlib.engine.forking import run_passes
 from sftlib.engine.loss import TargetLoss, Targets, cross_entropy, summed_loss
 from sftlib.model.plan import ExecutionPlan
 from sftlib.model.wrapper import ModelWrapper
@@ -109,7 +109,7 @@ def read(wrapper: ModelWrapper, ranks: Ranks, sequences: Sequence[TokenSequence]
     """Run this rank's share of the sequences, and hand `at_targets` their logits. Call it while `evaluating`."""
     share = RankPlan.of(wrapper.plan.packer, sequences, wrapper.parallel)
     for microbatch in share.synchronized(wrapper.parallel, ranks).microbatches:
-        total_loss(wrapper, microbatch, loss_of=partial(summed_loss, target_loss=at_targets))
+        run_passes(wrapper, microbatch, loss_of=partial(summed_loss, target_loss=at_targets))
 
 
 def cross_entropies(

@@ -69,20 +69,17 @@ class Fork:
         return leaf
 
 
-def total_loss(
+def run_passes(
     wrapper: ModelWrapper, microbatch: MicroBatch, scale: float | None = None, loss_of: PassLoss = summed_loss
-) -> Tensor:
-    """The summed loss of all the micro-batch's passes. With a `scale`, it adds that many times their gradient."""
+) -> None:
+    """Call `loss_of` for each pass of the micro-batch. With a `scale`, add that many times their gradient."""
     fork = Fork(wrapper, microbatch, partial(loss_of, scale=scale))
-    total = fork.trunk_loss.detach()
     for branch in microbatch.branches:
         loss = fork.branch_loss(branch)
         if scale is not None:
             (loss * scale).backward()
-        total = total + loss.detach()
     if scale is not None:
         fork.backward_through_trunk(scale)
-    return total
 
 
 def with_its_cache(wrapper: ModelWrapper, one_pass: Callable[[], Tensor]) -> tuple[Tensor, Cache]:

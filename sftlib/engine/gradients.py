@@ -135,7 +135,7 @@ class GradientAccumulator:
         if microbatch.branches:
             # A block reads the cache by its own number, so the compiler would trace each block apart.
             with replaced(self.wrapper, "plan", replace(self.wrapper.plan, is_compiled=False)):
-                forking.total_loss(self.wrapper, microbatch, scale, self.objective.pass_loss)
+                forking.run_passes(self.wrapper, microbatch, scale, self.objective.pass_loss)
             return
         loss = self.objective.pass_loss(self.wrapper, microbatch, scale)
         with self.reduction.sending_early(loss) if is_last else nullcontext():

@@ -57,8 +57,9 @@ def summed_loss(
 ) -> Tensor:
     """The sum of `target_loss` over the targets of one pass, which it gets `chunk` at a time.
 
-    `scale` is what the caller will multiply the sum by for its backward pass. With it, no chunk's logits are kept.
-    `preview` sees all the logits, without gradients, before `target_loss` gets any.
+    `scale` is what the caller will multiply the sum by for its backward pass. With it, no chunk's logits are kept,
+    and the result has the sum's gradient but not its value. `preview` sees all the logits, without gradients, before
+    `target_loss` gets any.
     """
     plan = wrapper.plan
     size = chunk or chunk_size(wrapper.model.config.get_text_config().vocab_size, microbatch, plan.on_gpu)
@@ -98,34 +99,18 @@ def chunk_size(vocabulary: int, microbatch: MicroBatch, on_gpu: bool) -> int:
 
 
 def _backward_in_chunks(loss_of: TargetLoss, hidden: Tensor, chunks: list[Targets], scale: float) -> Tensor:
-    """Each target's loss. The head gets its gradient here, a chunk at a time, and the body gets its own later.
+    """The head gets its gradient here, a chunk at a time. The body gets its own from the result's backward pass.
 
     Otherwise all logits would be kept for the backward pass, or the head's product would be done again there.
     """
-    losses, d_hidden = [], []
+    d_hidden = []
     for states, targets in zip(hidden.detach().split(len(chunks[0].ids)), chunks, strict=True):
-        chunk_losses = loss_of(states.requires_grad_(), targets)
+        losses = loss_of(states.requires_grad_(), targets)
         with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
-            (chunk_losses.sum() * scale).backward()
-        losses.append(chunk_losses.detach())
+            (losses.sum() * scale).backward()
         d_hidden.append(states.grad)
-    # The losses require a gradient so that there is a backward pass even if only the head trains.
-    return _KnownGradient.apply(hidden, torch.cat(losses).requires_grad_(), torch.cat(d_hidden), scale)
-
-
-class _KnownGradient(torch.autograd.Function):
-    """Joins the targets' losses to their hidden states, whose gradient has been taken at `scale`."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, losses: Tensor, d_hidden: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(d_hidden)
-        ctx.scale = scale
-        return losses.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *d_losses: Tensor) -> tuple[Tensor | None, ...]:
-        (d_hidden,) = ctx.saved_tensors
-        return d_hidden * (d_losses[0] / ctx.scale)[:, None].to(d_hidden.dtype), None, None, None
+    stand_in = (hidden * torch.cat(d_hidden)).sum().float() / scale  # whose gradient, times `scale`, is `d_hidden`
+    return stand_in.requires_grad_()  # so that there is a backward pass even if only the head trains
 
 
 def model_inputs(wrapper: ModelWrapper, microbatch: MicroBatch) -> dict[str, Any]:

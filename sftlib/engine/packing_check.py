@@ -253,11 +253,11 @@ class _Trials:
         if self.no_forks:
             return self.no_forks
         parameters: list[Tensor] = list(self.checks.wrapper.trainable().values())
-        checks = ForkChecks(replace(self.checks, longest=longest), plan.packer, parameters)
+        checks = ForkChecks(self.checks.wrapper, self.checks.tokens, longest, 0, plan.packer, parameters)
         failure = self.failure(checks.positions, plan) or self.failure(checks.reads_every_state, plan)
         if self.training:
             failure = failure or self.failure(checks.gradients, plan)
-        return failure or self.failure(checks.logits, plan)
+        return failure or self.failure(checks.output, plan)
 
     def _kernel_failure(self, check: Check, plan: ExecutionPlan) -> str | None:
         """The kernel must pass inside the model, and then by itself in the shapes that the model called it with."""

@@ -25,7 +25,7 @@ from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.example import TokenSequence
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.example_losses import added_to, cross_entropies
-from sftlib.engine.forking import total_loss
+from sftlib.engine.forking import run_passes
 from sftlib.engine.loss import Targets, on_device, summed_loss, without_dropout
 from sftlib.engine.objective import Objective
 from sftlib.errors import InputError
@@ -121,7 +121,7 @@ class Preferences(Objective):
         with torch.no_grad(), replaced(self.wrapper, "plan", replace(self.wrapper.plan, is_compiled=False)):
             for microbatch, own, is_parted in zip(microbatches, replies, is_due, strict=True):
                 if is_parted:
-                    total_loss(self.wrapper, microbatch, loss_of=loss_of)
+                    run_passes(self.wrapper, microbatch, loss_of=loss_of)
                     self._is_read[own] = True
 
     def pass_loss(self, wrapper: ModelWrapper, microbatch: MicroBatch, scale: float, **inputs: Any) -> Tensor:

@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM
 
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.distributed.parallel_layout import ParallelLayout
-from sftlib.engine.forking import total_loss
+from sftlib.engine.forking import run_passes
 from sftlib.errors import InputError, first_line
 from sftlib.model.attention.cpu import MOST_KEYS, TILE, Fused
 from sftlib.model.blocks import text_blocks
@@ -97,7 +97,7 @@ def pass_bytes(
                 _casting_as_cuda(wrapper) if on_gpu and wrapper.precision != "fp32" else nullcontext(),
                 _Allocations(wrapper.compute_dtype) as allocations,
             ):
-                total_loss(wrapper, attempt, 1.0 if training else None)
+                run_passes(wrapper, attempt, 1.0 if training else None)
             return allocations.peak
         except InputError:
             raise
