@@ -28,13 +28,7 @@ from sftlib.distributed.hardware import exact_fp32
 from sftlib.distributed.parallel_layout import local
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine.forking import Fork, row_positions, run_passes
-from sftlib.engine.loss import (
-    logits_at,
-    microbatch_masks,
-    model_inputs,
-    summed_loss,
-    without_dropout,
-)
+from sftlib.engine.loss import logits_at, microbatch_masks, model_inputs, summed_loss, without_dropout
 from sftlib.errors import InputError, first_line, is_machine_failure, is_out_of_memory
 from sftlib.model.attention import masks
 from sftlib.model.loading import quietly

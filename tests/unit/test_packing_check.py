@@ -4,7 +4,7 @@ import torch
 
 from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
-from sftlib.engine.packing_check import PACKINGS, choose_packing
+from sftlib.engine.planning import PACKINGS, choose_packing
 from sftlib.errors import InputError
 from sftlib.model import caches
 from sftlib.model.attention import masks
@@ -39,8 +39,9 @@ def test_each_model_gets_the_fastest_packing_that_is_right_for_it(tmp_path, name
         verdict.plan.packer.name,
         verdict.plan.packer.packing,
     ) == expected and verdict.plan.packer.alone_above is None
-    assert verdict.plan.packer.forks == (name != "mamba") and verdict.long_trees is None
-    assert set(verdict.refused) == set(PACKINGS[: PACKINGS.index(expected[1])]) - {expected[0]}
+    assert verdict.plan.packer.forks == (name != "mamba")
+    refused = {way for way in verdict.refused if not way.startswith("fast attention")}
+    assert refused == set(PACKINGS[: PACKINGS.index(expected[1])]) - {expected[0]}
 
 
 @both_precisions
@@ -84,7 +85,7 @@ def test_a_window_that_only_a_long_sequence_reaches_is_checked(tmp_path, monkeyp
     monkeypatch.setattr(masks, "reaches", lambda config: {"full_attention": masks.Reach()})
     verdict = check_packing(wrapper(tmp_path, "window", precision, sliding_window=150), longest=200)
     assert (verdict.plan.packer.packing, verdict.plan.packer.alone_above) == ("tree", 128)
-    assert verdict.fallbacks()[0].startswith("Not sharing sequences of over 128 tokens: the model's own attention mask")
+    assert "own attention mask" in verdict.refused["prefix trees for sequences of over 128 tokens"]
 
 
 @both_precisions
@@ -111,9 +112,12 @@ def test_a_model_that_ignores_position_ids_is_caught(tmp_path, precision):
 
 def test_a_named_packing_that_fails_is_an_error(tmp_path):
     with pytest.raises(InputError, match=r"--packing flat would be wrong .* see each other; use --packing auto"):
-        check_packing(wrapper(tmp_path, "conv"), ("flat",))
+        fit(tiny.save_model(tmp_path, "conv"), tiny.squad_rows(1), module={"packing": "flat"})
     with pytest.raises(InputError, match=r"--packing fork would be wrong .* forgets its cached state"):
-        check_packing(wrapper(tmp_path, "mamba"), ("fork",))
+        fit(tiny.save_model(tmp_path, "mamba"), tiny.squad_rows(1), module={"packing": "fork"})
+    taught = {"packing": "fork", "teacher": tiny.save_model(tmp_path / "teacher", "mamba")}
+    with pytest.raises(InputError, match=r"--packing fork would be wrong .* in the teacher, the model forgets"):
+        fit(tiny.save_model(tmp_path, "conv"), tiny.squad_rows(1), module=taught)
 
 
 def test_a_model_that_looks_ahead_is_refused(tmp_path):
@@ -143,8 +147,8 @@ def test_a_run_says_in_one_line_that_all_is_well(tmp_path, capsys):
 def test_a_run_gives_the_cause_of_each_fallback(tmp_path, capsys, monkeypatch):
     assert status_lines(tmp_path, "conv", capsys)[0].startswith("Packing: forks of the model's cache")
     monkeypatch.setattr(caches, "for_one_pass", lambda cache: 1 / 0)
-    chosen, tree, fork, flat = status_lines(tmp_path, "conv", capsys)
+    chosen, tree, flat, fork = status_lines(tmp_path, "conv", capsys)
     assert fork.startswith("  Not using forks of the model's cache: the model raises ZeroDivisionError")
-    assert chosen.startswith("Packing: none, so batches are padded")
+    assert chosen.startswith("Packing: padded batches")
     assert tree.startswith("  Not using prefix trees: the model raises RuntimeError")
     assert flat == "  Not using flat packing: the examples of a micro-batch would see each other"
