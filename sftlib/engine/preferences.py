@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from sftlib.console import counting_rows
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.example import TokenSequence
@@ -35,6 +36,10 @@ from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.run import ModuleSettings
 
 Indices = NDArray[np.int64]
+Pairs = tuple[TokenizedDataset, Indices]
+
+PAIRS_TRIED = 8  # to tell whether a model is still the reference
+ROUNDING = 0.02  # of a lead, for each square root of a target, that another precision or layout may make
 
 
 @dataclass
@@ -88,6 +93,26 @@ class Preferences(Objective):
     ) -> None:
         super().__init__(wrapper, settings)
         self.dataset, self.reference, self.ranks = dataset, reference, ranks
+
+    def complete_reference(self, plan: ExecutionPlan, unscored: list[Pairs]) -> None:
+        """Add the leads of these pairs. Every rank must call this."""
+        if self.reference.leads and unscored:
+            self._require_first_model(plan)
+        with counting_rows("Scoring the pairs before training", sum(len(indices) for _, indices in unscored)) as count:
+            for dataset, indices in unscored:
+                self.reference.add(self.wrapper, plan, self.ranks, dataset, indices)
+                count(len(indices))
+
+    def _require_first_model(self, plan: ExecutionPlan) -> None:
+        """A run that has grown needs its first model again, and one that is in memory may have been trained since."""
+        dataset, everything = self.dataset, np.arange(len(self.dataset))
+        known = np.setdiff1d(everything, self.reference.missing(dataset, everything))[:PAIRS_TRIED]
+        drift = cross_entropies(self.wrapper, plan, self.ranks, dataset, known) - self.reference.of(dataset, known)
+        if not len(known) or (abs(drift) > ROUNDING * np.sqrt(dataset.targets[known])).any():
+            raise InputError(
+                "these pairs are new to the run, and are scored against the model that it began from, which this one "
+                "no longer is; give that model to a new CausalLMModule, and the checkpoint as ckpt_path"
+            )
 
     def denominator(self, sequences: Sequence[TokenSequence]) -> int:
         return len(sequences) // 2

@@ -25,13 +25,12 @@ from sftlib.distributed.parallel_layout import ParallelLayout
 from sftlib.distributed.ranks import Ranks
 from sftlib.engine import planning
 from sftlib.engine.compiling import with_compiling
-from sftlib.engine.distillation import Distillation
 from sftlib.engine.engine import TrainEngine
 from sftlib.engine.gradients import LossScale
 from sftlib.engine.memory.estimate import Estimator
 from sftlib.engine.memory.fit import MemoryCheck
 from sftlib.engine.objective import Objective, check_user_loss
-from sftlib.engine.preferences import Preferences, Reference
+from sftlib.engine.preferences import Pairs, Preferences, Reference
 from sftlib.errors import InputError
 from sftlib.generation.generator import stop_tokens
 from sftlib.model import assembly
@@ -44,10 +43,10 @@ from sftlib.optim.schedule import Schedule
 from sftlib.reporting.model_card import Usage, model_card
 from sftlib.settings.fields import as_flag, as_keywords, as_plain
 from sftlib.settings.model import StrategySettings
-from sftlib.training import reference
 from sftlib.training.data import RunData
 from sftlib.training.description import adapter_identity, data_choices, fingerprint, flat_config, planned_record
 from sftlib.training.holder import ModelHolder
+from sftlib.training.teacher import Distillation
 from sftlib.training.validation import History, Validation
 
 # Nodes may have these in different places, or different numbers of cores.
@@ -166,8 +165,16 @@ class Fit:
         if self.reference is None:
             return
         self.reference.restore(stored)
-        if reference.unscored(self.reference, self.data, self.steps_to_score):
+        if self._unscored(self.reference):
             self.check_packing()
+
+    def _unscored(self, reference: Reference) -> list[Pairs]:
+        """The batches that lack a lead, as they will be run, so that a pair shares its text and rounds alike."""
+        val, source = self.data.prepared.val, self.data.step_source
+        steps = min(self.steps_to_score, source.steps_to_see_all)
+        batches = [(val, val.by_group)] if val and val.has_preferences else []
+        batches += [(source.dataset, source.indices(step)) for step in range(steps)]
+        return [batch for batch in batches if len(reference.missing(*batch))]
 
     def _earlier_choices(self) -> Choices:
         """On the same layout, the same choices give the same bits. A model that is placed keeps its precision."""
@@ -223,16 +230,16 @@ class Fit:
 
     def check_packing(self) -> None:
         """The part of `check` that a validation needs too."""
-        engine, prepared = self.engine, self.data.prepared
-        if engine.plan.packer is EACH_ALONE:  # the default, which the check never leaves
-            datasets = [dataset for dataset in (prepared.train, prepared.val) if dataset]
-            first = self._earlier.packing
-            teacher = getattr(engine.objective, "teacher", None)
-            engine.plan = planning.with_packing(
-                engine.plan, self.wrapper, self.settings, first, datasets, self.ranks, teacher
-            )
-            if self.reference:
-                reference.complete(self.reference, self.data, engine, self.steps_to_score)
+        engine, objective, prepared = self.engine, self.engine.objective, self.data.prepared
+        if engine.plan.packer is not EACH_ALONE:  # the default, which the check never leaves
+            return
+        datasets = [dataset for dataset in (prepared.train, prepared.val) if dataset]
+        earlier, teacher = self._earlier.packing, getattr(objective, "teacher", None)
+        engine.plan = planning.with_packing(
+            engine.plan, self.wrapper, self.settings, earlier, datasets, self.ranks, teacher
+        )
+        if isinstance(objective, Preferences):
+            objective.complete_reference(engine.plan, self._unscored(objective.reference))
 
     def _require_trainable(self) -> None:
         wrapper, settings = self.wrapper, self.settings
