@@ -13,12 +13,11 @@ from torch.fx.experimental import _config as shapes_config
 from sftlib.console import note, say, waiting_for
 from sftlib.data.batching import tree
 from sftlib.data.batching.packing import Packer
-from sftlib.data.batching.sampler import StepSource
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.example import TokenSequence
 from sftlib.distributed.hardware import missing_compiler
-from sftlib.distributed.ranks import Ranks
-from sftlib.engine.gradients import GradientAccumulator, StepMetrics
+from sftlib.engine.engine import TrainEngine
+from sftlib.engine.gradients import StepMetrics
 from sftlib.engine.loss import cross_entropy
 from sftlib.engine.planning import sample_text
 from sftlib.errors import InputError, first_line, is_machine_failure
@@ -37,37 +36,37 @@ CPU_TRIAL_LENGTH = 160  # tokens in each of two sequences
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.03}  # relative, of the loss and of the gradient's norm
 
 
-def with_compiling(
-    plan: ExecutionPlan,
-    gradients: GradientAccumulator,
-    steps: StepSource,
-    settings: ModuleSettings,
-    earlier: bool | None,
-    ranks: Ranks,
-) -> ExecutionPlan:
+class _CannotCompile(InputError):
+    """Every rank raises it, so they can all go on uncompiled."""
+
+
+def with_compiling(engine: TrainEngine, settings: ModuleSettings, earlier: bool | None) -> ExecutionPlan:
     """Compile as the settings ask, else as the run did `earlier`, else where it pays. Only the first must succeed."""
-    wrapper = gradients.wrapper
-    if settings.compile is not None:
-        return _compiled(plan, gradients, steps.dataset, ranks) if settings.compile else plan
-    is_due = _would_pay(plan.packer, wrapper, steps, settings) if earlier is None else earlier
+    wrapper = engine.wrapper
+    is_due = earlier if settings.compile is None else settings.compile
+    if is_due is None:
+        is_due = _would_pay(engine, settings)
     if not is_due:
-        return plan
-    if lacking := next(filter(None, ranks.gather(missing_compiler(wrapper.parallel.device))), None):
+        return engine.plan
+    lacking = None if settings.compile else missing_compiler(wrapper.parallel.device)
+    if lacking := next(filter(None, engine.ranks.gather(lacking)), None):
         say(f"Not compiling, which would be faster, as that needs {lacking}.")
-        return plan
+        return engine.plan
     try:
-        return _compiled(plan, gradients, steps.dataset, ranks)
-    except InputError as error:
-        gradients.drop()
+        return _compiled(engine)
+    except _CannotCompile as error:
+        if settings.compile:
+            raise InputError(f"{error}; leave it out") from error
+        engine.gradients.drop()
         if wrapper.parallel.sharded:
             reset_fsdp(wrapper)
-        say(f"Not compiling: {str(error).removesuffix('; leave it out')}.")
-        return plan
+        say(f"Not compiling: {error}.")
+        return engine.plan
 
 
-def _would_pay(packer: Packer, wrapper: ModelWrapper, steps: StepSource, settings: ModuleSettings) -> bool:
+def _would_pay(engine: TrainEngine, settings: ModuleSettings) -> bool:
     """Forks do not count, as they stay uncompiled. It is never for layers that a library or the user has changed."""
-    parallel = wrapper.parallel
+    wrapper, parallel, packer, steps = engine.wrapper, engine.wrapper.parallel, engine.plan.packer, engine.steps
     is_changed = wrapper.source.loaded is not None or settings.load_in_4bit or parallel.tensor_ranks > 1
     if is_changed or packer.name == "fork":  # the compiler would unroll a recurrent layer's loops for each length
         return False
@@ -92,7 +91,7 @@ def compile_blocks(wrapper: ModelWrapper) -> None:
         return
     blocks = text_blocks(wrapper.model)
     if not blocks:
-        raise InputError(f"--compile finds no repeated blocks in {type(wrapper.model).__name__}; leave it out")
+        raise _CannotCompile(f"--compile finds no repeated blocks in {type(wrapper.model).__name__}")
     # Duck shaping gives equal sizes one symbol. A micro-batch that happens to be as long as a layer is wide would tie
     # the two together, and the next one would recompile.
     shapes_config.use_duck_shape = False
@@ -134,39 +133,35 @@ def _compile(wrapper: ModelWrapper, block: Any) -> None:
 
 
 @waiting_for("compiling")
-def _compiled(
-    plan: ExecutionPlan, gradients: GradientAccumulator, data: TokenizedDataset, ranks: Ranks
-) -> ExecutionPlan:
+def _compiled(engine: TrainEngine) -> ExecutionPlan:
     """Compile for each layout of the run, and compare with the uncompiled blocks.
 
     The compiler tunes its code to the first sizes that it sees. These micro-batches are the same after a resume, so
     that the code rounds the same.
     """
-    wrapper, compiled_plan = gradients.wrapper, replace(plan, is_compiled=True)
+    wrapper, plan, compiled_plan = engine.wrapper, engine.plan, replace(engine.plan, is_compiled=True)
     compile_blocks(wrapper)
     started = time.monotonic()
     note("Compiling the model's layers, which can take minutes the first time.")
-    for microbatch in _one_of_each_layout(plan.packer, data, plan.on_gpu):
-        plain = _trial_step(plan, gradients, microbatch, ranks)
+    for microbatch in _one_of_each_layout(plan.packer, engine.steps.dataset, plan.on_gpu):
+        plain = _trial_step(engine, plan, microbatch)
         graphs = counters["stats"]["unique_graphs"]  # an uncompiled model on a GPU compiles its attention too
-        compiled = _trial_step(compiled_plan, gradients, microbatch, ranks)
+        compiled = _trial_step(engine, compiled_plan, microbatch)
         counters["sftlib"]["graphs"] += counters["stats"]["unique_graphs"] - graphs
         if plain.is_finite:
             _require_close(wrapper, "loss", plain.loss, compiled.loss)
             _require_close(wrapper, "grad_norm", plain.grad_norm, compiled.grad_norm)
-    gradients.drop()
-    graphs_of_loss = 0 if gradients.objective.user_loss else 1
+    engine.gradients.drop()
+    graphs_of_loss = 0 if engine.objective.user_loss else 1
     if counters["sftlib"]["graphs"] <= graphs_of_loss:  # in the whole process, as a later fit reuses them
-        raise InputError(f"--compile can trace no part of the blocks of {wrapper.source.name}; leave it out")
+        raise _CannotCompile(f"--compile can trace no part of the blocks of {wrapper.source.name}")
     note(f"Compiled in {time.monotonic() - started:.0f} s. It passed the check against the uncompiled model.")
     return compiled_plan
 
 
-def _trial_step(
-    plan: ExecutionPlan, gradients: GradientAccumulator, microbatch: tree.MicroBatch, ranks: Ranks
-) -> StepMetrics:
+def _trial_step(engine: TrainEngine, plan: ExecutionPlan, microbatch: tree.MicroBatch) -> StepMetrics:
     """A forward and backward pass with no update. Every data rank runs the same micro-batch, and fails if one does."""
-    wrapper = gradients.wrapper
+    wrapper, gradients = engine.wrapper, engine.gradients
     torch.manual_seed(0)  # so that both trials get the same dropout
 
     def accumulate() -> None:
@@ -177,17 +172,15 @@ def _trial_step(
                 raise
             gradients.reduction.send_rest()  # or the first step's buckets would be added to another rank's trial
             needs = "a C++ compiler" if wrapper.parallel.device.type == "cpu" else "Triton and a C compiler"
-            raise InputError(f"--compile, which needs {needs}, failed: {first_line(error)}; leave it out") from error
+            raise _CannotCompile(f"--compile, which needs {needs}, failed: {first_line(error)}") from error
 
-    ranks.run_on_all(accumulate)
+    engine.ranks.run_on_all(accumulate)
     return gradients.reduce()
 
 
 def _require_close(wrapper: ModelWrapper, metric: str, plain: float, compiled: float) -> None:
     if not math.isclose(compiled, plain, rel_tol=TOLERANCE[wrapper.precision]):
-        raise InputError(
-            f"--compile changes the {metric} of {wrapper.source.name} from {plain:.4g} to {compiled:.4g}; leave it out"
-        )
+        raise _CannotCompile(f"--compile changes the model's {metric} from {plain:.4g} to {compiled:.4g}")
 
 
 def _one_of_each_layout(packer: Packer, data: TokenizedDataset, on_gpu: bool) -> list[tree.MicroBatch]:

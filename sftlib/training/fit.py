@@ -65,13 +65,10 @@ class Placement:
     parallel: ParallelLayout
     ranks: Ranks
 
-    @property
-    def accelerator(self) -> str:
-        """As --accelerator spells it."""
-        return "gpu" if self.parallel.device.type == "cuda" else self.parallel.device.type
-
     def as_recorded(self) -> dict[str, Any]:
-        return {"strategy": self.strategy, "ranks": self.ranks.size, "accelerator": self.accelerator}
+        device = self.parallel.device.type
+        accelerator = "gpu" if device == "cuda" else device  # as --accelerator spells it
+        return {"strategy": self.strategy, "ranks": self.ranks.size, "accelerator": accelerator}
 
 
 @dataclass(frozen=True)
@@ -223,8 +220,7 @@ class Fit:
         engine.start()
         if settings.router_aux_loss:  # so that a model which has none is refused before any validation
             engine.gradients.compute(engine.plan, [dummy_microbatch()], 1)
-        compiled = self._earlier.compile
-        engine.plan = with_compiling(engine.plan, engine.gradients, engine.steps, settings, compiled, self.ranks)
+        engine.plan = with_compiling(engine, settings, self._earlier.compile)
         if self.saved and (changes := self.record().changes_since(self.saved)):
             say(f"Changed since the checkpoint: {'; '.join(changes)}.")
 
