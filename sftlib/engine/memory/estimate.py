@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass, replace
+from functools import cache, partial
 
 import torch
 
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.engine.loss import chunk_size
-from sftlib.engine.memory.activations import Unmeasurable, on_meta, pass_bytes
-from sftlib.errors import InputError, first_line
+from sftlib.engine.memory.activations import on_meta, or_unmeasurable, pass_bytes
 from sftlib.model import assembly
 from sftlib.model.blocks import blocks, freeze_other_modalities, is_within
 from sftlib.model.quantization import rounded_parameters
@@ -65,9 +65,9 @@ class Estimator:
     """Estimates one model's footprints. It remembers its measurements, since a search asks for the same ones again."""
 
     def __init__(self, source: ModelSource, teacher: ModelSource | None = None) -> None:
-        self.source, self.teacher = source, teacher
-        self._teachers: dict[Precision, ModelWrapper] = {}
-        self._wrappers: dict[Setup, ModelWrapper] = {}
+        self.source = source
+        self._student_on_meta = cache(partial(_as_trained, source))
+        self._teacher_on_meta = cache(partial(on_meta, teacher)) if teacher else None
         self._passes: dict[object, int] = {}
 
     def footprint(self, setup: Setup, microbatches: list[MicroBatch]) -> Footprint:
@@ -85,7 +85,7 @@ class Estimator:
         in_a_pass = max((self._pass_bytes(wrapper, own, setup) for own in microbatches), default=0)
         in_a_pass //= setup.tensor_ranks
         return Footprint(
-            teacher=self._teacher_bytes(self.teacher, setup, microbatches) if self.teacher else 0,
+            teacher=self._teacher_bytes(setup, microbatches),
             weights=self._weight_bytes(wrapper, setup),
             gradients=4 * trained,  # in fp32
             optimizer=optimizer.state_bytes * trained,
@@ -94,25 +94,21 @@ class Estimator:
         )
 
     def _pass_bytes(self, wrapper: ModelWrapper, microbatch: MicroBatch, setup: Setup, training: bool = True) -> int:
-        key = (wrapper, microbatch.layout, microbatch.input_ids.shape, microbatch.size, microbatch.targets)
+        sharded = setup.sharded and training and not setup.on_gpu  # which changes only a CPU's pass
+        shapes = microbatch.layout, microbatch.input_ids.shape, microbatch.size, microbatch.targets
+        key = wrapper, setup.on_gpu, sharded, shapes
         if key not in self._passes:
-            sharded = setup.sharded and training
             self._passes[key] = pass_bytes(wrapper, microbatch, on_gpu=setup.on_gpu, sharded=sharded, training=training)
         return self._passes[key]
 
-    def _teacher_bytes(self, source: ModelSource, setup: Setup, microbatches: list[MicroBatch]) -> int:
-        if setup.precision not in self._teachers:
-            try:
-                self._teachers[setup.precision] = on_meta(source, setup.precision, DTYPES[setup.precision])
-            except Exception as error:
-                raise Unmeasurable(first_line(error)) from error
-        teacher, in_a_pass = self._teachers[setup.precision].requires_grad_(False), 0
+    def _teacher_bytes(self, setup: Setup, microbatches: list[MicroBatch]) -> int:
+        if self._teacher_on_meta is None:
+            return 0
+        teacher = self._teacher_on_meta(setup.precision, DTYPES[setup.precision]).requires_grad_(False)
+        vocabulary, in_a_pass = teacher.source.config.get_text_config().vocab_size, 0
         for microbatch in microbatches:
-            vocabulary = source.config.get_text_config().vocab_size
-            chunk = min(microbatch.targets, chunk_size(vocabulary, microbatch, setup.on_gpu))
-            in_a_pass = max(
-                in_a_pass, self._pass_bytes(teacher, microbatch, setup, training=False), KL_BYTES * chunk * vocabulary
-            )
+            logits = vocabulary * min(microbatch.targets, chunk_size(vocabulary, microbatch, setup.on_gpu))
+            in_a_pass = max(in_a_pass, self._pass_bytes(teacher, microbatch, setup, training=False), KL_BYTES * logits)
         weights = setup.own_part(sum(parameter.nbytes for parameter in teacher.parameters()))
         return weights + (_gathered_bytes(teacher, setup) if setup.sharded else 0) + in_a_pass
 
@@ -121,33 +117,8 @@ class Estimator:
 
     def wrapper(self, setup: Setup) -> ModelWrapper:
         """The model on the meta device, as `setup` would train it. Setups whose passes are alike share one."""
-        key = Setup(
-            on_gpu=setup.on_gpu,
-            precision=setup.precision,
-            sharded=setup.sharded and not setup.on_gpu,
-            activation_checkpointing=setup.activation_checkpointing,
-            lora=replace(setup.lora, load_in_4bit=False),
-        )
-        if key not in self._wrappers:
-            try:
-                self._wrappers[key] = self._build(key)
-            except InputError:
-                raise
-            except Exception as error:
-                raise Unmeasurable(first_line(error)) from error
-        return self._wrappers[key]
-
-    def _build(self, setup: Setup) -> ModelWrapper:
-        if self.is_lora(setup):
-            dtype = assembly.frozen_dtype(self.source, setup.lora, setup.precision)
-            wrapper = on_meta(self.source, setup.precision, dtype)
-            assembly.import_lora().add_empty_adapter(wrapper, setup.lora)
-        else:
-            wrapper = on_meta(self.source, setup.precision, torch.float32)
-            freeze_other_modalities(wrapper.model)
-        if setup.activation_checkpointing:
-            wrapper.enable_activation_checkpointing()
-        return wrapper
+        lora = replace(setup.lora, load_in_4bit=False) if self.is_lora(setup) else None
+        return self._student_on_meta(setup.precision, lora, setup.activation_checkpointing)
 
     def _weight_bytes(self, wrapper: ModelWrapper, setup: Setup) -> int:
         """The bytes of the base model and any adapters, of their 16-bit working copies, and of what FSDP2 gathers."""
@@ -174,6 +145,21 @@ class Estimator:
                 copies += parameter.numel() * compute_size
         gathered = _gathered_bytes(wrapper, setup) if setup.sharded else 0
         return int(setup.own_part(int(base)) + adapters + copies + gathered)
+
+
+@or_unmeasurable()
+def _as_trained(
+    source: ModelSource, precision: Precision, lora: LoraSettings | None, is_checkpointed: bool
+) -> ModelWrapper:
+    if lora:
+        wrapper = on_meta(source, precision, assembly.frozen_dtype(source, lora, precision))
+        assembly.import_lora().add_empty_adapter(wrapper, lora)
+    else:
+        wrapper = on_meta(source, precision, torch.float32)
+        freeze_other_modalities(wrapper.model)
+    if is_checkpointed:
+        wrapper.enable_activation_checkpointing()
+    return wrapper
 
 
 def _gathered_bytes(wrapper: ModelWrapper, setup: Setup) -> int:
