@@ -55,17 +55,6 @@ class _MetaWrapper(ModelWrapper):
         return work(self)  # the meta device has no autocast, so `_Allocations` stands in for it
 
 
-@contextmanager
-def or_unmeasurable() -> Iterator[None]:
-    try:
-        yield
-    except (InputError, Unmeasurable):
-        raise
-    except Exception as error:
-        raise Unmeasurable(first_line(error)) from error
-
-
-@or_unmeasurable()
 def on_meta(source: ModelSource, precision: Precision, dtype: torch.dtype) -> ModelWrapper:
     """The model from its config alone, with weights in `dtype`."""
     is_trusted = source.settings.trust_remote_code

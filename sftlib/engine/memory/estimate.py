@@ -8,7 +8,8 @@ import torch
 
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.engine.loss import chunk_size
-from sftlib.engine.memory.activations import on_meta, or_unmeasurable, pass_bytes
+from sftlib.engine.memory.activations import Unmeasurable, on_meta, pass_bytes
+from sftlib.errors import InputError, first_line
 from sftlib.model import assembly
 from sftlib.model.blocks import blocks, freeze_other_modalities, is_within
 from sftlib.model.quantization import rounded_parameters
@@ -72,7 +73,14 @@ class Estimator:
 
     def footprint(self, setup: Setup, microbatches: list[MicroBatch]) -> Footprint:
         """The peak with the heaviest of `microbatches`. With none, it is what is needed before any activations."""
-        wrapper, optimizer = self.wrapper(setup), OPTIMIZERS[setup.optimizer]
+        try:
+            wrapper = self.wrapper(setup)
+            teacher = self._teacher_on_meta and self._teacher_on_meta(setup.precision, DTYPES[setup.precision])
+        except InputError:
+            raise
+        except Exception as error:
+            raise Unmeasurable(first_line(error)) from error
+        optimizer = OPTIMIZERS[setup.optimizer]
         sizes = [parameter.numel() for parameter in wrapper.trainable().values()]
         trained, between_steps = sum(sizes), 0  # adapters are small, and whole on every rank
         if not self.is_lora(setup):
@@ -85,7 +93,7 @@ class Estimator:
         in_a_pass = max((self._pass_bytes(wrapper, own, setup) for own in microbatches), default=0)
         in_a_pass //= setup.tensor_ranks
         return Footprint(
-            teacher=self._teacher_bytes(setup, microbatches),
+            teacher=self._teacher_bytes(teacher, setup, microbatches) if teacher else 0,
             weights=self._weight_bytes(wrapper, setup),
             gradients=4 * trained,  # in fp32
             optimizer=optimizer.state_bytes * trained,
@@ -101,10 +109,8 @@ class Estimator:
             self._passes[key] = pass_bytes(wrapper, microbatch, on_gpu=setup.on_gpu, sharded=sharded, training=training)
         return self._passes[key]
 
-    def _teacher_bytes(self, setup: Setup, microbatches: list[MicroBatch]) -> int:
-        if self._teacher_on_meta is None:
-            return 0
-        teacher = self._teacher_on_meta(setup.precision, DTYPES[setup.precision]).requires_grad_(False)
+    def _teacher_bytes(self, teacher: ModelWrapper, setup: Setup, microbatches: list[MicroBatch]) -> int:
+        teacher.requires_grad_(False)
         vocabulary, in_a_pass = teacher.source.config.get_text_config().vocab_size, 0
         for microbatch in microbatches:
             logits = vocabulary * min(microbatch.targets, chunk_size(vocabulary, microbatch, setup.on_gpu))
@@ -147,7 +153,6 @@ class Estimator:
         return int(setup.own_part(int(base)) + adapters + copies + gathered)
 
 
-@or_unmeasurable()
 def _as_trained(
     source: ModelSource, precision: Precision, lora: LoraSettings | None, is_checkpointed: bool
 ) -> ModelWrapper:
