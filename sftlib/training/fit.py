@@ -65,10 +65,13 @@ class Placement:
     parallel: ParallelLayout
     ranks: Ranks
 
+    @property
+    def accelerator(self) -> str:
+        """As --accelerator spells it."""
+        return "gpu" if self.parallel.device.type == "cuda" else self.parallel.device.type
+
     def as_recorded(self) -> dict[str, Any]:
-        device = self.parallel.device.type
-        accelerator = "gpu" if device == "cuda" else device  # as --accelerator spells it
-        return {"strategy": self.strategy, "ranks": self.ranks.size, "accelerator": accelerator}
+        return {"strategy": self.strategy, "ranks": self.ranks.size, "accelerator": self.accelerator}
 
 
 @dataclass(frozen=True)
