@@ -2,7 +2,6 @@
 
 import atexit
 import threading
-from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import timedelta
@@ -11,13 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import (
-    DDPStrategy,
-    ModelParallelStrategy,
-    ParallelStrategy,
-    SingleDeviceStrategy,
-    Strategy,
-)
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
 from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.restore import describe_optimizer, restore_optimizer, restore_weights
@@ -50,32 +43,27 @@ def make_strategy(settings: StrategySettings) -> "SFTStrategy":
     if name == "single":
         strategy = Single(devices.on_node[0])
     else:
-        strategy = (DDP if name == "ddp" else FSDP2)(timeout=timedelta(minutes=settings.timeout_minutes))
+        strategy = Parallel(timeout=timedelta(minutes=settings.timeout_minutes))
     if environment := cluster_environment(devices):
         strategy.cluster_environment = environment
     if name == "single" or devices.is_fixed or settings.accelerator != "auto":
         strategy.parallel_devices = devices.on_node  # Lightning takes the accelerator from these
-    strategy.settings, strategy.devices = settings, devices
+    strategy.name, strategy.settings, strategy.devices = name, settings, devices
     return strategy
 
 
 class SFTStrategy(Strategy):
-    """What the three strategies share: they start and end a module's fit, and every rank takes part in a save."""
+    """What the strategies share: they start and end a module's fit, and every rank takes part in a save."""
 
-    name: str
+    name: str  # as --strategy spells it
     settings: StrategySettings
     devices: Devices
     module: CausalLMModule  # from `connect` on
     world_size: int
-    # The checkpoint may choose the precision, and so the model that the optimizer is built on.
-    restore_checkpoint_after_setup = False
-    lightning_restore_optimizer = True
 
     @cached_property
     def ranks(self) -> Ranks:
-        if not isinstance(self, ParallelStrategy):
-            return Ranks()
-        return Ranks.connect(self._patience)
+        return Ranks()
 
     @cached_property
     def parallel(self) -> ParallelLayout:
@@ -138,7 +126,7 @@ class SFTStrategy(Strategy):
             )
         if not self.module.is_started:
             self.module.start(self.placement)
-        Strategy.setup(self, trainer)  # not the parallel strategies', which would wrap the module
+        Strategy.setup(self, trainer)  # not DDPStrategy's, which would wrap the module
         fit = self.module.current_fit
         if not fit.is_training:
             return
@@ -222,23 +210,25 @@ class SFTStrategy(Strategy):
         assert self.accelerator is not None
         self.accelerator.teardown()
 
-    @property
-    def _patience(self) -> timedelta:
-        return timedelta(minutes=self.settings.timeout_minutes)
-
 
 class Single(SFTStrategy, SingleDeviceStrategy):
-    name = "single"
+    """One process, with no process group."""
 
 
-class _Parallel(SFTStrategy, ParallelStrategy):
-    num_nodes: int
+class Parallel(SFTStrategy, DDPStrategy):
+    """DDP or FSDP2. Lightning only starts and connects the processes, as the module shards its own model."""
+
+    _timeout: timedelta
+
+    @cached_property
+    def ranks(self) -> Ranks:
+        return Ranks.connect(self._timeout)
 
     @cached_property
     def parallel(self) -> ParallelLayout:
         return ParallelLayout.over_all_ranks(
             self.root_device,
-            self._patience,
+            self._timeout,
             sharded=self.name == "fsdp2",
             replicas=self.settings.replicas,
             tensor_ranks=self.settings.tensor_parallel,
@@ -247,12 +237,15 @@ class _Parallel(SFTStrategy, ParallelStrategy):
 
     def set_world_ranks(self) -> None:
         self.num_nodes = max(self.num_nodes, self.devices.nodes)  # the Trainer sets it to its own default of 1
-        super().set_world_ranks()  # type: ignore[misc]
+        super().set_world_ranks()
 
     def _configure_launcher(self) -> None:
-        super()._configure_launcher()
+        """A rank that is started already gets none, as Lightning's would divide its own cores by the ranks again."""
         self._is_over = threading.Event()
-        if len(self.parallel_devices or ()) > 1 and self.local_rank == 0 and not self.devices.launcher:
+        if self.cluster_environment and self.cluster_environment.creates_processes_externally:
+            return
+        super()._configure_launcher()
+        if self.num_processes > 1:
             announce_launch()
 
     def on_exception(self, exception: BaseException) -> None:
@@ -273,30 +266,6 @@ class _Parallel(SFTStrategy, ParallelStrategy):
         if self.num_nodes == 1:
             keep_to_loopback()
         Strategy.setup_environment(self)
-        join_under_torchrun(self.root_device, self._patience)
-        self._connect()
+        join_under_torchrun(self.root_device, self._timeout)
+        self.setup_distributed()  # which joins the process group, if this process has not yet
         super().setup_environment()
-
-    @abstractmethod
-    def _connect(self) -> None:
-        """Join the process group, if this process has not yet."""
-
-
-class DDP(_Parallel, DDPStrategy):
-    """Every rank holds the whole model. The module all-reduces the gradients once a step."""
-
-    name = "ddp"
-
-    def _connect(self) -> None:
-        self.setup_distributed()
-
-
-class FSDP2(_Parallel, ModelParallelStrategy):
-    name = "fsdp2"
-
-    def _connect(self) -> None:
-        self._setup_distributed()
-
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self.parallel.data_ranks, "rank": self.parallel.data_rank}
