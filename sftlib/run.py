@@ -270,22 +270,22 @@ class Training:
                 )
 
     def _fit_and_mirror(self, trainer: Trainer) -> None:
-        controller, ranks = self.controller, self.strategy.ranks
+        controller, guard, ranks = self.controller, self.controller.guard, self.strategy.ranks
         needed, optional = [*self.run.callbacks, controller.metrics_file], [*self.run.loggers, self.progress]
         stacks = self.folder.path / layout.STACKS.format(ranks.rank)
         try:
-            with leaving_stacks(stacks, lambda: trainer.global_step), controller.guard.watching(needed, optional):
+            with leaving_stacks(stacks, lambda: trainer.global_step), guard.watching(needed, optional, ranks):
                 trainer.fit(self.module, datamodule=self.data, ckpt_path=self.folder.resume_from)
         except Exception:
             with contextlib.suppress(SftlibError), self.signals.holding_off():  # it must not hide why the run failed
                 self.folder.finish_mirror(Ranks())  # alone, as another rank may be gone
-            if ranks.size > 1 and controller.guard.failure:  # which came first, and another rank has not outlived
-                raise controller.guard.failure from None
+            if ranks.size > 1 and guard.failure:  # which came first, and another rank has not outlived
+                raise guard.failure from None
             raise
         with self.signals.holding_off():
             self.folder.finish_mirror(ranks)
         saved = f"The run is saved in {controller.latest}; to go on, run it again with {self._resume_flags}"
-        controller.guard.raise_failure(ranks, saved)
+        guard.raise_failure(ranks, saved)
 
 
 def _base_as_it_was(model: ModelSettings, earlier: RunRecord) -> dict[str, Any]:

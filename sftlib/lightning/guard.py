@@ -12,7 +12,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -38,22 +37,7 @@ class Guard:
         self.failure: BaseException | None = None  # this rank's first
         self.has_trained = False
         self._dropped: list[Callback | Logger] = []
-        self._reminder = threading.Timer(REMIND_AFTER, self._remind)
-        self._reminder.daemon = True
         self._is_in_callback = False
-
-    def _remind(self) -> None:
-        """Another rank may be waiting for this one inside the callback that has failed."""
-        assert self.failure is not None
-        show(f"This rank has failed with {first_line(self.failure)}, and ends once the step is saved.", sys.stderr)
-
-    def _end_if_stuck(self, sign: Path, has_ended: threading.Event) -> None:
-        """The launcher then ends the others. Rank 0 never does this, as it is the one that callbacks give long work."""
-        waited = 0
-        while not has_ended.wait(1):
-            waited = waited + 1 if self._is_in_callback and sign.exists() else 0
-            if waited > STUCK_AFTER:
-                os._exit(1)
 
     @contextmanager
     def deferring(self, optional: Callback | Logger | None = None) -> Iterator[None]:
@@ -64,26 +48,21 @@ class Guard:
             if not self.has_trained or isinstance(error, KeyboardInterrupt):
                 raise
             if optional is None:
-                if self.failure is None:
-                    self.failure = error
-                    self._reminder.start()
-                    if sign := _sign_of_failure():
-                        with suppress(OSError):
-                            sign.touch()
+                self.failure = self.failure or error
                 return
             self._dropped.append(optional)
             show(f"warning: the run goes on without {type(optional).__name__}, after {first_line(error)}", sys.stderr)
 
     @contextmanager
-    def watching(self, needed: Iterable[Callback | Logger], optional: Iterable[Callback | Logger]) -> Iterator[None]:
+    def watching(
+        self, needed: Iterable[Callback | Logger], optional: Iterable[Callback | Logger], ranks: Ranks
+    ) -> Iterator[None]:
         """Guard their hooks in place, as Lightning goes by each one's class. They are left as they were afterwards."""
         with ExitStack() as patches:
-            if sign := _sign_of_failure():
+            if ranks.size > 1:
                 has_ended = threading.Event()
-                patches.callback(sign.unlink, missing_ok=True)
                 patches.callback(has_ended.set)
-                if not is_first_rank():
-                    threading.Thread(target=self._end_if_stuck, args=(sign, has_ended), daemon=True).start()
+                threading.Thread(target=self._break_deadlock, args=(has_ended,), daemon=True).start()
             for is_needed, parts in ((True, needed), (False, optional)):
                 for part in parts:
                     kind = Logger if isinstance(part, Logger) else Callback
@@ -93,9 +72,31 @@ class Guard:
                             patches.enter_context(replaced(part, name, self._guarded(part, name, is_needed)))
             yield
 
+    def _break_deadlock(self, has_ended: threading.Event) -> None:
+        """Another rank may be waiting for this one inside the callback that has failed, so that no step is saved.
+
+        A rank that has failed leaves a sign for the others on its machine. One that then stays in a callback exits,
+        and the launcher ends the rest. Rank 0 never does, as it is the one that callbacks give long work.
+        """
+        report = shared_report()
+        sign = report and report.with_suffix(".deferred")
+        failed_for = stuck_for = 0  # seconds
+        while not has_ended.wait(1):
+            failed_for += self.failure is not None
+            if self.failure and failed_for == REMIND_AFTER:
+                cause = first_line(self.failure)
+                show(f"This rank has failed with {cause}, and ends once the step is saved.", sys.stderr)
+            if sign and failed_for == 1:
+                with suppress(OSError):
+                    sign.touch()
+            stuck_for = stuck_for + 1 if self._is_in_callback and sign and sign.exists() else 0
+            if stuck_for > STUCK_AFTER and not is_first_rank():
+                os._exit(1)
+        if sign:
+            sign.unlink(missing_ok=True)
+
     def raise_failure(self, ranks: Ranks, where: str) -> None:
         """Every rank must call this. `where` says what was saved."""
-        self._reminder.cancel()
         failure = self.failure
         described = failure and (str(failure) if isinstance(failure, SftlibError) else first_line(failure))
         first = next(filter(None, ranks.gather(described)), None)
@@ -123,12 +124,6 @@ class Guard:
             return None
 
         return guarded
-
-
-def _sign_of_failure() -> Path | None:
-    """A file by which a rank tells the others on its machine that it has failed."""
-    report = shared_report()
-    return report and report.with_suffix(".deferred")
 
 
 def _adding_only_plain_data(hook: Callable[..., Any], trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
