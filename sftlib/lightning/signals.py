@@ -55,13 +55,5 @@ class StopOnSignal(Callback):
             with suppress(OSError):  # Ctrl-C also ends the reader of a pipe
                 os.write(2, f"{message}\n".encode())  # `print` is not re-entrant
         self._received = self._received or number
-        if number == signal.SIGINT:
-            signal.signal(number, _end_at_once if self._owns_process else signal.default_int_handler)
-
-
-def _end_at_once(number: int, _frame: Any) -> None:
-    """For a second Ctrl-C."""
-    if os.isatty(1):
-        os.write(1, b"\x1b[?25h\n")  # show the cursor, which the progress bar hid
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)
+        if number == signal.SIGINT:  # a second Ctrl-C ends the run at once
+            signal.signal(number, signal.SIG_DFL if self._owns_process else signal.default_int_handler)
