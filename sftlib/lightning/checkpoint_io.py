@@ -42,21 +42,18 @@ class HFCheckpointIO(CheckpointIO):
         self.writer.save(Path(path), checkpoint["live_state"], loop_state, manifest, **options)
 
     def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
-        """Lightning's loop state, with the `folder` and its `manifest`. The strategy reads the tensors from there."""
+        """Lightning's loop state, with the `folder`. The strategy reads the tensors from there."""
         self.wait()
         folder = Path(path)
-        is_verified = folder == self.just_verified
-        self.just_verified = None
         if not layout.is_checkpoint(folder):
             problem = "is not a checkpoint" if folder.exists() else "does not exist"
             raise InputError(f"{folder} {problem}; give a folder that sftlib saved, with a {layout.TRAINER} in it")
-        if is_verified:
-            manifest = Manifest.read(folder)
-        else:
-            manifest = read_verified(folder, self.ranks)
+        if folder != self.just_verified:
+            read_verified(folder, self.ranks)
+        self.just_verified = None
         state = upgrade.loop_state(read_loop_state(folder))
         _resume_between_steps(state["loops"]["fit_loop"], state["global_step"])
-        return state | {"folder": folder, "manifest": manifest}
+        return state | {"folder": folder}
 
     def remove_checkpoint(self, path: str | Path) -> None:
         self.wait()

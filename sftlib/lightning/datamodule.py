@@ -1,6 +1,7 @@
 """From files, hub ids or a `datasets.Dataset` to loss-masked steps."""
 
-from collections.abc import Iterator
+from collections import UserList
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,8 +36,11 @@ class SFTDataModule(RunData, LightningDataModule):
     def train_dataloader(self) -> "Steps":
         return Steps(self)
 
-    def val_dataloader(self) -> "list[WholeDataset] | WholeDataset":
-        return WholeDataset(self.prepared.val) if self.prepared.val else []
+    def val_dataloader(self) -> Sequence[TokenizedDataset]:
+        """One batch, which the ranks share out themselves, so that no example is counted twice."""
+        if not self.prepared.val:
+            return []
+        return UserList([self.prepared.val])  # Lightning would take the items of a `list` for loaders
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch  # each micro-batch is moved as it is run
@@ -60,16 +64,3 @@ class Steps:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
-
-
-@dataclass(frozen=True)
-class WholeDataset:
-    """Validation as one batch, which the ranks share out themselves, so that no example is counted twice."""
-
-    dataset: TokenizedDataset
-
-    def __len__(self) -> int:
-        return 1
-
-    def __iter__(self) -> Iterator[TokenizedDataset]:
-        yield self.dataset

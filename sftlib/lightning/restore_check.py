@@ -12,10 +12,6 @@ from sftlib.lightning.module import CausalLMModule
 from sftlib.training.fit import Fit, Resumed
 
 
-class RestoreMismatch(SftlibError):
-    """The live state is not the saved one."""
-
-
 class ValidateCheckpointRestoreCallback(Callback):
     """Compares live weights, optimizer state, schedule and data position with checksums taken at save time.
 
@@ -34,7 +30,7 @@ class ValidateCheckpointRestoreCallback(Callback):
         fit = pl_module.current_fit
         if fit.resumed is None:
             if self.require_restore:
-                raise RestoreMismatch("no checkpoint was restored; pass ckpt_path to Trainer.fit")
+                raise SftlibError("no checkpoint was restored; pass ckpt_path to Trainer.fit")
             return
         folder = fit.resumed.folder
         manifest = Manifest.read(folder)
@@ -53,7 +49,7 @@ class ValidateCheckpointRestoreCallback(Callback):
             message = f"the state restored from {folder} is wrong, so nothing was trained. {wrong[0]}"
             if len(wrong) > 1:
                 message += f", and {len(wrong) - 1} more differ"
-            raise RestoreMismatch(message)
+            raise SftlibError(message)
         self.tensors_checked = sum(map(len, live.values()))
         say(
             f"Restore validated at step {manifest.step}: {self.tensors_checked} tensors, "
