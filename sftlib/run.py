@@ -13,7 +13,7 @@ from typing import Any
 
 import fiddle as fdl
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 
 from sftlib import config as run_config
@@ -170,11 +170,8 @@ class Training:
         if settings.best_metric != "auto":
             evaluator = Evaluator.of(dataset, settings, self.data.labels) if dataset else None
             choose_best_metric(settings.best_metric, evaluator)
-        if dataset and not settings.eval_every:
-            if settings.final == "best":
-                warn("--final best has only the last step to choose from; add --eval-every N")
-            if any(isinstance(callback, EarlyStopping) for callback in self.run.callbacks):
-                warn("EarlyStopping cannot act before the end, as it waits for a validation; add --eval-every N")
+        if dataset and settings.final == "best" and not settings.eval_every:
+            warn("--final best has only the last step to choose from; add --eval-every N")
         if dataset:
             return
         if settings.patience or settings.final == "best":

@@ -77,7 +77,8 @@ def adopt_trainer(trainer: Trainer) -> None:
             "its length and its schedule come from SFTDataModule(epochs=..., max_steps=...)"
         )
     trainer.fit_loop.max_epochs = 1
-    if _validates_every_step(trainer) and trainer.check_val_every_n_epoch == 1:
+    validates_every_step = isinstance(trainer.val_check_interval, int) and trainer.val_check_interval == 1
+    if validates_every_step and trainer.check_val_every_n_epoch == 1:
         # EarlyStopping and ModelCheckpoint compare the interval with 1.0, and so would take 1 step for once an epoch.
         trainer.check_val_every_n_epoch = None
     _adopted.add(trainer)
@@ -95,14 +96,11 @@ def _refuse(setting: str, replacement: str) -> NoReturn:
     raise InputError(f"Trainer({setting}) conflicts with sftlib's steps; leave it out and use {replacement}")
 
 
-def _validates_every_step(trainer: Trainer) -> bool:
-    return isinstance(trainer.val_check_interval, int) and trainer.val_check_interval == 1
-
-
 def check_callbacks(fit: Fit, trainer: Trainer) -> None:
     """Refuse a callback that could not do its job. Lightning would say so only mid-run, or not at all."""
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    evaluator = fit.validation.evaluator
+    evaluator, interval = fit.validation.evaluator, trainer.val_check_interval
+    validates_midway = interval != (fit.data.steps if isinstance(interval, int) else 1.0)  # or a share of the run
     knows_all_metrics = not any(_may_log_anything(part) for part in (trainer.lightning_module, *callbacks))
     for callback in callbacks:
         kind = type(callback).__name__
@@ -117,8 +115,11 @@ def check_callbacks(fit: Fit, trainer: Trainer) -> None:
             _require_measured(callback, callback.monitor, trainer, evaluator)
         if callback.monitor in _scores_of(evaluator) and callback.mode != "max":
             raise InputError(f"{kind} would take a lower {callback.monitor} for a better one; give it mode max")
-        if isinstance(callback, EarlyStopping):
-            _warn_if_it_waits_for_the_end(trainer, evaluator)
+        if isinstance(callback, EarlyStopping) and not (evaluator and validates_midway):
+            warn(
+                "EarlyStopping cannot act before the end, as it waits for a validation; with validation data, add "
+                "--eval-every N, or Trainer(val_check_interval=N) in steps"
+            )
 
 
 def _require_measured(callback: Callback, monitor: str, trainer: Trainer, evaluator: Evaluator | None) -> None:
@@ -144,15 +145,6 @@ def _scores_of(evaluator: Evaluator | None) -> list[str]:
     if any(prompt.kind == "squad" and not prompt.references for prompt in evaluator.prompts):
         names += [f"{part}_answer_{name}" for part in ("has", "no") for name in ("exact_match", "f1")]
     return names
-
-
-def _warn_if_it_waits_for_the_end(trainer: Trainer, evaluator: Evaluator | None) -> None:
-    fix = "validate during it with Trainer(val_check_interval=...), in steps"
-    if evaluator is None:
-        fix = "it acts after a validation, so give --val-data or --val-fraction"
-    elif trainer.val_check_interval != 1 or _validates_every_step(trainer):
-        return
-    warn(f"EarlyStopping cannot act before the end, as one Lightning epoch is the whole run; {fix}")
 
 
 def _may_log_anything(part: object) -> bool:

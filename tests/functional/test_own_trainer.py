@@ -149,7 +149,8 @@ def test_stock_callbacks_that_could_not_act_are_named(model, capsys):
     with pytest.raises(sftlib.InputError, match="WeightAveraging keeps a copy"):
         fit(model, ROWS, callbacks=[WeightAveraging()])
     for interval, warns in ((None, True), (1, False)):
-        fit(model, ROWS, data={"val_data": ROWS}, callbacks=[EarlyStopping("val_loss")], val_check_interval=interval)
+        data = {"val_data": ROWS, "max_steps": 2}
+        fit(model, ROWS, data=data, callbacks=[EarlyStopping("val_loss")], val_check_interval=interval)
         assert ("EarlyStopping cannot act" in capsys.readouterr().err) == warns
 
 
