@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import operator
 import os
 import sys
 import types
@@ -27,6 +28,7 @@ T = TypeVar("T")
 MAX_DEPTH = 40  # of a value's lists and mappings
 LARGEST = 10**12  # of a whole number that has no bound of its own
 
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a JSON object"}
 _READERS: dict[type, Callable[[str], Any]] = {
     int: int,
@@ -36,18 +38,9 @@ _READERS: dict[type, Callable[[str], Any]] = {
 }
 
 
-def option(
-    default: Any,
-    help: str,
-    *,
-    metavar: str | None = None,
-    at_least: float | None = None,
-    above: float | None = None,
-    below: float | None = None,
-    flag: bool = True,
-) -> Any:
-    """Declare a setting. With `flag=False` only `--set`, a config file and Python reach it."""
-    metadata = {"help": help, "metavar": metavar, "flag": flag, "bounds": (at_least, above, below)}
+def option(default: Any, help: str, *, metavar: str | None = None, flag: bool = True, **bounds: float) -> Any:
+    """Declare a setting, with any of the `_BOUNDS`. With `flag=False` only `--set`, a file and Python reach it."""
+    metadata = {"help": help, "metavar": metavar, "flag": flag, "bounds": bounds}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -65,7 +58,7 @@ class Settings:
                 raise InputError(f"{name} must be {_describe(field.type)}, not {given!r:.200}") from None
             for item in value if isinstance(value, tuple) else [value]:
                 if isinstance(item, int | float):
-                    _check_bounds(name, item, *field.metadata["bounds"])
+                    _check_bounds(name, item, field.metadata["bounds"])
             if isinstance(value, dict):
                 _check_depth(name, value)
             object.__setattr__(self, field.name, value)  # the class is frozen
@@ -145,15 +138,12 @@ def _describe(hint: Any) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def _check_bounds(name: str, value: float, at_least: float | None, above: float | None, below: float | None) -> None:
-    if at_least is not None and value < at_least:
-        raise InputError(f"{name} must be at least {at_least}, not {value}")
-    if above is not None and value <= above:
-        raise InputError(f"{name} must be above {above}, not {value}")
-    if below is None and isinstance(value, int):
-        below = LARGEST
-    if below is not None and value >= below:
-        raise InputError(f"{name} must be below {below:,}, not {value}")
+def _check_bounds(name: str, value: float, bounds: dict[str, float]) -> None:
+    if isinstance(value, int):
+        bounds = {"below": LARGEST} | bounds
+    for relation, limit in bounds.items():
+        if not _BOUNDS[relation](value, limit):
+            raise InputError(f"{name} must be {relation.replace('_', ' ')} {limit:,}, not {value}")
 
 
 def _check_depth(name: str, value: Any, depth: int = 1) -> None:

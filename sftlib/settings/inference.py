@@ -48,8 +48,12 @@ class GenerationSettings(Settings):
         None, "0 is greedy (default: 0, or 1 with --top-k, --top-p or --min-p)", at_least=0
     )
     top_k: int | None = option(None, "sample from this many of the likeliest tokens", at_least=1)
-    top_p: float | None = option(None, "sample from the likeliest tokens that add up to this probability", above=0)
-    min_p: float | None = option(None, "sample from tokens at least this share as likely as the first", at_least=0)
+    top_p: float | None = option(
+        None, "sample from the likeliest tokens that add up to this probability", above=0, at_most=1
+    )
+    min_p: float | None = option(
+        None, "sample from tokens at least this share as likely as the first", at_least=0, at_most=1
+    )
     repetition_penalty: float = option(
         1.0, "above 1, tokens that have occurred become less likely", above=0.001, below=1000
     )
@@ -59,12 +63,9 @@ class GenerationSettings(Settings):
         super().__post_init__()
         if self.temperature and not 1e-6 <= self.temperature <= 1e6:  # past these, the logits overflow or vanish
             raise InputError(f"--temperature must be 0, which is greedy, or from 1e-6 to 1e6, not {self.temperature}")
-        for name, value in self._given_filters().items():
-            flag = as_flag(name)
-            if name != "top_k" and value > 1:
-                raise InputError(f"{flag} is a probability, so it must be at most 1, not {value}")
-            if self.temperature == 0:
-                raise InputError(f"{flag} has no effect at --temperature 0, which is greedy; drop one of them")
+        if self.temperature == 0 and (filters := self._given_filters()):
+            flags = " and ".join(map(as_flag, filters))
+            raise InputError(f"--temperature 0 is greedy, so {flags} would have no effect; drop one or the other")
 
     def options(self) -> dict[str, Any]:
         """Give the keywords for transformers' `generate`, which are none for plain greedy decoding."""

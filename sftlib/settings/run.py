@@ -44,7 +44,7 @@ class OptimizerSettings(Settings):
     router_aux_loss: float = option(0.0, "weight of a mixture of experts' load-balancing loss", at_least=0)
     dpo_beta: float = option(0.1, "on preference pairs, how firmly the model is held to its start", above=0)
     teacher: str | None = option(None, "learn from this model's distribution at each target", metavar="MODEL")
-    teacher_weight: float = option(0.5, "the teacher's share of the loss, up to 1", at_least=0)
+    teacher_weight: float = option(0.5, "the teacher's share of the loss, up to 1", at_least=0, at_most=1)
     min_lr: float = option(0.0, "rate that the schedule falls to", at_least=0, flag=False)
     betas: tuple[float, float] = option((0.9, 0.999), "AdamW's decay rates", at_least=0, below=1, flag=False)
     eps: float = option(1e-8, "AdamW's epsilon", above=0, flag=False)
@@ -53,8 +53,6 @@ class OptimizerSettings(Settings):
         super().__post_init__()
         if self.lr is not None and self.lr > 1:
             raise InputError(f"--lr {self.lr:g} would wreck the model; give a rate such as 2e-4, with its minus sign")
-        if self.teacher_weight > 1:
-            raise InputError(f"--teacher-weight is a share of the loss, from 0 to 1, not {self.teacher_weight:g}")
         if self.teacher is None and self.teacher_weight != OptimizerSettings.teacher_weight:
             raise InputError("--teacher-weight applies only with a teacher; add --teacher MODEL")
         if self.teacher == "":
