@@ -5,7 +5,7 @@ from typing import Literal
 
 from sftlib.errors import InputError
 from sftlib.paths import require_model_name
-from sftlib.settings.fields import Settings, hints, option
+from sftlib.settings.fields import Settings, option
 
 Grid = Literal["q4f16_1", "q4_0"]
 Packing = Literal["tree", "fork", "flat", "none"]
@@ -31,12 +31,6 @@ class ModelSettings(Settings):
     )
 
     def __post_init__(self) -> None:
-        takes_objects = hints(type(self))["model"] is not str
-        if hasattr(self.model, "save_pretrained") and not takes_objects:  # first, as the check of types would print it
-            raise InputError(
-                f"a {type(self.model).__name__} cannot be used here; give its folder, or give the object to "
-                "CausalLMModule or sftlib.train"
-            )
         super().__post_init__()
         for flag, name in {"--model": self.model, "--base-model": self.base_model}.items():
             if isinstance(name, str):
