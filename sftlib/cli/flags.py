@@ -27,6 +27,7 @@ _COMMON = (  # of any command, in the order of its --help
 _CHOOSING_DATA = {
     *("data", "data_weights", "split", "val_data", "val_split", "val_fraction", "max_train", "max_val", "balance_by")
 }
+_ON_VALUES = "a value follows its flag, in quotes if it has a space, and with an equals sign if it is True or False"
 
 
 class Parser(argparse.ArgumentParser):
@@ -48,7 +49,8 @@ class Parser(argparse.ArgumentParser):
         words, booleans = self._respell(arguments)
         parsed, unknown = self.parse_known_args(words)
         if unknown:
-            self._refuse_unknown(unknown[0])
+            name = unknown[0].partition("=")[0]
+            self.error(f"unknown argument {name}; {did_you_mean(name, self._option_string_actions, _ON_VALUES)}")
         vars(parsed).update(booleans)
         for name, value in vars(parsed).items():
             for path in value if isinstance(value, list) else [value]:
@@ -99,15 +101,6 @@ class Parser(argparse.ArgumentParser):
             else:
                 words.append(flag + equals + value)
         return words, booleans
-
-    def _refuse_unknown(self, argument: str) -> NoReturn:
-        name = argument.partition("=")[0]
-        if name.lower() in ("true", "false"):
-            self.error(f"unknown argument {name}; join it to its flag with an equals sign, as in --FLAG={name}")
-        stray = (
-            "check its spelling" if name.startswith("-") else "put a value after its flag, in quotes if it has a space"
-        )
-        self.error(f"unknown argument {name}; {did_you_mean(name, self._option_string_actions, stray)}")
 
 
 def _refuse_repeats(words: list[str], parsed: argparse.Namespace) -> None:
