@@ -14,6 +14,8 @@ from sftlib.settings.model import LoraSettings, ModelSettings, StrategySettings,
 WARMUP_SHARE = 0.03
 SCORES = ("exact_match", "f1", "chrf", "tool_decision", "tool_name", "tool_call")
 PREFERENCE_SCORES = ("preference_accuracy", "reward_margin")
+# A user's metric may have one of these names, and then takes that score's place.
+REPLACEABLE_SCORES = ("accuracy", "macro_f1", "json_valid", "json_match", "json_field_f1")
 # The other keys of metrics.jsonl, of saved answers and of `sftlib evaluate --json`, which no metric may replace.
 _TAKEN = re.compile(
     r"(val_|router_)?loss(_scale)?|(has|no)_answer_\w+|step|epoch|questions|too_long|cut_short|missing|examples|lr|auto"
@@ -121,10 +123,13 @@ class EvaluationSettings(ScoringSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        known = ["auto", "val_loss", *SCORES, *REPLACEABLE_SCORES, *PREFERENCE_SCORES]
+        best = self.best_metric.partition("/")[0]
+        if best not in known and not self.metric:  # the keys of a metric's dict are known only once it has run
+            raise InputError(f"--best-metric must be {', '.join(known)} or a --metric's name, not {best!r}")
         if self.patience and not self.eval_every:
             raise InputError("--patience counts validations, and there are none before the end; add --eval-every N")
-        is_score = self.best_metric.partition("/")[0] not in ("auto", "val_loss", *PREFERENCE_SCORES)
-        if self.max_new_tokens == 0 and is_score:
+        if self.max_new_tokens == 0 and best not in ("auto", "val_loss", *PREFERENCE_SCORES):
             raise InputError(
                 f"--best-metric {self.best_metric} scores generated answers, which --max-new-tokens 0 turns off; "
                 "drop one of them"

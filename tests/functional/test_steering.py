@@ -124,7 +124,7 @@ def test_a_metric_that_fails_is_reported_with_its_row_and_costs_no_training(trai
         (["--metric", "my_scores:absent"], "has no function absent"),
         (["--metric", "json:f1"], "the name of another metric"),
         (["--metric", "os:getcwd"], "must take two arguments"),
-        (["--best-metric", "length"], "use val_loss or exact_match or f1"),
+        (["--best-metric", "length"], "or a --metric's name"),
         (["--patience", 2], "add --eval-every"),
     ],
 )
