@@ -27,7 +27,7 @@ _COMMON = (  # of any command, in the order of its --help
 _CHOOSING_DATA = {
     *("data", "data_weights", "split", "val_data", "val_split", "val_fraction", "max_train", "max_val", "balance_by")
 }
-_ON_VALUES = "a value follows its flag, in quotes if it has a space, and with an equals sign if it is True or False"
+_STRAY = "check its spelling; a value goes in quotes if it has a space, and True or False with an equals sign"
 
 
 class Parser(argparse.ArgumentParser):
@@ -50,7 +50,7 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = self.parse_known_args(words)
         if unknown:
             name = unknown[0].partition("=")[0]
-            self.error(f"unknown argument {name}; {did_you_mean(name, self._option_string_actions, _ON_VALUES)}")
+            self.error(f"unknown argument {name}; {did_you_mean(name, self._option_string_actions, _STRAY)}")
         vars(parsed).update(booleans)
         for name, value in vars(parsed).items():
             for path in value if isinstance(value, list) else [value]:
