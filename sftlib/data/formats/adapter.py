@@ -25,7 +25,7 @@ from sftlib.data.formats.fields import (
     template_variables,
 )
 from sftlib.data.formats.registry import Layout, layouts
-from sftlib.data.formats.turns import CONTENT, ROLES
+from sftlib.data.formats.turns import CONTENT, role_of
 from sftlib.data.formats.unread import Unread
 from sftlib.data.readers.json_rows import parse_json
 from sftlib.data.readers.rows import Fields, Row, SourceSpec, Unreadable, plain_name
@@ -180,15 +180,11 @@ def _parsed_cell(name: str, text: str) -> Any:
             value = parse_json(json.dumps(ast.literal_eval(literal)))
     if is_never_text:
         return text if is_json else value  # a format parses JSON itself
-    roles = [_role(turn) for turn in value] if isinstance(value, list) else [None]
+    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
+        return text
+    roles = [role_of(turn) if turn.keys() & {*CONTENT, "tool_calls"} else None for turn in value]
     is_whole_chat = "user" in roles and roles[-1] == "assistant"  # which a model may be asked to write
     return text if None in roles or (is_json and is_whole_chat) else value
-
-
-def _role(turn: object) -> str | None:
-    if not isinstance(turn, dict) or turn.keys().isdisjoint((*CONTENT, "tool_calls")):
-        return None
-    return ROLES.get(str(turn.get("role", turn.get("from"))))
 
 
 def _custom(function: Callable[[Fields], Example], name: str, fields: Fields, unread: Unread) -> Example:

@@ -10,7 +10,7 @@ from sftlib.data.formats import builtin, registry
 from sftlib.data.formats.columns import meanings
 from sftlib.data.formats.fields import Template, as_object, find, has_field, if_structured, is_blank, lookup, shown
 from sftlib.data.formats.registry import CHAT_COLUMNS, FORMATS, PAIRS, Layout, reading
-from sftlib.data.formats.turns import ROLES, is_turns
+from sftlib.data.formats.turns import is_turns, role_of
 from sftlib.data.formats.unread import Unread
 from sftlib.data.readers.files import PROSE_EXTENSIONS, has_extension
 from sftlib.data.readers.rows import Fields, SourceSpec, plain_name
@@ -64,7 +64,7 @@ def detect(rows: list[Fields], counts: list[int], spec: SourceSpec, source: str,
     found = [layout for layout in fitting if spec.format in ("auto", layout.format)]
     if replies and (not found or _ends_before_reply(found[0], rows[0])):
         ways = {"To learn from both replies": reading()}
-        ways["To train on the chosen ones"] = way_to_read(rows, columns, replies)
+        ways["To train on the chosen ones"] = reading(response=columns[replies[0]])
         raise InputError(f"{source} is preference data, which --format {spec.format} does not read.", ways)
     if not found:
         ways = _likely_ways(rows)
@@ -139,18 +139,6 @@ def _repeats(layout: Layout, chat: Layout, rows: list[Fields]) -> bool:
         if pair.prompt.strip() not in asked_text(whole) or pair.response.strip() not in reply_text(whole):
             return False
     return True
-
-
-def _of_reply(rows: list[Fields], spec: SourceSpec, replies: tuple[str, str], reply: str, has_columns: str) -> Layout:
-    """Give the layout of one `reply` of preference data. A whole conversation has its prompt in it, even if named."""
-    way = way_to_read(rows, column_names(rows), replies)
-    if way["format"] == "tokens":
-        return tokens_layout(reply)
-    if spec.prompt_template is None and (spec.prompt_column is None or way["format"] == "chat"):
-        spec = replace(spec, format=way["format"] or "auto", prompt_column=way["prompt_column"])
-    else:
-        spec = replace(spec, format="auto")
-    return _from_flags(rows, replace(spec, response_column=reply, columns=(*spec.columns, *replies)), has_columns)
 
 
 def _likely_ways(rows: list[Fields]) -> Ways:
@@ -244,30 +232,28 @@ def reply_columns(columns: Collection[str]) -> tuple[str, str] | None:
     return next((names for names in _REPLIES if {*names} <= {*columns}), None)
 
 
-def way_to_read(rows: list[Fields], columns: dict[str, str], replies: tuple[str, str]) -> dict[str, str | None]:
-    """Give the settings that read the prompt and the chosen reply alone."""
+def _of_reply(rows: list[Fields], spec: SourceSpec, replies: tuple[str, str], reply: str, has_columns: str) -> Layout:
+    """Give the layout of one `reply` of preference data. A whole conversation has its prompt in it, even if named."""
     chosen, rejected = replies
-    response = columns[chosen]
-    reply = if_structured(next((value for row in rows if not is_blank(value := find(row, chosen))), None))
-    if isinstance(reply, dict) and "input_ids" in reply:
-        return reading(response=response, format="tokens")
-    if is_turns(reply) and ROLES.get(str(reply[0].get("role", reply[0].get("from")))) in ("system", "user"):
-        return reading(response=response, format="chat")
-    if "instruction" in columns:
-        return reading(response=response, format="alpaca")
-    usual = ("input.messages", *CHAT_COLUMNS, *PAIRS)
-    prompt = next((columns.get(name, name) for name in usual if any(has_field(row, name) for row in rows)), None)
-    are_whole_texts = 2 * sum(_start_alike(find(row, chosen), find(row, rejected)) for row in rows) > len(rows)
-    return reading(response=response, format="text") if are_whole_texts and not prompt else reading(prompt, response)
+    first = if_structured(next((value for row in rows if not is_blank(value := find(row, chosen))), None))
+    if isinstance(first, dict) and "input_ids" in first:  # as `sftlib data --json` writes it
+        return Layout("tokens", (reply,), lambda fields, _: builtin.tokens(as_object(lookup(fields, reply), reply)))
+    if spec.prompt_template is None and is_turns(first) and role_of(first[0]) in ("system", "user"):
+        return registry.chat_layout(reply)
+
+    columns, prompt = column_names(rows), spec.prompt_column
+    if prompt is None and spec.prompt_template is None and "instruction" not in columns:
+        usual = ("input.messages", *CHAT_COLUMNS, *PAIRS)
+        prompt = next((columns.get(name, name) for name in usual if any(has_field(row, name) for row in rows)), None)
+        are_whole_texts = 2 * sum(_start_alike(find(row, chosen), find(row, rejected)) for row in rows) > len(rows)
+        if are_whole_texts and not prompt:
+            return registry.text_layout(reply)
+    spec = replace(spec, format="auto", prompt_column=prompt, response_column=reply, columns=(*spec.columns, *replies))
+    return _from_flags(rows, spec, has_columns)
 
 
 def _start_alike(one: object, other: object) -> bool:
     return isinstance(one, str) and isinstance(other, str) and one.split()[:1] == other.split()[:1]
-
-
-def tokens_layout(column: str) -> Layout:
-    """Read a reply as `sftlib data --json` writes it."""
-    return Layout("tokens", (column,), lambda fields, _: builtin.tokens(as_object(lookup(fields, column), column)))
 
 
 def preference_layout(chosen: Layout, rejected: Layout) -> Layout:

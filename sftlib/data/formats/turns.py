@@ -63,6 +63,10 @@ def is_turns(value: object) -> bool:
     return not first.keys().isdisjoint(("role", "from", "parts", "lc")) or str(first.get("type")) in ROLES
 
 
+def role_of(turn: Fields) -> str | None:
+    return ROLES.get(str(turn.get("role", turn.get("from"))))
+
+
 def is_cut(ending: object) -> bool:
     """Tell whether a provider's reason for the end of a reply says that the model had not finished it."""
     return str(ending).lower() in ("length", "max_tokens", "max_output_tokens", "model_length", "content_filter")
