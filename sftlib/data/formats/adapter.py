@@ -107,8 +107,9 @@ class Adapter:
             return Adapted(example, [], {}, list(unread.names))
         if row.across and (reply := reply_text(example).strip()) in row.across and reply in asked_text(example):
             raise LeftOut("left out, as it is a heading across merged cells")
-        names = _other_names(tuple(fields), self.taken)
-        others = {name: fields[name] for name in names if not is_empty(fields[name])} if names else {}
+        others = {
+            name: value for name, value in fields.items() if plain_name(name) not in self.taken and not is_empty(value)
+        }
         if self.spec.has_old_rules:
             for name in self._old_verdicts:
                 if spelt(get(fields, name)) == "false":
@@ -157,11 +158,6 @@ class Adapter:
                 with contextlib.suppress(BadRow):  # which is reported when the row is read
                     fields = self.prepared(row.fields)
                     yield fields, self._own_example(fields, Unread(self.spec.ignore_field))[0]
-
-
-@functools.lru_cache(maxsize=256)
-def _other_names(names: tuple[str, ...], taken: frozenset[str]) -> list[str]:
-    return [name for name in names if plain_name(name) not in taken]
 
 
 def _parsed_cell(name: str, text: str) -> Any:

@@ -43,7 +43,6 @@ TOOLS = ("tools", "functions", "toolConfig", "tool_config")
 COHERE_LAST = ("message", "tool_results", "text", "tool_calls")
 CONTEXT = ("input", "context")  # what an instruction is about, in Alpaca's word and in Dolly's
 
-_TOOL_NAMES = frozenset(map(plain_name, TOOLS))
 _EXTRAS = frozenset((*SYSTEM, "tools", "functions", "history", VARIABLES))
 # Where a log of requests keeps the reply to each.
 _REPLIES = (
@@ -112,7 +111,7 @@ def _conversation(fields: Fields, messages: list[Fields], unread: Unread, system
     if system := "\n\n".join(dict.fromkeys(texts.values())):
         messages = with_system_turn(messages, system, next(iter(texts)))
     found = []
-    for name in () if _TOOL_NAMES.isdisjoint(spellings(tuple(fields))) else TOOLS:
+    for name in TOOLS:
         listed = get(fields, name)
         # Bedrock lists its tools in a config. Gemini's config only says how the model is to choose among them.
         is_only_a_choice = "onfig" in name and isinstance(listed, dict) and "tools" not in listed
