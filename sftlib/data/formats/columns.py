@@ -12,11 +12,12 @@ Where one row leaves a meaning open, a pass over all of them settles it, so that
 
 import functools
 import re
+from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
-import xxhash
+import numpy as np
 
 from sftlib.data.example import BadRow, Example, LeftOut, asked_text, reply_text
 from sftlib.data.formats.chats import with_system_turn
@@ -71,7 +72,6 @@ _GOOD = {"right", "correct", "like", "upvote", "thumbs_up", "thumbs up", "👍"}
 _GOOD |= {"true", "1", "1.0", "yes", "up", "good", "accepted", "pass"}
 _SAYS_NO = re.compile(r"\W*(no|not|non|false|0|negative)\b", re.IGNORECASE)
 _FEW_REPLIES = 20  # different ones, on one side of a label that is a class
-_PROMPTS_KEPT = 20_000
 _ID_OR_LINK = re.compile(r"[\w./:#-]+|https?://\S+", re.ASCII)
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # Thai to Chinese
 _SENTENCE_ENDS = (".", "?", "!", "\u3002", "\uff1f", "\uff01", "\u0964", "\u061f")
@@ -321,12 +321,11 @@ class Verdicts:
         return heeded
 
     def _role(self, path: str, name: str) -> Literal["verdict", "class", "unclear"]:
-        """Read all rows, in bounded memory, to tell a column that judges the replies from one that they repeat."""
+        """Read all rows, to tell a column that judges the replies from one that they repeat."""
         meant = meanings(name)
-        rows, refusals = [0, 0], [0, 0]  # these and the next are of the bad side and then of the good
+        refusals = [0, 0]  # these and the next are of the bad side and then of the good
         replies: list[set[str]] = [set(), set()]
-        prompts: set[tuple[int, bool]] = set()
-        below = 2**64  # prompts are sampled by their hash, so the sample is the same in any order of the rows
+        prompts = [array("q"), array("q")]  # as hashes
         is_boolean = True
         for fields, example in self._all_rows():
             value = find(fields, path)
@@ -337,22 +336,17 @@ class Verdicts:
                 return "class"
             is_boolean = is_boolean and (is_blank(value) or spelt(value) in ("true", "false"))
             reply = reply_text(example)
-            rows[is_good] += 1
             refusals[is_good] += bool(_SAYS_NO.match(reply))
             if len(replies[is_good]) <= _FEW_REPLIES:
                 replies[is_good].add(reply)
-            if (key := xxhash.xxh3_64_intdigest(asked_text(example).encode(errors="replace"))) < below:
-                prompts.add((key, is_good))
-            while len(prompts) > _PROMPTS_KEPT:
-                below //= 2
-                prompts = {prompt for prompt in prompts if prompt[0] < below}
+            prompts[is_good].append(hash(asked_text(example)))
 
         # Most prompts with a bad reply have a good one too. A few may be a class's noise.
-        bad = [key for key, is_good in prompts if not is_good]
-        share_prompts = 2 * sum((key, True) in prompts for key in bad) > len(bad)
+        has_good_reply = np.isin(np.unique(prompts[0]), prompts[1])
+        share_prompts = 2 * has_good_reply.sum() > len(has_good_reply)
         # The reply tells the side: the bad ones all say no, or each side repeats a few of its own.
-        repeat = all(0 < len(replies[side]) <= min(_FEW_REPLIES, rows[side] / 2) for side in (0, 1))
-        follows_replies = refusals == [rows[0], 0] or (repeat and replies[0].isdisjoint(replies[1]))
+        repeat = all(0 < len(replies[side]) <= min(_FEW_REPLIES, len(prompts[side]) / 2) for side in (0, 1))
+        follows_replies = refusals == [len(prompts[0]), 0] or (repeat and replies[0].isdisjoint(replies[1]))
         name = snake_case(name)
         if name.startswith("kto_") or (share_prompts and is_boolean and name == "label"):
             return "verdict"
