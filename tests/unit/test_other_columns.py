@@ -100,10 +100,10 @@ def test_a_verdict_or_a_cut_inside_an_object_leaves_its_row_out(write):
     assert len(prepared([rows], ignore_field=["metadata.is_correct", "finish_reason"]).train) == 6
 
 
-@pytest.mark.parametrize(("condition", "fix"), [("verdikt=wrong", "verdict"), ("verdict=wrnog", "wrong")])
-def test_a_condition_that_leaves_out_no_row_is_refused(condition, fix):
+@pytest.mark.parametrize("condition", ["verdikt=wrong", "verdict=wrnog"])
+def test_a_condition_that_leaves_out_no_row_is_refused(condition):
     rows = pairs(verdict=["right", "wrong"])
-    with pytest.raises(InputError, match=f"{condition} leaves out nothing.*did you mean {fix}"):
+    with pytest.raises(InputError, match=f"{condition} leaves out nothing, as no row's {condition.replace('=', ' is ')}"):
         prepared([rows], ignore_field=[condition])
 
 

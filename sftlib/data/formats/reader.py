@@ -21,7 +21,7 @@ from sftlib.data.formats.fields import Template, find, has_field, lookup
 from sftlib.data.formats.judgement import Judgement
 from sftlib.data.readers.rows import Remarks, Row, SourceSpec
 from sftlib.data.readers.sources import Source
-from sftlib.errors import InputError, did_you_mean
+from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
 from sftlib.settings.sources import COLUMN_KEYS
 
@@ -201,19 +201,13 @@ class ExampleReader:
             if self.source.use != "training":
                 self.source.note(f"{self.source.name}: no row is left out by --ignore-field {condition}")
                 continue
-            values: dict[str, None] = {}
-            for row in itertools.chain.from_iterable(peer._all_rows() for peer in self.peers):
-                value = spelt(find(row.fields, name, ""))
-                if value == spelt(unwanted):
-                    break
-                if value and len(values) < 20:
-                    values[value] = None
-            else:
-                fix = did_you_mean(spelt(unwanted), values) if values else did_you_mean(name, adapter.first_rows[0])
-                cause = f"no row's {name} is {unwanted}" if values else f"no row has {name}"
+            rows = itertools.chain.from_iterable(peer._all_rows() for peer in self.peers)
+            if not any(spelt(find(row.fields, name)) == spelt(unwanted) for row in rows):
                 others = [other for other in self.spec.ignore_field if other != condition]
-                ways = {"If no row is to be left out": {"ignore_field": others or None}}
-                raise InputError(f"--ignore-field {condition} leaves out nothing, as {cause}; {fix}", ways)
+                raise InputError(
+                    f"--ignore-field {condition} leaves out nothing, as no row's {name} is {unwanted}; correct it",
+                    {"If no row is to be left out": {"ignore_field": others or None}},
+                )
 
     def _check_columns(self, judgement: Judgement) -> None:
         """Stop for the columns that need a decision, together with those of the sources that are still to be read."""
