@@ -267,11 +267,8 @@ class Judgement:
     def _ways_to_use(self, names: list[str]) -> Ways:
         """Give the settings that make a column the reply, or write it into the prompt as `Beside` writes the others."""
         layout, beside = self._layout, self._beside
-        *prompt, response = layout.columns
-        if layout.format == "preference":  # a way that named a reply would train on that alone
-            templates = {name: " ".join(f"{{{own}}}" for own in (name, *layout.columns[:-2])) for name in names}
-            ways = {f"To put {name} into the prompt": reading(template=own) for name, own in templates.items()}
-            return {} if self._has_chats else ways
+        is_preference = layout.format == "preference"
+        *prompt, response = layout.columns[:-1] if is_preference else layout.columns
         whole = [name for name in names if self._columns[name].is_text and self._columns[name].filled == self._rows]
         if layout.format == "text":
             replies = [name for name in names if name in whole or self._columns[name].extracts]
@@ -281,8 +278,10 @@ class Judgement:
         if self._has_chats or not is_writable or (has_answer_lists and prompt[0] != "context"):
             return {}
         contexts = [name for name in layout.optional if name.rpartition(".")[2] in (*CONTEXT, layout.passage)]
+        # To name the reply would train on one of a preference's two, or on no list of answers.
+        own_reply = None if is_preference or has_answer_lists else response
 
-        def way(before: list[str], reply: str, first_label: str) -> dict[str, str | None]:
+        def way(before: list[str], reply: str | None, first_label: str) -> dict[str, str | None]:
             optional = {*beside.passages, *contexts, *names} - {*whole}
             fields = (*before, *beside.passages, *prompt, *contexts)
             parts = [f"{{{name}:?}}" if name in optional else f"{{{name}}}" for name in fields]
@@ -291,12 +290,12 @@ class Judgement:
                 parts.append(f"{{{beside.choices[0]}:{first_label}?}}")
             else:
                 parts += [f"({label}) {{{name}:?}}" for label, name in zip(labels, beside.choices, strict=True)]
-            return reading(response=None if reply == response and has_answer_lists else reply, template=" ".join(parts))
+            return reading(response=reply, template=" ".join(parts))
 
         if len(beside.numberings) > 1:
-            return {f"To count from {first}": way(names, response, first) for first in beside.numberings}
-        replies = [name for name in whole if "explanation" in meanings(name)]
+            return {f"To count from {first}": way(names, own_reply, first) for first in beside.numberings}
+        replies = [name for name in whole if "explanation" in meanings(name) and not is_preference]
         before = [name for name in names if name not in replies]
         first = beside.first_label
-        ways = {f"To put {shown(before)} into the prompt": way(before, response, first)} if before else {}
+        ways = {f"To put {shown(before)} into the prompt": way(before, own_reply, first)} if before else {}
         return ways | {f"To train on {name} in place of {response}": way(before, name, first) for name in replies}
