@@ -5,7 +5,6 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from rich.console import Console
@@ -111,39 +110,26 @@ def _spans(sequence: TokenSequence, tokenizer: PreTrainedTokenizerBase) -> Itera
         before = whole
 
 
-class _Bin(NamedTuple):
-    label: str
-    examples: int
-    colour: str = "cyan"
-    note: str = ""
-
-
-def _bins(prepared: PreparedData, limit: int) -> list[_Bin]:
-    """Give equal ranges of length from the shortest example to the longest, then those skipped as over `limit`."""
+def _histogram(prepared: PreparedData, limit: int, bar: str) -> Text:
+    """Draw equal ranges of length from the shortest example to the longest, then those skipped as over `limit`."""
     lengths = prepared.train.lengths
     shortest, longest = int(lengths.min()), int(lengths.max())
     width = (longest - shortest) // BINS + 1
-    bins = []
-    for number, count in enumerate(np.bincount((lengths - shortest) // width)):
-        first = shortest + number * width
-        last = min(first + width - 1, longest)
-        bins.append(_Bin(f"{first:,} to {last:,}", int(count)))
+    labels = [f"{first:,} to {min(first + width - 1, longest):,}" for first in range(shortest, longest + 1, width)]
+    counts = np.bincount((lengths - shortest) // width).tolist()
     skipped = prepared.pool.column("length")[~prepared.pool.fits]
     if len(skipped):
-        bins.append(_Bin(f"over {limit:,}", len(skipped), "red", f" skipped; the longest has {skipped.max():,}"))
-    return bins
+        labels.append(f"over {limit:,}")
+        counts.append(len(skipped))
 
-
-def _histogram(prepared: PreparedData, limit: int, bar: str) -> Text:
-    bins = _bins(prepared, limit)
-    most = max(row.examples for row in bins)
-    label_width = max(len(row.label) for row in bins)
-    count_width = len(f"{most:,}")
-    text = Text.assemble((f"Length in tokens (median {np.median(prepared.train.lengths):,.0f})", "bold"))
-    for row in bins:
-        text.append(f"\n  {row.label:>{label_width}}  {row.examples:>{count_width},} ")
-        text.append(bar * math.ceil(BAR_WIDTH * row.examples / most), row.colour)  # up, so that one example shows
-        text.append(row.note)
+    label_width, count_width = max(map(len, labels)), len(f"{max(counts):,}")
+    text = Text.assemble((f"Length in tokens (median {np.median(lengths):,.0f})", "bold"))
+    for label, count in zip(labels, counts, strict=True):
+        text.append(f"\n  {label:>{label_width}}  {count:>{count_width},} ")
+        colour = "red" if label.startswith("over") else "cyan"
+        text.append(bar * math.ceil(BAR_WIDTH * count / max(counts)), colour)  # up, so that one example shows
+    if len(skipped):
+        text.append(f" skipped; the longest has {skipped.max():,}")
     return text
 
 
@@ -162,18 +148,9 @@ def _sharing(dataset: TokenizedDataset, steps: StepSettings) -> str:
     if measured < epoch:
         scope = f"the first {measured} steps of {scope}"
     return (
-        f"Sharing: {scope} computes {counted(shared, 'token')} {_saving(shared, apart)}\n"
+        f"Sharing: {scope} computes {counted(shared, 'token')} instead of {apart:,} ({1 - shared / apart:.1%} fewer)\n"
         "  these counts leave out each sequence's last token, which is predicted but never fed in"
     )
-
-
-def _saving(shared: int, apart: int) -> str:
-    if shared >= apart:
-        return "and shares none"
-    ratio = f"{apart / shared:.1f}"
-    if ratio == "1.0":  # "1.0x fewer" would say nothing
-        return f"instead of {apart:,} ({1 - shared / apart:.1%} fewer)"
-    return f"instead of {apart:,} ({ratio}x fewer)"
 
 
 def as_row(dataset: TokenizedDataset, index: int) -> dict[str, object]:

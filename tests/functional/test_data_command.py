@@ -60,7 +60,8 @@ def test_the_page_marks_targets_and_counts_lengths_and_sharing(show):
     assert f"({targets / sum(map(length, ROWS)):.1%} targets)" in page
     assert "\x1b" not in page
     assert "leave out each sequence's last token" in page
-    assert f"{sum(map(len, inputs)):,} tokens and shares none" in show(ROWS, "--global-batch-size", "1").out
+    apart = f"{sum(map(len, inputs)):,}"
+    assert f"{apart} tokens instead of {apart} (0.0% fewer)" in show(ROWS, "--global-batch-size", "1").out
 
 
 def test_marks_in_the_data_do_not_pass_for_targets(show):
