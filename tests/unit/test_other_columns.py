@@ -180,3 +180,12 @@ def test_fields_that_are_taken_from_a_text_stop_the_run_and_can_be_its_reply(wra
 def test_an_instruction_and_a_question_can_be_joined():
     with pytest.raises(InputError, match=r"--prompt-template '{(instruction} {question|question} {instruction)}'"):
         prepared([[{"instruction": "In German.", "question": "Why?", "answer": "Darum."}]])
+
+
+def test_a_column_that_joins_a_preferences_prompt_displaces_no_other():
+    asked = {"instruction": "Plural?", "input": "ox", "chosen": "oxen", "rejected": "oxes"}
+    rows = [asked | {"hint": "It is an old word."}, asked | {"hint": "It does not end in s."}]
+    with pytest.raises(InputError, match="hint holds text") as stop:
+        examples(rows)
+    first, _ = examples(rows, **stop.value.ways["To put hint into the prompt"] | {"format": "auto"})
+    assert first.prompt == first.rejected.prompt == "It is an old word. Plural? ox"
