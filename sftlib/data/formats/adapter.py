@@ -7,12 +7,12 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from sftlib.data.example import FIELDS_OF, NO_ANSWER, BadRow, Example, LeftOut, asked_text, reply_text
 from sftlib.data.formats.builtin import tokens
 from sftlib.data.formats.chats import TOOLS, chat, system_names, with_reply_beside
-from sftlib.data.formats.columns import Beside, Verdicts, left_out, spelt, was_verdict
+from sftlib.data.formats.columns import Beside, Verdicts, spelt, was_verdict
 from sftlib.data.formats.detection import column_names, detect
 from sftlib.data.formats.fields import (
     as_text,
@@ -31,6 +31,7 @@ from sftlib.data.readers.json_rows import parse_json
 from sftlib.data.readers.rows import Fields, Row, SourceSpec, Unreadable, plain_name
 from sftlib.errors import InputError
 
+_MOST_UNREAD = 2000  # names that are kept, for a source whose every turn has a field of its own
 _NEVER_TEXT = re.compile(
     r"messages|conversations?|contents|(chat_)?history|tools|functions|tool_calls|answers|instances|choices|options"
     r"|endings|contexts|passages|paragraphs|documents|chat_template_kwargs"
@@ -44,15 +45,6 @@ _PRINTED_PIECE = re.compile(
 _DEFAULTS = {
     field.name: field.default for field in dataclasses.fields(Example) if field.name not in ("kind", "id", "choices")
 }
-
-
-class Adapted(NamedTuple):
-    """A row's example, and what became of the fields that its format does not name."""
-
-    example: Example
-    used: list[str]
-    unused: Fields  # the columns that are filled
-    unread: list[str]  # inside its turns
 
 
 class Adapter:
@@ -73,6 +65,8 @@ class Adapter:
         if not top:
             raise InputError(f"{source} has no rows; check the file, and the split if you gave one")
         self.spec = spec
+        self.used: dict[str, None] = {}  # the columns beside the layout's own that some row has read or heeded
+        self.unread: dict[str, None] = {}  # the fields inside turns that none has
         self.first_rows = [self.prepared(row.fields) for row in top if row.problem is None]
         if spec.function:
             name = getattr(spec.function, "__name__", type(spec.function).__name__)  # a partial has no name
@@ -96,7 +90,8 @@ class Adapter:
             usable = list(self._usable(top))
             self._old_verdicts = [name for name in {"label", "kto_tag"} - self.taken if was_verdict(name, usable)]
 
-    def read(self, row: Row) -> Adapted:
+    def read(self, row: Row) -> tuple[Example, Fields]:
+        """Give a row's example, and the columns that it fills and nothing has used."""
         if row.left_out is not None:
             raise LeftOut(f"left out, as {row.left_out}")
         if row.problem is not None:
@@ -104,7 +99,7 @@ class Adapter:
         fields, unread = self.prepared(row.fields), Unread(self.spec.ignore_field)
         example, used = self._own_example(fields, unread)
         if self.spec.function:
-            return Adapted(example, [], {}, list(unread.names))
+            return example, {}
         if row.across and (reply := reply_text(example).strip()) in row.across and reply in asked_text(example):
             raise LeftOut("left out, as it is a heading across merged cells")
         others = {
@@ -113,7 +108,7 @@ class Adapter:
         if self.spec.has_old_rules:
             for name in self._old_verdicts:
                 if spelt(get(fields, name)) == "false":
-                    raise left_out(name, "false")
+                    raise self.verdicts.left_out(name, "false")
         elif others or unread.cut or unread.ignored:
             used += self.verdicts.check(example, fields, others, unread)
             example, added = self.beside.add(example, fields)
@@ -125,7 +120,10 @@ class Adapter:
             used += [name for name in others if plain_name(name) in map(plain_name, is_read)]
         for name in used:
             others.pop(name, None)
-        return Adapted(example, used, others, list(unread.names))
+            self.used[name] = None
+        if len(self.unread) < _MOST_UNREAD:
+            self.unread |= unread.names
+        return example, others
 
     def prepared(self, fields: Fields) -> Fields:
         """Give a row's fields without those of --ignore-field, and with the lists in its cells parsed."""

@@ -286,6 +286,7 @@ class Verdicts:
         self._all_rows = all_rows
         self._roles: dict[str, str] = {}
         self.unmatched = dict(self._conditions)  # those that no row has met yet, each as its name and value
+        self.decisive: dict[str, None] = {}  # the fields by which a row was left out
         self.unclear: dict[str, set[str]] = {}  # the columns that may be verdicts, each with its bad values
 
     def check(self, example: Example, fields: Fields, others: Fields, unread: Unread) -> list[str]:
@@ -297,28 +298,32 @@ class Verdicts:
                 raise LeftOut(f"left out by --ignore-field {condition}")
             heeded += [name] if name in fields else []
         if unread.cut:
-            raise left_out(*unread.cut)
+            raise self.left_out(*unread.cut)
         for path, name, value in _speaking(fields, others):
             meant = meanings(name)
             if snake_case(name) in self._decided or snake_case(path) in self._decided:
                 continue
             if "weight" in meant:
                 if spelt(value) in ("0", "0.0", "false"):
-                    raise left_out(path, 0)
+                    raise self.left_out(path, 0)
             elif "ending" in meant or path in _LOGGED_ENDINGS.values():
                 if is_cut(value):
-                    raise left_out(name, value)
+                    raise self.left_out(name, value)
                 heeded += [name] if name in others else []
             elif example.kind not in ("text", "tokens") and _is_good(value, name) is False:
                 if path not in self._roles:
                     self._roles[path] = self._role(path, name)
                 if self._roles[path] == "verdict":
-                    raise left_out(path, spelt(value))
+                    raise self.left_out(path, spelt(value))
                 if self._roles[path] == "unclear":
                     self.unclear.setdefault(path, set()).update([] if isinstance(value, list) else [spelt(value)])
             elif "verdict" in meant and spelt(value) == "true":
                 heeded.append(path)
         return heeded
+
+    def left_out(self, name: str, value: object) -> LeftOut:
+        self.decisive[name] = None
+        return LeftOut(f"left out, as its {name} is {value}; --ignore-field {name} trains on such rows too")
 
     def _role(self, path: str, name: str) -> Literal["verdict", "class", "unclear"]:
         """Read all rows, to tell a column that judges the replies from one that they repeat."""
@@ -379,12 +384,6 @@ def _is_good(value: object, name: str) -> bool | None:
     if spelt(value) not in _GOOD and spelt(value) not in _BAD:
         return None
     return (spelt(value) in _GOOD) != ("against" in meanings(name))
-
-
-def left_out(name: str, value: object) -> LeftOut:
-    row = LeftOut(f"left out, as its {name} is {value}; --ignore-field {name} trains on such rows too")
-    row.field = name
-    return row
 
 
 def was_verdict(name: str, first_rows: list[tuple[Fields, Example]]) -> bool:

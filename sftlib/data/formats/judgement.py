@@ -12,7 +12,7 @@ import re
 from dataclasses import dataclass, field
 
 from sftlib.data.example import Example, asked_text, reply_text
-from sftlib.data.formats.adapter import Adapted, Adapter
+from sftlib.data.formats.adapter import Adapter
 from sftlib.data.formats.chats import CONTEXT
 from sftlib.data.formats.columns import is_id_or_link, is_sentence, meanings
 from sftlib.data.formats.detection import column_names, detect
@@ -99,8 +99,6 @@ class Judgement:
         self._shapes = collections.Counter[tuple[object, ...]]()  # a row's columns and the types of their values
         self._shaped: list[Row] = []  # the first row of each
         self._columns: dict[str, _Column] = {}
-        self.used: dict[str, None] = {}  # the columns beside the layout's own that were read or heeded
-        self._unread: dict[str, None] = {}  # inside turns
         self._rows = 0
         self._has_chats = False
         # Some values of `system`, for as long as all are mere names. It is None where the user has said how to read it.
@@ -118,11 +116,7 @@ class Judgement:
             self._shaped.append(row)
         self._shapes[shape] += 1
 
-    def add_example(self, adapted: Adapted, fields: Fields) -> None:
-        example, used, unused, unread = adapted
-        if (used or unread) and len(self._unread) < _MOST_KEPT:
-            self.used |= dict.fromkeys(used)
-            self._unread |= dict.fromkeys(unread)
+    def add_example(self, example: Example, unused: Fields, fields: Fields) -> None:
         self._rows += 1
         self._has_chats |= example.kind == "chat"
         if self._systems is not None and (example.system or example.messages) and (system := get(fields, "system")):
@@ -148,11 +142,11 @@ class Judgement:
         columns = column_names(rows)
         present = [name for name in self._layout.optional if any(has_field(row, name) for row in rows)]
         own = [columns.get(plain_name(name), name) for name in (*self._layout.columns, *present)]
-        used = dict.fromkeys(own) | self.used
+        used = dict.fromkeys(own) | self._adapter.used | self._adapter.verdicts.decisive
         unused = [columns[name] for name in columns if name not in self._adapter.taken and columns[name] not in used]
         details = shown(used)
-        if unused or self._unread:
-            details += f"; not used: {shown([*unused, *self._unread])}"
+        if unused or self._adapter.unread:
+            details += f"; not used: {shown([*unused, *self._adapter.unread])}"
         return f"{FORMATS[self._layout.format].title} ({details})"
 
     def check_layout(self) -> None:

@@ -143,12 +143,11 @@ class ExampleReader:
             if row.remark:
                 remarks.add(row.remark, row.place)
             try:
-                adapted = adapter.read(row)
-                item = Item(number, row.place, adapted.example, self._balance_value(row))
+                example, unused = adapter.read(row)
+                item = Item(number, row.place, example, self._balance_value(row))
             except LeftOut as left_out:
                 item = Item(number, row.place, left_out, "")
                 remarks.add(str(left_out), row.place)
-                judgement.used |= dict.fromkeys([left_out.field] if left_out.field else [])
             except BadRow as bad:
                 item = Item(number, row.place, bad, "")
                 any_usable = any_usable or any(self._is_usable(other, adapter) for other in self._all_rows())
@@ -157,9 +156,9 @@ class ExampleReader:
             else:
                 any_usable = True
                 if is_first_pass:
-                    judgement.add_example(adapted, row.fields)
-                trained = adapted.example.messages and trained_replies(adapted.example)
-                if trained and trained[-1] < len(adapted.example.messages) - 1:
+                    judgement.add_example(example, unused, row.fields)
+                trained = example.messages and trained_replies(example)
+                if trained and trained[-1] < len(example.messages) - 1:
                     remarks.add("the turns after the last trained reply are left out", row.place)
             yield item
         if is_first_pass and not self.spec.has_old_rules and not self.spec.function:
