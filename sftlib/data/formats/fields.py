@@ -244,7 +244,9 @@ class Template:
                 values.append(_written(lookup(fields, name), name, spec.removesuffix("?")))
                 parts.append(values[-1])
         if all(map(is_blank, values)):
-            raise BadRow(f"every field of --prompt-template ({', '.join(self.names)}) is empty; give one text")
+            raise BadRow(
+                f"every field of --prompt-template ({shown(self.names + self.optional)}) is empty; give one text"
+            )
         return "".join(parts)
 
 

@@ -271,7 +271,7 @@ class Judgement:
         has_answer_lists = layout.format == "squad" and response != "answer"
         if self._has_chats or not is_writable or (has_answer_lists and prompt[0] != "context"):
             return {}
-        contexts = [name for name in layout.optional if name.rpartition(".")[2] in (*CONTEXT, layout.passage)]
+        contexts = [name for name in layout.optional if name.split(".")[-1] in CONTEXT or "passage" in meanings(name)]
         # To name the reply would train on one of a preference's two, or on no list of answers.
         own_reply = None if is_preference or has_answer_lists else response
 

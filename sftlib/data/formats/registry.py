@@ -56,7 +56,6 @@ class Layout:
     columns: tuple[str, ...]  # those that it needs, with the reply's last
     adapt: Callable[[Fields, Unread], Example]
     optional: tuple[str, ...] = ()  # those that it reads where a row has them
-    passage: str | None = None  # the one of those that goes before the prompt
     copies: tuple[str, ...] = ()  # those of another layout that gave way, as they only repeat its text
 
     @property
@@ -172,13 +171,13 @@ def alpaca_layout(response: str, passage: str | None = None) -> Layout:
         context += [f"instances.0.{name}" for name in chats.CONTEXT]
     adapt = partial(chats.pair, prompt=prompt, response=response, passage=passage)
     optional = (*context, *filter(None, [passage]), *_PAIR_EXTRAS)
-    return Layout("alpaca", ("instruction", response), adapt, optional, passage)
+    return Layout("alpaca", ("instruction", response), adapt, optional)
 
 
 def pair_layout(prompt: str, response: str, passage: str | None = None, unexpected: tuple[str, ...] = ()) -> Layout:
     read_prompt = partial(chats.column_prompt, column=prompt, unexpected=unexpected)
     adapt = partial(chats.pair, prompt=read_prompt, response=response, passage=passage)
-    return Layout("pairs", (prompt, response), adapt, (*filter(None, [passage]), *_PAIR_EXTRAS), passage)
+    return Layout("pairs", (prompt, response), adapt, (*filter(None, [passage]), *_PAIR_EXTRAS))
 
 
 def guessed_pair_layout(prompt: str, response: str, has_old_rules: bool, passage: str | None = None) -> Layout:
