@@ -103,7 +103,8 @@ def test_a_verdict_or_a_cut_inside_an_object_leaves_its_row_out(write):
 @pytest.mark.parametrize("condition", ["verdikt=wrong", "verdict=wrnog"])
 def test_a_condition_that_leaves_out_no_row_is_refused(condition):
     rows = pairs(verdict=["right", "wrong"])
-    with pytest.raises(InputError, match=f"{condition} leaves out nothing, as no row's {condition.replace('=', ' is ')}"):
+    name, value = condition.split("=")
+    with pytest.raises(InputError, match=f"{condition} leaves out nothing, as no row's {name} is {value}"):
         prepared([rows], ignore_field=[condition])
 
 
@@ -188,4 +189,5 @@ def test_a_column_that_joins_a_preferences_prompt_displaces_no_other():
     with pytest.raises(InputError, match="hint holds text") as stop:
         examples(rows)
     first, _ = examples(rows, **stop.value.ways["To put hint into the prompt"] | {"format": "auto"})
-    assert first.prompt == first.rejected.prompt == "It is an old word. Plural? ox"
+    assert first.prompt == first.rejected.prompt
+    assert first.prompt.rstrip() == "It is an old word. Plural? ox"

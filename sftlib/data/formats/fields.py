@@ -244,9 +244,8 @@ class Template:
                 values.append(_written(lookup(fields, name), name, spec.removesuffix("?")))
                 parts.append(values[-1])
         if all(map(is_blank, values)):
-            raise BadRow(
-                f"every field of --prompt-template ({shown(self.names + self.optional)}) is empty; give one text"
-            )
+            names = shown(self.names + self.optional)
+            raise BadRow(f"every field of --prompt-template ({names}) is empty; give one text")
         return "".join(parts)
 
 
