@@ -23,7 +23,7 @@ class Table:
         self.dataset = dataset.with_format("arrow")
 
     def rows(self, spec: SourceSpec, note: Note) -> Iterator[Row]:
-        return _arrow_rows(self.origins[0], self.dataset.iter(batch_size=1000), note)
+        return _arrow_rows(self.origins[0], self.dataset.iter(batch_size=1000))
 
     def content(self) -> Iterator[bytes]:
         yield ascii(self.dataset.features).encode()
@@ -150,44 +150,38 @@ def _explain(hub_id: str, error: Exception, offline: bool) -> str:
         return f"{hub_id}: {cause.rstrip('.')}. Give the config after a colon, as in {hub_id}:NAME"
     if offline:
         return f"{hub_id} is not a file, a folder or a cached hub data set; check the name, or run once online"
-    if "gated" in cause.lower():
-        return f"{hub_id} is a gated data set; accept its terms on the hub, and log in with `hf auth login`"
     return (
         f"{hub_id} is not a file or a folder, and could not be loaded from the hub ({cause}); "
-        "check the name, and log in with `hf auth login` if it is private"
+        "check the name, and log in with `hf auth login` if it is private or gated"
     )
 
 
-def read_parquet(path: Path, note: Note) -> Iterator[Row]:
+def read_parquet(path: Path) -> Iterator[Row]:
     import pyarrow.parquet as pq
 
     try:
         # Without these options a whole row group is read at once, and one row group may be the whole file.
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-            yield from _arrow_rows(str(path), file.iter_batches(512, use_threads=False), note)
+            yield from _arrow_rows(str(path), file.iter_batches(512, use_threads=False))
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}); copy or write it again") from None
 
 
-def _arrow_rows(name: str, batches: Iterable[pa.RecordBatch | pa.Table], note: Note) -> Iterator[Row]:
+def _arrow_rows(name: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Row]:
     numbers = itertools.count(1)
-    dropped: list[str] = []  # the names of the first null fields that were left out
     for batch in batches:
         names = batch.schema.names
         if len(set(names)) < len(names):
             raise InputError(f"{name} has two columns of one name ({', '.join(names)}); give each a name of its own")
-        columns = [_values(column, dropped) for column in batch.columns]
-        if dropped:
-            note(f"{name}: nested fields that are null, such as {dropped[0]}, were read as absent")
-        for values in zip(*columns, strict=True):
+        for values in zip(*map(_values, batch.columns), strict=True):
             yield Row(f"{name}, row {next(numbers)}", dict(zip(names, values, strict=True)))
 
 
-def _values(column: pa.Array | pa.ChunkedArray, dropped: list[str]) -> list[Any]:
+def _values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
     if column.type == pa.float32():  # by way of its shortest spelling, so that 1.1 is not 1.100000023841858
         column = column.cast(pa.string()).cast(pa.float64())
     values = column.to_pylist()
-    return [_restore(value, column.type, dropped) for value in values] if _was_changed(column.type) else values
+    return [_restore(value, column.type) for value in values] if _was_changed(column.type) else values
 
 
 def _was_changed(kind: pa.DataType, in_struct: bool = False) -> bool:
@@ -198,7 +192,7 @@ def _was_changed(kind: pa.DataType, in_struct: bool = False) -> bool:
     return any(_was_changed(kind.field(index).type, in_struct) for index in range(kind.num_fields))
 
 
-def _restore(value: Any, kind: pa.DataType, dropped: list[str]) -> Any:
+def _restore(value: Any, kind: pa.DataType) -> Any:
     """Give a value of the Arrow type `kind` the shape that it had as JSON.
 
     Arrow gives each object the keys of all the others, as nulls: {"city": "Oslo"} in one row and {"n": 2} in the next
@@ -212,11 +206,9 @@ def _restore(value: Any, kind: pa.DataType, dropped: list[str]) -> Any:
         except ValueError as error:
             return Unreadable(str(error))
     if pa.types.is_map(kind):
-        return {key: _restore(item, kind.item_type, dropped) for key, item in value}
+        return {key: _restore(item, kind.item_type) for key, item in value}
     if pa.types.is_struct(kind):
-        if not dropped:
-            dropped += [key for key, item in value.items() if item is None]
-        return {key: _restore(item, kind[key].type, dropped) for key, item in value.items() if item is not None}
+        return {key: _restore(item, kind[key].type) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_restore(item, kind.value_type, dropped) for item in value]
+        return [_restore(item, kind.value_type) for item in value]
     return value

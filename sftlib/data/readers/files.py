@@ -144,7 +144,7 @@ def _inspect(path: Path, sheet: str | None, spec: SourceSpec) -> Reader:
         if head.startswith(b"PAR1"):
             from sftlib.data.readers.data_sets import read_parquet
 
-            return partial(read_parquet, path)
+            return lambda note: read_parquet(path)
         return _inspect_text(path, content, spec)
 
 
