@@ -73,24 +73,15 @@ def _too_deep(value: object, levels: int = MAX_NESTING) -> bool:
 
 
 def _fault(error: Exception) -> str:
-    """Say what is wrong with some JSON, with the fix for the usual slips of typing."""
+    """Say what is wrong with some JSON, and quote the text round that place."""
     if isinstance(error, RecursionError):
         return TOO_DEEP
     if not isinstance(error, json.JSONDecodeError):
         return "holds a number with too many digits" if "int_max_str_digits" in str(error) else str(error)
-    before = error.doc[max(error.pos - 200, 0) : error.pos].rstrip()
-    after = error.doc[error.pos : error.pos + 24]
-    if not after.strip():
-        cause = "it ends too early"
-    elif before.endswith(",") and after[0] in "]}":
-        cause = f"remove the comma before {after[0]}"
-    elif after.startswith(("//", "/*", "#", "```")):
-        cause = f"remove the comment or code fence {after.splitlines()[0]!r}"
-    elif after[0] in "'“”":
-        cause = f'strings need plain double quotes ("), not {after[0]}'
-    else:
-        cause = f"{error.msg.lower().removesuffix(' at')} at {after.rstrip()!r}"
-    return f"is not valid JSON at column {error.colno}: {cause}"
+    if not _VALUE.search(error.doc, error.pos):
+        return f"is not valid JSON at column {error.colno}: it ends too early"
+    near = error.doc[max(error.pos - 12, 0) : error.pos + 24].strip()
+    return f"is not valid JSON at column {error.colno}: {error.msg.lower().removesuffix(' at')}, in {near!r}"
 
 
 def is_json(path: Path, file: IO[str]) -> bool:
