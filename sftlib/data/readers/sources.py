@@ -52,14 +52,9 @@ class Term:
     start: str | None = None
     stop: str | None = None
 
-    @property
-    def needs_count(self) -> bool:
-        """Tell whether a bound is a share or counts from the end, which takes a pass over the rows."""
-        return any(bound and not bound.isdigit() for bound in (self.start, self.stop))
-
     def bounds(self, part: Part, spec: SourceSpec) -> list[int | None]:
-        """Give the slice as row numbers: [10%:-5] of 200 rows is [20, 195]."""
-        if not self.needs_count:
+        """Give the slice as row numbers: [10%:-5] of 200 rows is [20, 195]. Such bounds take a pass over them."""
+        if all(bound.isdigit() for bound in (self.start, self.stop) if bound):
             return [int(self.start or 0), int(self.stop) if self.stop else None]
         from datasets import ReadInstruction  # which takes seconds to import
 
@@ -78,6 +73,7 @@ class Source:
     name: str
     splits: tuple[str, ...]  # all the named splits of the source; none for a plain file
     chosen: list[tuple[Part, Term]] = field(repr=False)  # one for each term of a split such as train+test
+    other_splits: list[str]  # the named ones that are not read
     notes: list[str]  # things to tell the user; reading adds to them
     label: str = ""  # its short name, in metrics
     own: dict[str, Any] = field(default_factory=dict, repr=False)  # the settings of its mapping
@@ -139,8 +135,10 @@ def open_source(source: object, split: str | None, *, offline: bool = False, has
         parts = data_sets.object_splits(name, source)
     if None in parts and len({term.name for term in terms}) > 1:
         raise InputError(f"{name} has no named splits, so {split} would read it twice; ask for one split")
-    chosen: list[tuple[Part, Term]] = [(parts[_choose_split(term.name, parts, name)], term) for term in terms]
-    return Source(name, tuple(split for split in parts if split is not None), chosen, notes)
+    read = [_choose_split(term.name, parts, name) for term in terms]
+    splits = tuple(split for split in parts if split is not None)
+    chosen = [(parts[split], term) for split, term in zip(read, terms, strict=True)]
+    return Source(name, splits, chosen, [split for split in splits if split not in read], notes)
 
 
 def _parse_split(split: str | None) -> list[Term]:
@@ -178,11 +176,6 @@ def _names(split: str | None) -> set[str | None]:
     return {term.name for term in _parse_split(split)}
 
 
-def _untrained_splits(source: Source) -> list[str]:
-    read = {_choose_split(term.name, source.splits or [None], source.name) for _, term in source.chosen}
-    return [name for name in source.splits if name not in read]
-
-
 def training_sources(settings: DataSettings, offline: bool) -> list[Source]:
     """Open the --split of each --data, or of the bundled sample if there is none."""
     sources = []
@@ -191,7 +184,7 @@ def training_sources(settings: DataSettings, offline: bool) -> list[Source]:
         if None in _names(split):
             raise InputError(f"--split {split} names no split; write it like train[:10]")
         source = _open(item, split, settings, offline, "training")
-        if others := [name for name in _untrained_splits(source) if name not in _VALIDATION_NAMES]:
+        if others := [name for name in source.other_splits if name not in _VALIDATION_NAMES]:
             source.note(f"{source.name}: not trained on: the files of the split {' and '.join(others)}")
         sources.append(source)
     return sources
@@ -212,7 +205,7 @@ def validation_sources(settings: DataSettings, training: list[Source], offline: 
                 "hold out a share of it with --val-fraction, or give --val-data"
             )
         own = next((name for name in _VALIDATION_NAMES if name in source.splits), None)
-        if split or own in _untrained_splits(source):
+        if split or own in source.other_splits:
             found.append(_open(source.own, split or own, settings, offline, "validation"))
     return found
 
