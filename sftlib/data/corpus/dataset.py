@@ -65,10 +65,9 @@ class Pool:
         return number_groups(self.column("group_key")[chosen], self.column("has_passage")[chosen])
 
     def starts_of(self, chosen: Indices) -> Starts:
-        is_chosen = np.isin(self.everything, chosen)
         chunks: list[Starts] = []
-        for source, start in zip(self.sources, self.starts, strict=False):
-            chunks += source.table.starts(is_chosen[start:])
+        for source, within in self.by_source(chosen):
+            chunks += source.table.starts(within)
         return Starts(*map(np.concatenate, zip(*chunks, strict=True)))
 
     def balance_values(self) -> NDArray[np.int64]:
@@ -76,8 +75,9 @@ class Pool:
         return number_groups(self.column("balance_key"), np.ones_like(self.fits))
 
     def by_source(self, chosen: Indices) -> list[tuple[EncodedSource, Indices]]:
-        boundaries = np.searchsorted(chosen, self.starts[1:-1])
-        return list(zip(self.sources, np.split(chosen, boundaries), strict=True))
+        """Return each source with its part of `chosen`, as indices within that source."""
+        parts = np.split(chosen, np.searchsorted(chosen, self.starts[1:-1]))
+        return [(source, part - start) for source, part, start in zip(self.sources, parts, self.starts, strict=False)]
 
     def source_numbers(self, chosen: Indices) -> NDArray[np.int64]:
         return np.searchsorted(self.starts[1:], chosen, side="right")
@@ -205,9 +205,8 @@ class TokenizedDataset:
     def target_counts(self) -> NDArray[np.int64]:
         """How often each token is a target, by its id."""
         counts = np.zeros(max(self.encoder.tokenizer.get_vocab().values()) + 1, np.int64)
-        is_kept = np.isin(self.pool.everything, self._kept)
-        for source, start in zip(self.pool.sources, self.pool.starts, strict=False):
-            for ids in source.table.targets(is_kept[start:]):
+        for source, within in self.pool.by_source(self._kept):
+            for ids in source.table.targets(within):
                 np.add.at(counts, ids, 1)
         return counts
 
@@ -235,10 +234,9 @@ class TokenizedDataset:
     def _eval_prompts(self) -> list[EvalPrompt]:
         prompts: list[EvalPrompt] = []
         rows_before = 0  # in the earlier sources; a row with no id is named by its number across them all
-        for number, (source, chosen) in enumerate(self.pool.by_source(self.chosen)):
-            if len(chosen):
-                within = chosen - self.pool.starts[number]
-                prompts += _load_prompts(source, within, self.source_names[number], rows_before)
+        for name, (source, within) in zip(self.source_names, self.pool.by_source(self.chosen), strict=True):
+            if len(within):
+                prompts += _load_prompts(source, within, name, rows_before)
             rows_before += source.rows_read
         return prompts
 

@@ -70,61 +70,54 @@ _NOT_IN_KEY = (
 )
 
 
-class EncodedRow(NamedTuple):
-    number: int
-    origin: int
-    place: str
-    balance_value: str
-    short_reply: str
-    keys: Keys
-    encoded: Encoded  # an overlong example has no sequence, but keeps its row, as it can be scored
-
-
-class Block(NamedTuple):
-    """Some examples as the three files have them, with positions counted from the block's start."""
-
-    facts: np.ndarray
-    tokens: bytes
-    texts: bytes
-
-    @classmethod
-    def of(cls, rows: list[EncodedRow]) -> "Block":
-        facts, ids, masks, texts = [], bytearray(), bytearray(), bytearray()
-        for number, origin, place, value, reply, keys, (sequences, length, truncated, _) in rows:
-            # A data set's fingerprint is made of the digests and stored in checkpoints, so their bytes must not change.
-            digest = xxhash.xxh3_64()
-            ids_start, texts_start, longest, tokens, targets = len(ids), len(texts), 0, 0, 0
-            for sequence, mask in sequences:
-                counted = len(sequence).to_bytes(4, "little") + sequence.astype("<i4", copy=False).tobytes()
-                flags = mask.tobytes()
-                digest.update(counted + flags)
-                ids += counted
-                masks += b"\0" + flags
-                longest, tokens, targets = max(longest, len(flags)), tokens + len(flags), targets + flags.count(1)
-            texts += json.dumps([place, value, reply]).encode()
-            reply_key = xxhash.xxh3_64_intdigest(reply.encode()) if reply else 0
-            whence = xxhash.xxh3_64_intdigest(value.encode()), reply_key, number, origin
-            sizes = length, truncated and tokens > 0, longest, tokens, targets
-            facts.append((*keys, *whence, digest.intdigest(), *sizes, (ids_start, len(ids)), (texts_start, len(texts))))
-        flat = np.frombuffer(ids, "<i4")
-        np.invert(flat, out=flat, where=np.frombuffer(masks, np.bool_))
-        return cls(np.array(facts, FACTS), bytes(ids), bytes(texts))
-
-    def append_to(self, folder: Path) -> None:
-        facts = self.facts.copy()
-        for name, content in (("tokens", self.tokens), ("texts", self.texts)):
-            with (folder / f"{name}.bin").open("ab") as file:
-                facts[f"in_{name}"] += file.tell()
-                file.write(content)
-        with (folder / "facts.bin").open("ab") as file:
-            file.write(facts.tobytes())
-
-
 class Texts(NamedTuple):
     origin: int  # the number of the example's file
     place: str  # in there
     balance_value: str
     short_reply: str
+
+
+class _Batch:
+    """What a worker sends back for some rows: what they showed, and their examples as the three files have them."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self.usable = 0  # rows
+        self.kinds = set[Kind]()
+        self.preamble: Preamble | None = None
+        self.bad: list[str] = []  # a message for each bad row
+        self.remarks: list[tuple[str, str]] = []  # each with its row's place
+        self._facts = bytearray()  # with positions that count from the batch's start
+        self._ids, self._masks, self._texts = bytearray(), bytearray(), bytearray()
+
+    def add(self, row: int, texts: Texts, keys: Keys, encoded: Encoded) -> None:
+        """Add one example. An overlong one has no sequence, but keeps its record, as it can be scored."""
+        # A data set's fingerprint is made of the digests and stored in checkpoints, so their bytes must not change.
+        digest = xxhash.xxh3_64()
+        ids_start, texts_start, longest, tokens, targets = len(self._ids), len(self._texts), 0, 0, 0
+        for sequence, mask in encoded.sequences:
+            counted = len(sequence).to_bytes(4, "little") + sequence.astype("<i4", copy=False).tobytes()
+            flags = mask.tobytes()
+            digest.update(counted + flags)
+            self._ids += counted
+            self._masks += b"\0" + flags
+            longest, tokens, targets = max(longest, len(flags)), tokens + len(flags), targets + flags.count(1)
+        self._texts += json.dumps([texts.place, texts.balance_value, texts.short_reply]).encode()
+        reply_key = xxhash.xxh3_64_intdigest(texts.short_reply.encode()) if texts.short_reply else 0
+        whence = xxhash.xxh3_64_intdigest(texts.balance_value.encode()), reply_key, row, texts.origin
+        sizes = encoded.length, encoded.truncated and tokens > 0, longest, tokens, targets
+        positions = (ids_start, len(self._ids)), (texts_start, len(self._texts))
+        self._facts += np.array((*keys, *whence, digest.intdigest(), *sizes, *positions), FACTS).tobytes()
+
+    def append_to(self, folder: Path) -> None:
+        facts, ids = np.frombuffer(self._facts, FACTS), np.frombuffer(self._ids, "<i4")
+        np.invert(ids, out=ids, where=np.frombuffer(self._masks, np.bool_))
+        for name, content in (("tokens", self._ids), ("texts", self._texts)):
+            with (folder / f"{name}.bin").open("ab") as file:
+                facts[f"in_{name}"] += file.tell()
+                file.write(content)
+        with (folder / "facts.bin").open("ab") as file:
+            file.write(self._facts)
 
 
 class Table:
@@ -158,21 +151,22 @@ class Table:
         (facts,) = self._facts(index)
         return Texts(int(facts["origin"]), *json.loads(self._read("texts", *facts["in_texts"])))
 
-    def targets(self, is_chosen: NDArray[np.bool_]) -> Iterator[NDArray[np.int32]]:
-        """Yield the ids of the chosen examples' targets, a chunk at a time."""
-        for stored, offsets, is_wanted in self._chunks(is_chosen):
+    def targets(self, indices: NDArray[np.int64]) -> Iterator[NDArray[np.int32]]:
+        """Yield the ids of these examples' targets, a chunk at a time."""
+        for stored, offsets, is_wanted in self._chunks(indices):
             yield ~stored[np.repeat(is_wanted, np.diff(offsets)) & (stored < 0)]
 
-    def starts(self, is_chosen: NDArray[np.bool_]) -> Iterator[Starts]:
-        """Yield how the chosen examples start, a chunk at a time."""
-        for stored, offsets, is_wanted in self._chunks(is_chosen):
+    def starts(self, indices: NDArray[np.int64]) -> Iterator[Starts]:
+        """Yield how these examples start, a chunk at a time."""
+        for stored, offsets, is_wanted in self._chunks(indices):
             offsets = offsets[:-1][is_wanted]
             yield Starts.of(np.maximum(stored, ~stored), offsets + 1, stored[offsets])
 
-    def _chunks(self, is_chosen: NDArray[np.bool_]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Yield a chunk's stored tokens, the bounds of its examples in them, and which of those are chosen."""
+    def _chunks(self, indices: NDArray[np.int64]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield a chunk's stored tokens, the bounds of its examples in them, and which of those are among `indices`."""
+        is_chosen = np.isin(np.arange(len(self)), indices)
         for start in range(0, len(self), _CHUNK):
-            is_wanted = is_chosen[start : min(start + _CHUNK, len(self))]
+            is_wanted = is_chosen[start : start + _CHUNK]
             if is_wanted.any():
                 starts, ends = self._facts(start, _CHUNK)["in_tokens"].T
                 stored = np.frombuffer(self._read("tokens", starts[0], ends[-1]), "<i4")
@@ -183,21 +177,6 @@ class Table:
 
     def _read(self, name: str, start: int, end: int) -> bytes:
         return os.pread(self._files[name], end - start, start)
-
-
-class Note(NamedTuple):
-    """What is said of a source, apart from the name of its file, which may have moved by the next start."""
-
-    about: int | None  # a position among the source's origins, after which comes its own name
-    text: str
-
-    @classmethod
-    def of(cls, line: str, names: list[str]) -> "Note":
-        name = max(filter(line.startswith, names), key=len, default=None)
-        return cls(None, line) if name is None else cls(names.index(name), line.removeprefix(name))
-
-    def line(self, names: list[str]) -> str:
-        return self.text if self.about is None else names[self.about] + self.text
 
 
 class EncodedSource:
@@ -216,16 +195,16 @@ class EncodedSource:
         reading = json.loads((self._entry.folder / "reading.json").read_text())
         self.format: str = reading["format"]
         self.kinds: list[Kind] = reading["kinds"]
-        self.left_out: int = reading["left_out"]  # rows that their own data says not to train on
-        self.notes += [Note(*note).line(self._names) for note in reading["notes"]]
-        self.bad = BadRows(reading["bad"], [Note(*note).line(self._names) for note in reading["first_bad"]])
+        self.notes += [self._renamed(note, reading["names"]) for note in reading["notes"]]
+        self.bad = BadRows(reading["bad"], [self._renamed(line, reading["names"]) for line in reading["first_bad"]])
         self.preamble: Preamble | None = None  # what all its rows with a prompt share, if any has one
         if shared := reading["preamble"]:
             self.preamble = Preamble(**shared | {"tools": tuple(shared["tools"])})
         self.has_prose: bool = reading["has_prose"]
         self.has_preferences: bool = reading["has_preferences"]
         self.further_parts: int = len(self.table) - reading["usable"]  # of long texts, beyond one for each
-        self.rows_read: int = reading["usable"] + self.bad.count + self.left_out
+        self.rows_read: int = reading["rows"]
+        self.left_out: int = self.rows_read - reading["usable"] - self.bad.count  # as their own data says
         self.bad.enforce(reader.settings)  # the entry may have been written under --on-bad-row skip
         if not len(self.table):
             raise UnusableRows(self.bad.why_none_is_left(self.source.name))
@@ -240,14 +219,19 @@ class EncodedSource:
         if self.source.fingerprint() != self.inputs["source"]:
             raise InputError(f"{self.source.name} changed while it was in use; run again once it is complete")
 
+    def _renamed(self, line: str, old_names: list[str]) -> str:
+        """Return a cached line with its file's present name, since the data may have moved."""
+        old = max(filter(line.startswith, old_names), key=len, default=None)
+        return line if old is None else self._names[old_names.index(old)] + line.removeprefix(old)
+
     def _write(self, folder: Path) -> None:
         """Encode the source into `folder`. If this raises, the cache keeps none of it."""
         settings, items, outputs = self.reader.settings, self.reader.read(), xxhash.xxh3_128()
         if "outputs" in self.inputs:
             items = _hashed(items, outputs)
         encode = partial(_encode, self.encoder, self.source.origins, settings.has_old_rules)
-        bad, remarks, kinds, left_out, preamble = BadRows(), Remarks(), set[Kind](), 0, None
-        usable = 0
+        bad, remarks, kinds, preamble = BadRows(), Remarks(), set[Kind](), None
+        rows = usable = 0
         with (
             counting_rows(f"Encoding {self.source.name}") as count,
             closing(map_batches(encode, batched(items))) as done,
@@ -259,28 +243,28 @@ class EncodedSource:
                 bad.enforce(settings, any_usable=bool(kinds))
                 for remark, place in batch.remarks:
                     remarks.add(remark, place)
-                left_out += batch.left_out
+                rows += batch.rows
                 usable += batch.usable
                 preamble = in_common(filter(None, (preamble, batch.preamble)))
-                batch.block.append_to(folder)
-                count(batch.usable + len(batch.bad))
+                batch.append_to(folder)
+                count(batch.rows)
         self.check_unchanged()
         if "outputs" in self.inputs and outputs.hexdigest() != self.inputs["outputs"]:
             raise InputError(
                 "the format function gave different examples for the same rows, so ranks and resumed runs would "
                 "disagree; make its result depend on the row alone"
             )
-        notes = [note for note in self.source.notes if note not in self.notes] + remarks.notes()
         reading = {
             "format": self.reader.format,
             "kinds": sorted(kinds),
-            "left_out": left_out,
+            "rows": rows,
             "usable": usable,
             "has_prose": self.reader.has_prose,
             "has_preferences": self.reader.has_preferences,
-            "notes": [Note.of(note, self._names) for note in notes],
+            "names": self._names,
+            "notes": [note for note in self.source.notes if note not in self.notes] + remarks.notes(),
             "bad": bad.count,
-            "first_bad": [Note.of(message, self._names) for message in bad.first],
+            "first_bad": bad.first,
             "preamble": preamble and dataclasses.asdict(preamble),
         }
         (folder / "reading.json").write_text(json.dumps(reading))
@@ -328,18 +312,6 @@ def batched(items: Iterable[Item]) -> Iterator[list[Item]]:
         yield batch
 
 
-class _Batch(NamedTuple):
-    """What a worker sends back for one batch of rows."""
-
-    block: Block
-    kinds: set[Kind]
-    preamble: Preamble | None
-    bad: list[str]  # a message for each bad row
-    remarks: list[tuple[str, str]]  # each with its row's place
-    left_out: int
-    usable: int  # rows
-
-
 def _encode(encoder: Encoder, origins: list[str], has_old_rules: bool, items: list[Item]) -> _Batch:
     """Encode one batch, possibly in a worker process."""
     try:
@@ -347,31 +319,33 @@ def _encode(encoder: Encoder, origins: list[str], has_old_rules: bool, items: li
     except TemplateTooSlow as error:
         place = next((item.place for item in items if item.example is error.example), items[0].place)
         raise InputError(f"{place}: {error}") from None
-    kept, bad, remarks = [], [], []
-    rows: list[EncodedRow] = []
-    origin = 0
+    batch, kept, origin = _Batch(len(items)), [], 0
     for number, place, example, balance_value in items:
         result = next(results) if isinstance(example, Example) else example
         if isinstance(example, Example) and isinstance(result, Encoded):
             kept.append(example)
-            for remark in result.remarks:
-                remarks.append((remark, place))
+            batch.remarks += [(remark, place) for remark in result.remarks]
             origin, within = split_place(place, origins, origin)
-            keys = keys_of(example, has_old_rules)
-            row = EncodedRow(number, origin, within, balance_value, short_reply(example), keys, result)
-            is_in_parts = example.kind == "text" and not example.rejected and len(result.sequences) > 1
-            rows += _parts_of(row) if is_in_parts else [row]
+            keys, reply = keys_of(example, has_old_rules), short_reply(example)
+            for suffix, part in _parts_of(example, result):
+                batch.add(number, Texts(origin, within + suffix, balance_value, reply), keys, part)
         elif not isinstance(result, LeftOut):
-            bad.append(f"{place}: {result}")
+            batch.bad.append(f"{place}: {result}")
         elif result is not example:  # the reader has counted those that it left out
-            remarks.append((str(result), place))
-    preamble = in_common(Preamble.of(example) for example in kept if example.kind not in ("text", "tokens"))
-    kinds = {example.kind for example in kept}
-    return _Batch(Block.of(rows), kinds, preamble, bad, remarks, len(items) - len(kept) - len(bad), len(kept))
+            batch.remarks.append((str(result), place))
+    batch.usable = len(kept)
+    batch.kinds = {example.kind for example in kept}
+    batch.preamble = in_common(Preamble.of(example) for example in kept if example.kind not in ("text", "tokens"))
+    return batch
 
 
-def _parts_of(document: EncodedRow) -> Iterator[EncodedRow]:
-    """Each part is an example, so that a book does not make one step. With the same keys, they are held out as one."""
-    for number, sequence in enumerate(document.encoded.sequences, 1):
-        encoded = Encoded((sequence,), len(sequence.input_ids))
-        yield document._replace(place=f"{document.place}{PART}{number}", encoded=encoded)
+def _parts_of(example: Example, encoded: Encoded) -> Iterator[tuple[str, Encoded]]:
+    """Yield a row's examples, each with what follows the row's place.
+
+    A long text has one for each part, so that a book does not make one step. Their equal keys hold them out together.
+    """
+    if example.kind != "text" or example.rejected or len(encoded.sequences) < 2:
+        yield "", encoded
+        return
+    for number, sequence in enumerate(encoded.sequences, 1):
+        yield f"{PART}{number}", Encoded((sequence,), len(sequence.input_ids))

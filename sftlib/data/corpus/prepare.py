@@ -122,9 +122,9 @@ def prepare_evaluation(
 def _held_out_together(pool: Pool, fraction: float) -> NDArray[np.uint64]:
     """Return a key for each example. A text file is one document, if there are enough of them to hold one out."""
     keys = splittable_keys(pool.column("prompt_keys"), pool.column("group_key"))
-    for number, (source, own) in enumerate(pool.by_source(pool.everything)):
+    for number, source in enumerate(pool.sources):
         if source.has_prose and len(source.source.origins) * fraction >= 1 and not pool.has_old_rules:
-            keys[own] = hashed(source.table.column("origin"), number)
+            keys[pool.starts[number] : pool.starts[number + 1]] = hashed(source.table.column("origin"), number)
     return keys
 
 
@@ -203,20 +203,19 @@ def _identity(encoded: EncodedSource) -> object:
 def _source_lines(label: str, pool: Pool) -> list[str]:
     """Return a line for each source, in which every row read is kept, skipped or bad, then the reader's notes."""
     lines = []
-    truncated, lengths, kept_lengths = (pool.column(name) for name in ("truncated", "length", "longest"))
-    for source, part in pool.by_source(pool.everything):
-        kept = int(pool.fits[part].sum())
-        cut = int(truncated[part].sum())
+    for source in pool.sources:
+        truncated, lengths, kept_lengths = map(source.table.column, ("truncated", "length", "longest"))
+        kept, cut = np.count_nonzero(kept_lengths), np.count_nonzero(truncated)
         counts = [f"{source.rows_read:,} read", f"{kept - source.further_parts:,} kept"]
         if source.further_parts:
             counts[-1] += f" (the long ones in parts, which makes {kept:,} examples)"
         if cut and source.encoder.has_windows:
             counts[-1] += f" ({cut:,} cut into windows)"
         elif cut:
-            lost = int((lengths - kept_lengths)[part][truncated[part]].sum())
+            lost = int((lengths - kept_lengths)[truncated].sum())
             counts[-1] += f" ({cut:,} truncated, by {counted(lost, 'token')} in all)"
-        if kept < len(part):
-            counts.append(f"{len(part) - kept:,} skipped as over {source.encoder.max_length} tokens")
+        if kept < len(lengths):
+            counts.append(f"{len(lengths) - kept:,} skipped as over {source.encoder.max_length} tokens")
         if source.left_out:
             counts.append(f"{source.left_out:,} left out")
         if source.bad.count:
