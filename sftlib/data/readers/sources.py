@@ -137,7 +137,7 @@ def open_source(source: object, split: str | None, *, offline: bool = False, has
         raise InputError(f"{name} has no named splits, so {split} would read it twice; ask for one split")
     read = [_choose_split(term.name, parts, name) for term in terms]
     splits = tuple(split for split in parts if split is not None)
-    chosen = [(parts[split], term) for split, term in zip(read, terms, strict=True)]
+    chosen: list[tuple[Part, Term]] = [(parts[split], term) for split, term in zip(read, terms, strict=True)]
     return Source(name, splits, chosen, [split for split in splits if split not in read], notes)
 
 
