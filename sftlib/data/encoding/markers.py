@@ -1,6 +1,5 @@
 """The chat template's markers and special tokens, where the data itself has them."""
 
-import contextlib
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -65,9 +64,8 @@ class Rendered:
         bos = template.tokenizer.bos_token
         self._start = bos if bos and before.startswith(bos) else ""
         header = before.removeprefix(self._start)
-        with contextlib.suppress(BadRow):  # a template may take one exchange only
-            between = template.prompt([USER, REPLY, NEXT_USER]).rpartition(REPLY["content"])[2]
-            header = between.partition(NEXT_USER["content"])[0]
+        if continued := template.sample([USER, REPLY, NEXT_USER], as_prompt=True):
+            header = continued.rpartition(REPLY["content"])[2].partition(NEXT_USER["content"])[0]
             for stop in stops:
                 header = header.rpartition(stop)[2] or header
         self._user_header = header.strip()
@@ -75,10 +73,9 @@ class Rendered:
             self._user_header = self._start
         openings = [markers.match(text.lstrip()) for text in (before, before.removeprefix(self._start), header)]
         self._endings: tuple[str, ...] = ()  # which tell instead, under a template that opens with a bare system prompt
-        with contextlib.suppress(BadRow):
-            with_system = template.prompt([{"role": "system", "content": NEXT_USER["content"]}, USER])
-            if with_system.removeprefix(self._start).startswith(NEXT_USER["content"]):
-                self._endings = (after.strip(),)
+        with_system = template.sample([{"role": "system", "content": NEXT_USER["content"]}, USER], as_prompt=True)
+        if with_system.removeprefix(self._start).startswith(NEXT_USER["content"]):
+            self._endings = (after.strip(),)
         # A system turn's own marker, where it has one, starts as the user's does.
         self._openings = tuple({match[0].replace("user", role) for match in openings if match for role in _ROLES})
 

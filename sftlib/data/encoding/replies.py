@@ -55,13 +55,9 @@ class Replies:
         keeps_question = USER["content"] in template.prompt([USER])
         if not keeps_question or REPLY["content"] not in template.transcript([USER, REPLY]):
             raise BadRow("it leaves out the text of the turns, as templates for images do")
-        markers = sentinels.marker_pattern(template)
-        ending = sentinels.reply_ending(template, markers, template.tokenizer.eos_token)
-        if ending is None:
-            raise BadRow("it writes no token that ends a turn, and the tokenizer has no end-of-sequence token")
-        self._reply_ending = ending
-        self._call_ending = sentinels.call_ending(template, markers, ending) or ending
-        self.stops: tuple[str, ...] = tuple(dict.fromkeys([ending.stop, self._call_ending.stop]))
+        self._reply_ending = sentinels.reply_ending(template)
+        self._call_ending = sentinels.call_ending(template, self._reply_ending)
+        self.stops: tuple[str, ...] = tuple(dict.fromkeys([self._reply_ending.stop, self._call_ending.stop]))
 
     def _find_text_around_reply(self) -> None:
         """Find what the template itself writes inside a target.
@@ -74,13 +70,12 @@ class Replies:
         self._before_reply, _, self._after_reply = target.partition(reply)
 
         # Qwen3 puts an empty reasoning block before the last reply only, so it is no part of a reply.
-        with contextlib.suppress(BadRow):  # a template may take one exchange only
-            continued = self.template.prompt([USER, REPLY, NEXT_USER])
-            if continued.startswith(self.template.prompt([USER]) + reply):
-                self._empty_block = self._before_reply
+        continued = self.template.sample([USER, REPLY, NEXT_USER], as_prompt=True)
+        if continued.startswith(self.template.prompt([USER]) + reply):
+            self._empty_block = self._before_reply
 
         reasoning = sentinel("r")
-        with contextlib.suppress(BadRow):  # or rule out reasoning
+        with contextlib.suppress(BadRow):  # a template may rule out reasoning
             target = self._split([USER], REPLY | {"reasoning_content": reasoning}, ()).target
             if reasoning in target:
                 before_reply = target.partition(reply)[0]

@@ -129,7 +129,7 @@ def marker_pattern(template: Template) -> re.Pattern[str]:
     return any_of(filter(str.strip, template.tokenizer.get_added_vocab()), TAG)
 
 
-def reply_ending(template: Template, markers: re.Pattern[str], eos: str | None) -> Ending | None:
+def reply_ending(template: Template) -> Ending:
     """The stop token of a reply: the last marker that follows it both at the end and before another turn.
 
     at the end                   before another turn            stop
@@ -139,20 +139,20 @@ def reply_ending(template: Template, markers: re.Pattern[str], eos: str | None) 
     (nothing)                    <|user|>                       <|user|>, which the model writes to yield the turn
     (a newline)                  User:                          the tokenizer's end-of-sequence token
     """
+    markers, eos = marker_pattern(template), template.tokenizer.eos_token
     at_end = template.transcript([USER, REPLY]).rpartition(REPLY["content"])[2]
-    try:
-        onward = template.prompt([USER, REPLY, NEXT_USER]).rpartition(REPLY["content"])[2]
-    except BadRow:  # a template for one exchange only
-        onward = at_end
+    onward = template.sample([USER, REPLY, NEXT_USER], as_prompt=True).rpartition(REPLY["content"])[2] or at_end
     first = markers.search(at_end)
     if first is None:
         next_header = markers.match(onward.lstrip())
         stop = next_header[0] if next_header else eos
-        return Ending(stop, written=False) if stop else None
+        if not stop:
+            raise BadRow("it writes no token that ends a turn, and the tokenizer has no end-of-sequence token")
+        return Ending(stop, written=False)
 
     common = shared_start(at_end, onward)
     shared = _adjacent_markers(markers, at_end, first.start(), len(common))
-    if eos is not None and eos in shared:
+    if eos in shared:
         return Ending(eos)
     # Some templates open a new assistant turn whether asked to or not, and its markers end nothing.
     always_prompts = template.transcript([USER]) == template.prompt([USER])
@@ -171,40 +171,28 @@ def _adjacent_markers(markers: re.Pattern[str], text: str, start: int, end: int)
     return found
 
 
-def call_ending(template: Template, markers: re.Pattern[str], reply: Ending) -> Ending | None:
-    """The stop token of a tool call, such as gpt-oss's <|call|>. None if the template writes no call, or no stop."""
+def call_ending(template: Template, reply: Ending) -> Ending:
+    """The stop token of a tool call, such as gpt-oss's <|call|>. It is the `reply`'s if the template has no other."""
+    markers = marker_pattern(template)
     one_call = [USER, calling(CALLS[:1])]
     argument = sentinel(1)
-    try:
-        _, found, at_end = template.transcript(one_call, TOOLS).rpartition(argument)
-        if not found:
-            return None
-        if reply.stop in at_end:
-            return Ending(reply.stop)
-        if not reply.written:
-            # Where the next turn's header ends a reply, the result's header ends a call, as GLM's <|observation|>.
-            onward = template.prompt([*one_call, RESULT], TOOLS).rpartition(argument)[2]
-            result_header = markers.match(onward.removeprefix(at_end).lstrip())
-            if result_header and markers.fullmatch(reply.stop):
-                return Ending(result_header[0], written=False)
-            return reply
-    except BadRow:
-        return None
+    _, found, at_end = template.sample(one_call, TOOLS).rpartition(argument)
+    if not found:
+        return reply
+    if reply.stop in at_end:
+        return Ending(reply.stop)
+    if not reply.written:
+        # Where the next turn's header ends a reply, the result's header ends a call, as GLM's <|observation|>.
+        onward = template.sample([*one_call, RESULT], TOOLS, as_prompt=True).rpartition(argument)[2]
+        result_header = markers.match(onward.removeprefix(at_end).lstrip())
+        if result_header and markers.fullmatch(reply.stop):
+            return Ending(result_header[0], written=False)
+        return reply
 
     written = markers.findall(at_end)
     if not written or not at_end.rstrip().endswith(written[-1]):
-        return None
+        return reply
     # A marker that also stands between two calls closes a call, and not the turn.
-    if _stands_between_calls(template, written[-1]):
-        return None
-    return Ending(written[-1])
-
-
-def _stands_between_calls(template: Template, marker: str) -> bool:
-    try:
-        transcript = template.transcript([USER, calling(CALLS)], TOOLS)
-    except BadRow:  # a template for one call at a time
-        return False
-    after_first = transcript.rpartition(sentinel(1))[2]
+    after_first = template.sample([USER, calling(CALLS)], TOOLS).rpartition(argument)[2]
     between, found, _ = after_first.partition(sentinel(2))
-    return bool(found) and marker in between
+    return reply if found and written[-1] in between else Ending(written[-1])

@@ -1,6 +1,5 @@
 """A chat template as inference runs it, with two things held steady: the date, and the form of tool arguments."""
 
-import contextlib
 import datetime
 import difflib
 import functools
@@ -105,6 +104,13 @@ class Template:
         """A finished conversation."""
         return self._apply(messages, tools, add_generation_prompt=False, tokenize=False)
 
+    def sample(self, messages: Sequence[Message], tools: Sequence[Message] = (), *, as_prompt: bool = False) -> str:
+        """What it writes for a made-up conversation. That is empty if it takes no such turns, as many do not."""
+        try:
+            return self._apply(messages, tools, add_generation_prompt=as_prompt, tokenize=False)
+        except BadRow:
+            return ""
+
     def _apply(self, messages: Sequence[Message], tools: Sequence[Message], **options: Any) -> Any:
         source = self.sources[1] if tools else self.sources[0]
         watchdog.ticks = 0
@@ -148,10 +154,7 @@ class Template:
     def _writes_developer_turns(self) -> bool:
         """OpenAI's newer name for the system's turn is unknown to most templates."""
         turns = [{"role": "developer", "content": "ZqdevqZ"}, {"role": "user", "content": "a"}]
-        try:
-            return "ZqdevqZ" in self.prompt(turns)
-        except BadRow:
-            return False
+        return "ZqdevqZ" in self.sample(turns, as_prompt=True)
 
     def _wants_arguments_as_text(self) -> bool:
         """Whether the template fails on arguments that are an object, or prints them as Python and not as JSON."""
@@ -160,15 +163,12 @@ class Template:
         question = {"role": "user", "content": "a"}
 
         def rendered(call: Message) -> str:
-            return self.transcript([question, {"role": "assistant", "content": "", "tool_calls": [call]}])
+            return self.sample([question, {"role": "assistant", "content": "", "tool_calls": [call]}])
 
-        with contextlib.suppress(BadRow):
-            return repr(arguments) in rendered(call)
+        if with_object := rendered(call):
+            return repr(arguments) in with_object
         # It fails on an object. Text is wanted only if that works, as the template may take no calls at all.
-        try:
-            return json.dumps(arguments) in rendered(_with_text_arguments(call))
-        except BadRow:
-            return False
+        return json.dumps(arguments) in rendered(_with_text_arguments(call))
 
 
 def _with_text_arguments(call: Message) -> Message:

@@ -24,7 +24,6 @@ from sftlib.data.encoding.template import (
     restore_own_template,
     with_tools_as_text,
 )
-from sftlib.data.example import BadRow
 from sftlib.distributed.ranks import load_from_hub_once
 from sftlib.errors import InputError
 from sftlib.settings.data import DataSettings
@@ -192,11 +191,9 @@ def _markers(template: Template) -> list[str]:
     """The template's markers with a bar in them. Tags such as <think> stay text, which decoding never hides."""
     text = template.transcript([USER, REPLY])
     # A system turn and a tool call may have markers of their own, where the template takes them.
-    with contextlib.suppress(BadRow):
-        text += template.prompt([{"role": "system", "content": "a"}, USER, REPLY, NEXT_USER])
-    with contextlib.suppress(BadRow):
-        call = sentinels.calling(sentinels.CALLS[:1])
-        text += template.prompt([USER, call, sentinels.RESULT], sentinels.TOOLS)
+    text += template.sample([{"role": "system", "content": "a"}, USER, REPLY, NEXT_USER], as_prompt=True)
+    call = sentinels.calling(sentinels.CALLS[:1])
+    text += template.sample([USER, call, sentinels.RESULT], sentinels.TOOLS, as_prompt=True)
     return [tag for tag in re.findall(sentinels.TAG, text) if "|" in tag or "｜" in tag]  # DeepSeek's is wide
 
 
