@@ -154,10 +154,9 @@ class Remarker:
     ) -> None:
         self._stops = stops
         self._rendered = rendered
-        added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
         stay_text = sanitizes or tokenizer.split_special_tokens
-        self._added = any_of(token.content for token in added)
-        self._special = any_of(token.content for token in added if token.special and not stay_text)
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = any_of(token for token in special if len(token.strip()) > 1 and not stay_text)
 
     def remarks(self, example: Example) -> list[str]:
         rendered = self._rendered
@@ -174,7 +173,7 @@ class Remarker:
                 remarks.append(f"the chat template never reads {name[:40]}, of chat_template_kwargs")
         if rendered and rendered.is_example(example):
             remarks.append("the prompt has the chat template's markers already, so it is used as it is")
-        elif token := self._spelt(self._special, example):
+        elif token := self._spelt(example):
             remarks.append(
                 f"a turn spells the special token {token}, and the model is given that token, not its letters"
             )
@@ -184,20 +183,18 @@ class Remarker:
         """Add the token that a turn spells, since a template that meets one fails in ways that hide the cause."""
         if self._rendered and self._rendered.is_example(example):
             return error
-        token = self._spelt(self._special, example)
-        if not token and "part of the reply" in str(error):
-            token = self._spelt(self._added, example)
+        token = self._spelt(example)
         if not token or token in str(error):
             return error
         return BadRow(f"{error} (a turn spells the token {token})")
 
-    def _spelt(self, tokens: re.Pattern[str], example: Example) -> str | None:
-        """Return the first of these tokens in the example, where a reply's own stop token does not count."""
+    def _spelt(self, example: Example) -> str | None:
+        """Return the first special token in the example, where a reply's own stop token does not count."""
         texts = [example.system or "", example.passage, example.prompt, without_stops(example.response, self._stops)[0]]
         for turn in example.messages:
             is_reply = turn["role"] == "assistant"
             texts.append(without_stops(turn["content"], self._stops)[0] if is_reply else turn["content"])
             if len(turn) > 2:
                 texts.append(f"{turn.get('reasoning_content')} {turn.get('tool_calls')}")
-        found = tokens.search("\0".join(texts))
+        found = self._special.search("\0".join(texts))
         return found[0] if found else None

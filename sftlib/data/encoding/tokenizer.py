@@ -52,22 +52,18 @@ def load_tokenizer(
     except Exception as error:  # a damaged tokenizer.json is reported as a bare Exception
         lines = str(error).strip().splitlines()
         cause = lines[0] if lines else type(error).__name__
-        raise InputError(f"cannot load a tokenizer from {model}: {cause}\n{_fix(model, error, offline)}") from error
+        fix = "It runs code of its own: read that code, then pass --trust-remote-code."
+        if "trust_remote_code" not in str(error):
+            fix = (
+                "Give a folder with the files that tokenizer.save_pretrained writes, or a hub id. Its first download "
+                "needs a run without --offline, and `hf auth login` if it is gated or private."
+            )
+        raise InputError(f"cannot load a tokenizer from {model}: {cause}\n{fix}") from error
     # From a folder with a config and no tokenizer files, transformers builds a tokenizer of special tokens alone.
     ids = tokenizer.encode("Some text", add_special_tokens=False)
     if set(ids) <= set(tokenizer.all_special_ids):
         raise InputError(f"{model} has no tokenizer files; save its tokenizer there with tokenizer.save_pretrained")
     return tokenizer
-
-
-def _fix(model: str, error: Exception, offline: bool) -> str:
-    if "trust_remote_code" in str(error):
-        return "It runs code of its own: read that code, then pass --trust-remote-code."
-    if Path(model).is_dir():
-        return "The folder needs the files that tokenizer.save_pretrained writes."
-    if offline:
-        return "Give a model folder, or run once without --offline to download it."
-    return "Give a model folder or a hub id; for a gated or private model, run `hf auth login` first."
 
 
 def fingerprint(tokenizer: "PreTrainedTokenizerBase", *settings: object) -> str:
@@ -165,13 +161,11 @@ def _check_variables(template: Template, settings: DataSettings) -> None:
     unread = [name for name in template.variables if not template.reads(name)]
     if not unread or settings.has_old_rules or template.variables == _saved_variables(template.tokenizer):
         return
-    meant = {name: other for name in unread if (other := template.meant_by(name))}
+    read = {name: value for name, value in template.variables.items() if name not in unread}
+    meant = {other: template.variables[name] for name in unread if (other := template.meant_by(name))}
     ways = {}
     if meant:
-        kept = [name for name in template.variables if name in meant or name not in unread]
-        corrected = {meant.get(name, name): template.variables[name] for name in kept}
-        ways[f"If you meant {' and '.join(meant.values())}"] = {"chat_template_kwargs": corrected}
-    read = {name: value for name, value in template.variables.items() if name not in unread}
+        ways[f"If you meant {' and '.join(meant)}"] = {"chat_template_kwargs": read | meant}
     ways["To go without"] = {"chat_template_kwargs": read}
     raise InputError(f"the chat template never reads {' or '.join(unread)}, of --chat-template-kwargs.", ways)
 
