@@ -41,12 +41,6 @@ class Tokens:
         self.start = start_ids(tokenizer)
         self._label = self.encode([QUESTION_LABEL])[0] if self._label_is_a_word() else []
 
-    def start_before(self, ids: list[int]) -> list[int]:
-        """What to put before a plain text: nothing if the text itself spells the tokenizer's start token."""
-        if ids[: len(self.start)] == self.start:
-            return []
-        return self.start
-
     def encode(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text, with nothing added."""
         if not texts:

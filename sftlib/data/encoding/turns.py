@@ -157,15 +157,18 @@ class Turns:
         targets = self.tokens.continuations(prompts, [turn.target for turn in turns])
         result = []
         for example, turn, prompt, target in zip(examples, turns, prompts, targets, strict=True):
-            # A chat template writes its own start token. Anything else gets the tokenizer's.
-            if example.kind == "text":
-                prompt = self.tokens.start_before(target)
-            elif not self.replies:
-                start = self.tokens.start_before(prompt)
-                if start:  # else spare the copy
-                    prompt = start + prompt
+            start = self._start_before(example, target if example.kind == "text" else prompt)
+            if start:  # else spare the copy
+                prompt = start + prompt
             result.append(TurnIds(prompt, [*target, self.stop_ids[turn.stop]]))
         return result
+
+    def _start_before(self, example: Example, ids: list[int]) -> list[int]:
+        """A chat template writes its own start token. Anything else gets the tokenizer's, unless it spells that."""
+        is_templated = self.replies and example.kind != "text"
+        if is_templated or ids[: len(self.tokens.start)] == self.tokens.start:
+            return []
+        return self.tokens.start
 
     def ids(self, example: Example) -> TurnIds:
         """The last turn of one example, written and tokenized."""
@@ -191,9 +194,11 @@ class Turns:
 
     def prompt_ids(self, example: Example) -> list[int]:
         """The ids that inference gives for the example's reply, whether it has one or not."""
-        if self.rendered and self.rendered.is_example(example):
-            return self.tokens.encode([self.rendered.turn(example).prompt])[0]
-        if self.replies and example.kind != "text":
+        if example.kind == "text":  # a row of plain text, or text that a user gives to be continued
+            text = example.response or example.prompt
+        elif self.rendered and self.rendered.is_example(example):
+            text = self.rendered.turn(example).prompt
+        elif self.replies:
             history = as_messages(example)
             if history and history[-1]["role"] == "assistant":
                 history = history[:-1]
@@ -201,15 +206,11 @@ class Turns:
             if self.sanitizes:
                 return template.prompt_ids(history, example.tools)
             text = template.prompt(history, example.tools)
-            _check_unicode(text)
-            return self.tokens.encode([text])[0]
-        if example.kind == "text":  # a row of plain text, or text that a user gives to be continued
-            text = example.response or example.prompt
         else:
             text = self._plain_prompt(example)
         _check_unicode(text)
         ids = self.tokens.encode([text])[0]
-        return self.tokens.start_before(ids) + ids
+        return self._start_before(example, ids) + ids
 
     def _plain_prompt(self, example: Example) -> str:
         if example.kind != "chat":
