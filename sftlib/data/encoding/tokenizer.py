@@ -52,12 +52,12 @@ def load_tokenizer(
     except Exception as error:  # a damaged tokenizer.json is reported as a bare Exception
         lines = str(error).strip().splitlines()
         cause = lines[0] if lines else type(error).__name__
-        fix = "It runs code of its own: read that code, then pass --trust-remote-code."
-        if "trust_remote_code" not in str(error):
-            fix = (
-                "Give a folder with the files that tokenizer.save_pretrained writes, or a hub id. Its first download "
-                "needs a run without --offline, and `hf auth login` if it is gated or private."
-            )
+        fix = (
+            "Give a folder with the files that tokenizer.save_pretrained writes, or a hub id. Its first download "
+            "needs a run without --offline, and `hf auth login` if it is gated or private."
+        )
+        if "trust_remote_code" in str(error):
+            fix = "It runs code of its own: read that code, then pass --trust-remote-code."
         raise InputError(f"cannot load a tokenizer from {model}: {cause}\n{fix}") from error
     # From a folder with a config and no tokenizer files, transformers builds a tokenizer of special tokens alone.
     ids = tokenizer.encode("Some text", add_special_tokens=False)
