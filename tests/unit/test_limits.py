@@ -91,10 +91,12 @@ def test_a_chat_past_the_limit_of_turns_is_refused_unless_it_is_overlong_anyway(
         encode(encoder(CHATML), example)
     assert encode(encoder(CHATML, max_length=100), example).sequences == ()
     assert len(encode(encoder(CHATML, train_on="last"), example).sequences) == 1
-    with pytest.raises(BadRow, match="limit of 250 for a chat whose earlier turns the template rewrites"):
+    with pytest.raises(BadRow, match="251 assistant turns to train on, over the limit of 250 "):
         encode(encoder(NUMBERED), long_chat(251))
-    with pytest.raises(BadRow, match="the limit on their product is 250,000,000"):
-        encode(encoder(CHATML, overlong="truncate"), long_chat(400, "Hi " * 500))
+    wordy = long_chat(400, "Hi " * 500)
+    most = 250_000_000 // limits.characters(wordy)
+    with pytest.raises(BadRow, match=f"400 assistant turns to train on, over the limit of {most} "):
+        encode(encoder(CHATML, overlong="truncate"), wordy)
 
 
 def test_a_template_that_loops_is_stopped(monkeypatch):

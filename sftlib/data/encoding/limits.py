@@ -19,7 +19,6 @@ MAX_TURNS_TIMES_CHARACTERS = 250_000_000
 TEMPLATE_SECONDS = 3  # of processor time, for one rendering; real templates take milliseconds
 TEMPLATE_BYTES = 400_000_000  # of memory, likewise
 _TICKS_A_SECOND = 20
-_FIX = "split the row, or pass --train-on last"
 
 
 def characters(example: Example) -> int:
@@ -40,22 +39,12 @@ def check_size(example: Example) -> None:
         raise BadRow(f"the example has {size:,} characters, over the limit of {MAX_CHARACTERS:,}; split it")
 
 
-def check_turns(chat: Example, trained: int) -> None:
-    if trained > MAX_TURNS:
-        raise BadRow(f"messages has {trained:,} assistant turns to train on, over the limit of {MAX_TURNS:,}; {_FIX}")
-    size = characters(chat)
-    if trained * size > MAX_TURNS_TIMES_CHARACTERS:
+def check_turns(chat: Example, trained: int, most: int = MAX_TURNS) -> None:
+    limit = min(most, MAX_TURNS_TIMES_CHARACTERS // characters(chat))
+    if trained > limit:
         raise BadRow(
-            f"messages has {trained:,} assistant turns to train on in {size:,} characters, and the limit on their "
-            f"product is {MAX_TURNS_TIMES_CHARACTERS:,}; {_FIX}"
-        )
-
-
-def check_rewritten_turns(trained: int) -> None:
-    if trained > MAX_REWRITTEN_TURNS:
-        raise BadRow(
-            f"messages has {trained:,} assistant turns to train on, over the limit of {MAX_REWRITTEN_TURNS} for a chat "
-            f"whose earlier turns the template rewrites; {_FIX}"
+            f"messages has {trained:,} assistant turns to train on, over the limit of {limit:,} for a chat of its "
+            "length under this template; split the row, or pass --train-on last"
         )
 
 

@@ -342,7 +342,7 @@ def write_turns(turns: Turns, parts: list[Example]) -> list[Turn]:
     middle = len(parts) // 2
     if appended and appended[-1] == last and appended[middle] == turns.write(parts[middle], goes_on=True):
         return appended
-    limits.check_rewritten_turns(len(parts))
+    limits.check_turns(parts[-1], len(parts), most=limits.MAX_REWRITTEN_TURNS)
     return [*(turns.write(part, goes_on=True) for part in parts[:-1]), last]
 
 
