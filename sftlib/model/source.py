@@ -5,13 +5,11 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import transformers
-from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -143,10 +141,6 @@ def open_model(settings: ModelSettings) -> ModelSource:
         raise InputError("--model is empty; give a hub id or a folder")
     if path.exists() and not (path / "config.json").is_file():
         raise InputError(f"--model {path} has no config.json; give the folder of a Hugging Face model")
-    cannot_be_hub_id = settings.model.startswith((".", "/", "~")) or settings.model.count("/") > 1
-    if not path.exists() and cannot_be_hub_id:
-        fix = _with_suggestion(settings.model, "check the path, or give a hub id")
-        raise InputError(f"--model {settings.model}: there is no such folder; {fix}")
     if not path.exists():
         settings = replace(settings, revision=_commit_of(settings))
     elif settings.revision:
@@ -235,29 +229,16 @@ def _explain(error: BaseException, settings: ModelSettings) -> str:
     if caused_by(hub_errors.RevisionNotFoundError):
         return f"it has no revision {settings.revision}; give a branch, a tag or a commit with --revision"
     if caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) or statuses & {401, 403, 404}:
-        fix = _with_suggestion(settings.model, "check the spelling, or run `hf auth login` if it is private or gated")
-        return f"there is no such folder, and the hub does not serve it; {fix}"
+        return (
+            "there is no such folder, and the hub does not serve it; check the spelling, "
+            "or run `hf auth login` if it is a private or gated model"
+        )
     if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
         at = f" --revision {shlex.quote(settings.revision)}" if settings.revision else ""
         why = "--offline forbids the hub" if settings.offline else "the hub cannot be reached"
-        fix = f"download it first with `hf download {shlex.quote(settings.model)}{at}`"
-        return f"it is not a folder or in the cache, and {why}; {_with_suggestion(settings.model, fix)}"
+        download = f"hf download {shlex.quote(settings.model)}{at}"
+        return f"it is not a folder or in the cache, and {why}; check the spelling, or first run `{download}`"
     if "trust_remote_code" in str(error):
         return "it comes with its own modelling code; read that, then allow it with --trust-remote-code"
     first_paragraph = str(error).strip().partition("\n\n")[0]
     return " ".join(first_paragraph.split())
-
-
-def _with_suggestion(missing: str, advice: str) -> str:
-    """`advice`, after the folder or the cached model that may have been meant."""
-    path = Path(missing)
-    known = {}  # by the last part of its name, what to give as --model
-    for folder in Path(constants.HF_HUB_CACHE).glob("models--*/"):
-        parts = folder.name.split("--")[1:]  # the hub's cache keeps `owner/name` in `models--owner--name`
-        known[parts[-1]] = "/".join(parts)
-    for folder in path.parent.glob("*/"):
-        known[folder.name] = str(folder)
-    close = get_close_matches(path.name, known, n=1, cutoff=0.7)
-    if close and known[close[0]] != missing:
-        return f"did you mean {known[close[0]]}? If not, {advice}"
-    return advice
