@@ -34,6 +34,9 @@ class ParallelLayout:
     mesh: DeviceMesh | None = None  # None for a process on its own
     sharded: bool = False  # by FSDP
     offloaded: bool = False  # whether the shards are kept in host memory
+    replicas: int = 1
+    shards: int = 1  # under DDP the mesh has this axis too, but nothing is split
+    tensor_ranks: int = 1
 
     @classmethod
     def over_all_ranks(
@@ -52,41 +55,28 @@ class ParallelLayout:
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # public from 2.14
         for group in mesh.get_all_groups():
             set_timeout(timeout, group)  # a new group gets the backend's default, which is 10 minutes for NCCL
-        return cls(device, mesh, sharded, offloaded)
-
-    def _size(self, axis: str) -> int:
-        if self.mesh is None:
-            return 1
-        return dict(zip(self.mesh.mesh_dim_names or (), self.mesh.shape, strict=True))[axis]
+        return cls(device, mesh, sharded, offloaded, replicas, shards, tensor_ranks)
 
     @property
     def all_ranks(self) -> int:
-        return self.mesh.size() if self.mesh else 1
-
-    @property
-    def replicas(self) -> int:
-        return self._size("replicas")
-
-    @property
-    def tensor_ranks(self) -> int:
-        return self._size("tensor")
+        return self.data_ranks * self.tensor_ranks
 
     @property
     def shard_ranks(self) -> int:
-        """How many parts FSDP splits each weight into. Under DDP the mesh has this axis too, but nothing is split."""
-        return self._size("shards") if self.sharded else 1
+        """How many parts FSDP splits each weight into."""
+        return self.shards if self.sharded else 1
 
     @property
     def data_ranks(self) -> int:
         """How many shares a step is split into."""
-        return self.replicas * self._size("shards")
+        return self.replicas * self.shards
 
     @property
     def data_rank(self) -> int:
         """Which share of a step is this rank's."""
         if self.mesh is None:
             return 0
-        return self.mesh.get_local_rank("replicas") * self._size("shards") + self.mesh.get_local_rank("shards")
+        return self.mesh.get_local_rank("replicas") * self.shards + self.mesh.get_local_rank("shards")
 
     @property
     def tensor_mesh(self) -> DeviceMesh:
