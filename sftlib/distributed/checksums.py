@@ -67,7 +67,8 @@ def _own_part(tensor: Tensor) -> _Part:
     indices = [index.numpy() for index in local_indices(tensor)]
     if not indices:  # a scalar counts as a vector of one
         indices = [np.zeros(1, np.int64)]
-    rows = _row_numbers(tensor.shape, indices)
+    # In a tensor of shape [2, 3, 8], the row at [1, 2] is number 5. An axis of 1 in front gives a vector its one row.
+    rows = np.ravel_multi_index(np.ix_([0], *indices[:-1]), (1, *tensor.shape[:-1])).ravel()
     row_factors = _odd_factors(rows, salt=1).to(values.device)
     column_factors = _odd_factors(indices[-1], salt=2).to(values.device)
 
@@ -78,14 +79,6 @@ def _own_part(tensor: Tensor) -> _Part:
     row_sums = torch.cat([(chunk * column_factors).sum(1) for chunk in bits.split(chunk_rows)])
     start = tuple(int(index[0]) for index in indices)
     return _Part(kind, start, int((row_sums * row_factors).sum()))
-
-
-def _row_numbers(shape: torch.Size, indices: list[np.ndarray]) -> np.ndarray:
-    """Which rows of the whole matrix a rank holds. In a tensor of shape [2, 3, 8], the row at [1, 2] is number 5."""
-    rows = np.zeros(1, np.int64)
-    for size, index in zip(shape[:-1], indices, strict=False):
-        rows = (rows[:, None] * size + index).ravel()
-    return rows
 
 
 def _odd_factors(indices: np.ndarray, salt: int) -> Tensor:
