@@ -1,6 +1,6 @@
 """From fp32 master weights to 16 bits: the copies that a pass computes with, and the rounding of a saved model."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -88,18 +88,12 @@ def _move_gradient(master: Tensor, stand_in: Tensor) -> None:
 
 def cast_in_place(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Cast a frozen model to `dtype` a weight at a time, so that two whole copies are never held."""
-    names_by_id: dict[int, list[str]] = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names_by_id[id(parameter)].append(name)  # a tied weight has several
-    for names in names_by_id.values():
-        parameter = model.get_parameter(names[0])
+    for name, parameter in model.named_parameters():
         if quant_state := getattr(parameter, "quant_state", None):
             quant_state.dtype = dtype  # what bitsandbytes dequantizes to
         elif parameter.is_floating_point():
-            cast = nn.Parameter(parameter.detach().to(_dtype_of(model, names[0], dtype)))
-            for name in names:
-                path, _, own_name = name.rpartition(".")
-                setattr(model.get_submodule(path), own_name, cast)
+            cast = nn.Parameter(parameter.detach().to(_dtype_of(model, name, dtype)))
+            torch.utils.swap_tensors(parameter, cast)  # the object stays, and so does a tie
 
 
 def round_as_exported(model: PreTrainedModel) -> None:
