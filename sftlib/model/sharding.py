@@ -26,7 +26,6 @@ from sftlib.model.wrapper import ModelWrapper
 PARTIAL_GRADIENT = "replicated_with_grad_allreduce"
 # For each style, the one that splits the weight alike but takes and gives whole activations.
 _WHOLE_HEADS = {"colwise": "colwise_gather_output", "rowwise": "rowwise_split_input"}
-MOST_RANKS_LISTED = 8  # with more, only the range of their sizes is shown
 
 
 def place(wrapper: ModelWrapper) -> None:
@@ -203,8 +202,6 @@ def describe_layout(wrapper: ModelWrapper, ranks: Ranks) -> str:
             rows.append([name, shape, str(parameter.dtype).removeprefix("torch."), _placement(parameter), own_shape])
     sizes = ranks.gather(sum(local(parameter).nbytes for parameter in wrapper.model.parameters()))
     held = ", ".join(f"{size:,}" for size in sizes)
-    if len(sizes) > MOST_RANKS_LISTED:
-        held = f"{min(sizes):,} to {max(sizes):,}"
     return f"{columns(rows)}\nBytes of parameters on each rank: {held}"
 
 
