@@ -67,8 +67,9 @@ def _own_part(tensor: Tensor) -> _Part:
     indices = [index.numpy() for index in local_indices(tensor)]
     if not indices:  # a scalar counts as a vector of one
         indices = [np.zeros(1, np.int64)]
-    # In a tensor of shape [2, 3, 8], the row at [1, 2] is number 5. An axis of 1 in front gives a vector its one row.
-    rows = np.ravel_multi_index(np.ix_([0], *indices[:-1]), (1, *tensor.shape[:-1])).ravel()
+    # In a tensor of shape [2, 3, 8], the row at [1, 2] is number 5.
+    all_rows = np.arange(tensor.shape[:-1].numel()).reshape(tensor.shape[:-1])
+    rows = all_rows[np.ix_(*indices[:-1])].ravel()
     row_factors = _odd_factors(rows, salt=1).to(values.device)
     column_factors = _odd_factors(indices[-1], salt=2).to(values.device)
 
