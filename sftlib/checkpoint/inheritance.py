@@ -64,10 +64,10 @@ class Inheritance:
             if untrained.names or "own_dtypes" not in recorded:
                 self._base = self._base or self._open_base(recorded["base"]["name"], recorded["base"]["revision"])
         if untrained.names:
-            if reason := untrained.why_lost(self._base):
+            if not untrained.are_in(self._base):
                 raise InputError(
-                    f"the model needs its base's {untrained.describe()}, which no checkpoint holds, but {reason}; "
-                    "run `sftlib export` with --base-model and the base that it was trained on, unquantized"
+                    f"the model needs its base's {untrained.describe()}, which no checkpoint holds, and no unquantized "
+                    "base with that was found; run `sftlib export` with --base-model and such a copy of its base"
                 )
             note(f"The base's {untrained.describe()}, which did not train, is carried over as it is.")
         if self._base and "auto_map" in self._base.json(CONFIG):
@@ -94,7 +94,7 @@ class Inheritance:
         except Damaged:
             return None
         final = BaseFiles.read(replace(self._settings, model=str(run / layout.FINAL), revision=None))
-        return None if untrained.why_lost(final) else final
+        return final if untrained.are_in(final) else None
 
     def _untrained_of_old(self) -> Untrained:
         base, trusts = self._base, self._settings.trust_remote_code

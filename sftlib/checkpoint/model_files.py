@@ -136,12 +136,8 @@ class Untrained:
         """Name their modules, as in "model.visual, mtp"."""
         return ", ".join(dict.fromkeys(re.sub(r"^((model\.)?(layers\.)?[^.]+).*", r"\1", name) for name in self.names))
 
-    def why_lost(self, base: BaseFiles | None) -> str | None:
-        """Say what keeps them from being carried over from `base`, if anything."""
-        if base is None or not all(path.exists() for path in base.weight_files.values()):
-            return "the base is no longer where it was"
-        if not base.weight_files.keys() >= set(self.names):
-            return f"{base.settings.model} has no such weights"
-        if base.json(CONFIG).get("quantization_config"):
-            return "the base holds them quantized"
-        return None
+    def are_in(self, base: BaseFiles | None) -> bool:
+        """Whether `base` is still there and holds them unquantized, so that they can be carried over."""
+        if base is None or base.json(CONFIG).get("quantization_config"):
+            return False
+        return all(name in base.weight_files and base.weight_files[name].exists() for name in self.names)

@@ -36,15 +36,11 @@ def restore_weights(wrapper: ModelWrapper, saved: Path) -> None:
         wrapper.adapter.load_weights(folder)
     elif wrapper.source.loaded is not None and published_names(wrapper.model, live) == live.keys():
         # The user may have added layers, which transformers' loader would not know of.
-        unfilled = dict(live)
-        for name, tensor in shards.read_tensors(folder):
-            if name not in unfilled or unfilled[name].shape != tensor.shape:
-                raise InputError(
-                    f"{folder} does not fit the model, which has no {name} of that shape; build it as before"
-                )
-            fill(unfilled.pop(name), tensor)
-        for name in unfilled:
-            raise InputError(f"{folder} does not fit the model, as it has no {name}; build it as before")
+        stored = dict(shards.read_tensors(folder))
+        for name in sorted(live.keys() | stored.keys()):
+            if name not in live or name not in stored or live[name].shape != stored[name].shape:
+                raise InputError(f"{folder} does not fit the model, as the two differ in {name}; build it as before")
+            fill(live[name], stored.pop(name))
     else:
         # transformers' loader knows how the names and shapes in the files map to those in memory.
         loaded = load_like(wrapper, folder, torch.float32, own_config=False).weights()

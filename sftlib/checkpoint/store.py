@@ -119,11 +119,8 @@ def read_verified(folder: Path, ranks: Ranks = Ranks()) -> Manifest:
         for name in by_size[ranks.rank :: ranks.size]:  # dealt in turn, so that each rank reads about as much
             if not stays_inside(name) or not (folder / name).is_file():
                 raise Damaged(f"{folder} is incomplete: {name} is missing")
-            size, written = (folder / name).stat().st_size, manifest.files[name]["size"]
-            if size != written:
-                raise Damaged(f"{folder} is damaged: {name} has {size:,} bytes, not {written:,}")
             if not manifest.has_as_written(folder, name):
-                raise Damaged(f"{folder} is damaged: {name} does not match its checksum")
+                raise Damaged(f"{folder} is damaged: {name} has been cut short or changed")
 
     ranks.run_on_all(check_share)
     return manifest
