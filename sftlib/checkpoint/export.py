@@ -17,10 +17,9 @@ from sftlib.checkpoint import atomic, layout, shards
 from sftlib.checkpoint.conversion import Conversion
 from sftlib.checkpoint.inheritance import Inheritance
 from sftlib.checkpoint.locate import base_of
-from sftlib.checkpoint.model_files import as_published
 from sftlib.checkpoint.store import Draft, Manifest
 from sftlib.checkpoint.verify import Sample, load_plain, loses_too_much
-from sftlib.checkpoint.writer import CheckpointWriter, LiveState
+from sftlib.checkpoint.writer import CheckpointWriter, LiveState, as_published
 from sftlib.console import say
 from sftlib.data.encoding import PromptFormat
 from sftlib.distributed.parallel_layout import local, whole

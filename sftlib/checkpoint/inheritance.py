@@ -15,10 +15,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBa
 from sftlib.checkpoint import layout, portable, shards
 from sftlib.checkpoint.conversion import Conversion, read_model_settings
 from sftlib.checkpoint.locate import find_model, remember_base
-from sftlib.checkpoint.model_files import Untrained
 from sftlib.checkpoint.portable import GENERATION_CONFIG, Json
 from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.store import Damaged, Manifest, read_verified
+from sftlib.checkpoint.writer import Untrained
 from sftlib.console import listed, note, say, warn
 from sftlib.data.encoding import PromptFormat, load_tokenizer
 from sftlib.data.encoding.prompt_format import FILE_NAME

@@ -10,9 +10,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from sftlib.checkpoint import layout, shards
-from sftlib.checkpoint.model_files import published_names
 from sftlib.checkpoint.store import Damaged
-from sftlib.checkpoint.writer import named_groups
+from sftlib.checkpoint.writer import named_groups, published_names
 from sftlib.distributed.parallel_layout import fill, local
 from sftlib.errors import InputError
 from sftlib.model.loading import load_like
