@@ -1,6 +1,7 @@
-"""Check saved weights by loading them: that they are whole, and how much their rounding to 16 bits has lost."""
+"""Check saved weights by loading them: that they are whole, are the trained ones, and what rounding has lost."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,22 +13,26 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from sftlib.checkpoint import layout, shards
+from sftlib.checkpoint.conversion import Conversion
 from sftlib.checkpoint.locate import find_model
 from sftlib.checkpoint.portable import PROBES
 from sftlib.checkpoint.restore import read_loop_state
-from sftlib.checkpoint.store import Damaged, Manifest, read_verified
+from sftlib.checkpoint.store import Damaged, Draft, Manifest, read_verified
+from sftlib.checkpoint.writer import as_published
 from sftlib.console import counted, note, say
 from sftlib.data.corpus.dataset import TokenizedDataset
 from sftlib.data.encoding import load_tokenizer
 from sftlib.distributed.checksums import differences, tensor_checksums
-from sftlib.distributed.parallel_layout import ParallelLayout
+from sftlib.distributed.parallel_layout import ParallelLayout, local, whole
 from sftlib.distributed.ranks import Ranks
-from sftlib.errors import first_line
+from sftlib.errors import SftlibError, first_line
 from sftlib.model.adapter_files import is_adapter
 from sftlib.model.assembly import for_inference
-from sftlib.model.loading import quietly, require_exact_keys
+from sftlib.model.loading import load_like, quietly, require_exact_keys
 from sftlib.model.patches import hub_kernels
+from sftlib.model.quantization import rounded
 from sftlib.model.source import explaining_failures
+from sftlib.model.wrapper import ModelWrapper
 from sftlib.settings.model import ModelSettings
 
 Sample = list[tuple[list[int], list[int]]]  # each sequence's ids, and the places of its targets
@@ -78,6 +83,38 @@ def load_plain(folder: Path, trust_remote_code: bool, dtype: torch.dtype | str =
     model, report = loaded
     require_exact_keys(folder, report)
     return model
+
+
+def require_same_weights(live: ModelWrapper, draft: Draft, conversion: Conversion, is_stock: bool) -> None:
+    if live.adapter:
+        trained, saved = live.adapter.as_saved(live.weights()), dict(shards.read_tensors(draft.folder))
+    elif is_stock:
+        trained = live.weights()
+        saved = load_like(live, draft.folder, conversion.dtype or torch.float32, own_config=True).weights()
+    else:
+        trained = as_published(live.model, {name: whole(tensor) for name, tensor in live.weights().items()})
+        saved = dict(shards.read_tensors(draft.folder))
+
+    def compare() -> None:
+        for name, tensor in trained.items():
+            if not _is_rounding_of(local(saved[name]), local(tensor), conversion):
+                raise SftlibError(f"the exported {name} differs from the trained one; the last checkpoint is whole")
+
+    # `rounded` works in place, so meanwhile `trained` holds the fake-quantized values too.
+    with rounded(live.model, conversion.grid) if conversion.grid and conversion.rounded else nullcontext():
+        draft.ranks.run_on_all(compare)
+
+
+def _is_rounding_of(loaded: Tensor, trained: Tensor, conversion: Conversion) -> bool:
+    """transformers loads some tensors in fp32 whatever the file has, so either cast may be the one that was made."""
+    if any(torch.equal(loaded, trained.to(cast).to(loaded)) for cast in (loaded.dtype, conversion.dtype)):
+        return True
+    if conversion.dtype is None or not (conversion.rounds or conversion.own_dtypes):
+        return False
+    # Stochastic rounding gives one of a value's two neighbours, which is under one step away.
+    dtypes = [conversion.dtype, *(getattr(torch, name) for name in conversion.own_dtypes.values())]
+    step = max(map(torch.finfo, dtypes), key=lambda limits: limits.eps)
+    return torch.allclose(loaded.float(), trained.to(loaded.device).float(), step.eps, step.eps * step.smallest_normal)
 
 
 def sample_of(dataset: TokenizedDataset) -> Sample:
