@@ -3,15 +3,13 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-
-from sftlib.distributed.parallel_layout import whole
 
 # A file is a rank's share of the tensors, within these bounds in bytes. So a small model is one file.
 SMALLEST_LIMIT = 600_000_000
@@ -22,23 +20,11 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Shard:
-    """The tensors of one file. Until `collect`, they are the live ones, which may be spread over the ranks."""
+    """The tensors of one file. Until they are collected, they are the live ones, which may be spread over the ranks."""
 
     path: str  # within the checkpoint
     tensors: Tensors
     rename: Callable[[Tensors], Tensors] = dict  # from the names in memory to those in the file
-
-    def collect(self, keep: bool, copy: bool) -> "Shard":
-        """Gather whole tensors to the host of the one rank that keeps them. Every rank must call this.
-
-        With `copy` they share no memory with the live tensors, so training may go on while they are written.
-        """
-        collected = {}
-        for name, tensor in self.tensors.items():
-            tensor = whole(tensor)
-            if keep:
-                collected[name] = tensor.to("cpu", copy=copy)
-        return replace(self, tensors=collected)
 
     def write(self, folder: Path) -> Path:
         return write_tensors(folder / self.path, self.rename(self.tensors))

@@ -4,13 +4,13 @@ Tensors are saved whole and by name, not as each rank's slices, so a checkpoint 
 weights are a plain model folder. Each file is gathered to one rank, which spreads the host memory and the writing.
 """
 
-import copy
 import io
 import json
 import pickle
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,7 @@ from sftlib.checkpoint.store import Draft, Manifest
 from sftlib.data.encoding import PromptFormat
 from sftlib.distributed.checksums import COPIES_DIFFER, tensor_checksums
 from sftlib.distributed.hardware import can_spare
-from sftlib.distributed.parallel_layout import local
+from sftlib.distributed.parallel_layout import local, whole
 from sftlib.distributed.ranks import Ranks
 from sftlib.errors import InputError, SftlibError
 from sftlib.model import adapter_files
@@ -100,10 +100,10 @@ class LiveState:
 def _write_config(folder: Path, wrapper: ModelWrapper) -> None:
     """Write config.json, with the processor and the code that `from_pretrained` needs beside it."""
     model, source, base = wrapper.model, wrapper.source, wrapper.source.base_files
-    config = copy.deepcopy(model.config)
+    config = deepcopy(model.config)
     if config.model_type != source.config.model_type and config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         # The text model of a multimodal checkpoint, which AutoModelForCausalLM knows only inside the whole config.
-        text_config, config = config, copy.deepcopy(source.config)
+        text_config, config = config, deepcopy(source.config)
         config.text_config = text_config
     if base and other_modalities(model):
         write_files(folder, base.matching(*PROCESSOR))
@@ -119,7 +119,7 @@ def _write_prompting_files(
     folder: Path, wrapper: ModelWrapper, tokenizer: PreTrainedTokenizerBase, prompt_format: PromptFormat | None
 ) -> None:
     """Write all that it takes to prompt the model as it was trained, and to stop where it was trained to."""
-    generation, base = copy.deepcopy(wrapper.model.generation_config), wrapper.source.base_files
+    generation, base = deepcopy(wrapper.model.generation_config), wrapper.source.base_files
     # Another trainer's adapter has no prompt format, and has taught the model its tokenizer's end token.
     trained = prompt_format.stop_token_ids if prompt_format else (tokenizer.eos_token_id,)
     published = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
@@ -312,9 +312,20 @@ class CheckpointWriter:
         finish([])
 
     def _collect(self, files: list[Shard], copy: bool) -> list[Shard]:
-        """Gather each file's tensors to the rank whose turn it is, and give this rank's files."""
-        rank, size = self.ranks.rank, self.ranks.size
-        return [file.collect(keep=number % size == rank, copy=copy) for number, file in enumerate(files)][rank::size]
+        """Gather each file's whole tensors to the host of the rank whose turn it is, and give this rank's files.
+
+        With `copy` they share no memory with the live tensors, so training may go on while they are written.
+        """
+        held = []
+        for number, file in enumerate(files):
+            is_own, collected = number % self.ranks.size == self.ranks.rank, {}
+            for name, tensor in file.tensors.items():
+                tensor = whole(tensor)  # with all ranks
+                if is_own:
+                    collected[name] = tensor.to("cpu", copy=copy)
+            if is_own:
+                held.append(replace(file, tensors=collected))
+        return held
 
 
 def _write(held: list[Shard], folder: Path) -> Iterator[Path]:
