@@ -218,12 +218,8 @@ class RunFolder:
             return None
 
         given = Path(resume).expanduser()
-        if holds_run and layout.is_set_aside(given):
-            raise InputError(
-                f"{self.path} has gone another way since {given} was set aside; choose a new --ckpt-folder"
-            )
-        if holds_run and not self._holds(given):
-            raise InputError(f"{self.path} holds another run than {given}'s; choose a new --ckpt-folder")
+        if holds_run and (layout.is_set_aside(given) or not self._holds(given)):
+            raise InputError(f"{self.path} holds another run or branch than {given}'s; choose a new --ckpt-folder")
         if layout.is_checkpoint(given):
             read_verified(given, ranks)
             return given

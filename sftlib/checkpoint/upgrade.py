@@ -114,18 +114,13 @@ def _renamed(entries: Json) -> Json:
 
 def _require_known(identity: Json, checkpoint: str) -> None:
     """With an identity that cannot be compared in full, the run might go on with other steps."""
-    unknown = [name for name in identity if name not in (*_IN_EVERY_IDENTITY, *_IN_SOME_IDENTITIES)]
-    missing = [name for name in _IN_EVERY_IDENTITY if name not in identity]
-    if unknown:
-        cause = f"it records {unknown[0]!r}, which this version of sftlib cannot check"
-    elif missing:
-        cause = f"it does not record {missing[0]!r}, which this version of sftlib checks"
-    else:
-        return
-    raise InputError(
-        f"cannot resume from {checkpoint}: {cause}. "
-        f"Upgrade sftlib, or start a new run from its weights with --model {shlex.quote(checkpoint)}"
-    )
+    unknown = identity.keys() - {*_IN_EVERY_IDENTITY, *_IN_SOME_IDENTITIES}
+    missing = set(_IN_EVERY_IDENTITY) - identity.keys()
+    if unknown or missing:
+        raise InputError(
+            f"cannot resume from {checkpoint}: this version of sftlib cannot check its {min(unknown | missing)!r}. "
+            f"Upgrade sftlib, or start a new run from its weights with --model {shlex.quote(checkpoint)}"
+        )
 
 
 def _validated_sources(read: Read) -> dict[str, None]:

@@ -113,7 +113,7 @@ def test_an_identity_that_cannot_be_compared_in_full_is_refused():
     edit_manifest(checkpoint_of("adamw"), lambda run: run["identity"].update({"the mix": [1, 2]}))
     resume("adamw").refused("'the mix'", "Upgrade sftlib")
     edit_manifest(checkpoint_of("lora"), lambda run: run["identity"].pop("the training data"))
-    resume("lora").refused("does not record 'train_data'")
+    resume("lora").refused("cannot check its 'train_data'")
 
 
 def reword():
