@@ -51,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.config:
         _add_config(args)
-    record = _add_record(args, args.run) if args.run else None
+    folder = _run_folder(args)
+    record = _add_record(args, folder) if folder else None
     adapter = record.settings.get("init_adapter") if record else getattr(args, "init_adapter", None)
     model = settings_from(args, ModelSettings)
     data = settings_from(args, DataSettings)
@@ -77,8 +78,8 @@ def run(args: argparse.Namespace) -> None:
             training = prepare_training(find_model(model, adapter), data, steps.seed, resumed)
     prepared = training.prepared
     source = StepSource(prepared.train, steps)
-    if record:
-        _require_same_data(args.run, record, source, args.step)
+    if folder and record:
+        _require_same_data(folder, record, source, args.step)
     if args.step and args.step > source.steps:
         warn(f"with these settings a run ends at step {source.steps:,}; a longer one would go on like this")
     if args.step:
@@ -102,6 +103,16 @@ def _add_config(args: argparse.Namespace) -> None:
     vars(args).update(read_config(args.config) | vars(args))
     if getattr(args, "offline", False):
         go_offline()
+
+
+def _run_folder(args: argparse.Namespace) -> Path | None:
+    """Find the run that is named, also as the --model of a --step with no --data."""
+    if args.run:
+        return args.run
+    may_be_the_model = args.step and "model" in args and "data" not in args
+    if may_be_the_model and (Path(args.model).expanduser() / layout.RUN_INFO).is_file():
+        return Path(vars(args).pop("model")).expanduser()
+    return None
 
 
 def _add_record(args: argparse.Namespace, folder: Path) -> RunRecord:
