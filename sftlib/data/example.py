@@ -29,8 +29,6 @@ class BadRow(Exception):
 class LeftOut(BadRow):
     """A sound row that its own data says not to train on. It is counted, and never stops a run."""
 
-    field: str | None = None  # the one that says so
-
 
 class TokenSequence(NamedTuple):
     """Whole, unshifted ids. The mask is true on each token that the model must produce, so never on the first."""

@@ -196,7 +196,6 @@ def _compare_answers(server: Server, prompts: Sequence[Prompt], model: LoadedMod
     generator = model.generator_for(asked)
     same = same_start = 0
     for ids, reply in zip(asked, generator.replies(asked, ANSWER_TOKENS), strict=True):
-        assert reply is not None
         ours = list(reply.tokens)
         try:
             theirs, has_stopped = server.complete(ids, len(ours))

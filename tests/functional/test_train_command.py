@@ -224,7 +224,7 @@ def test_help_and_a_dry_run_import_no_torch():
         (["--data", "missing.json"], "missing.json"),
         (["--model", "./nowhere"], "no such folder"),
         (["--model", "nobody/nothing", "--offline"], "not a folder or in the cache"),
-        (["--model", "in/modle", "--offline"], "did you mean in/model?"),
+        (["--model", "in/modle", "--offline"], "check the spelling"),
         (["--data", "my", "file.csv"], "in quotes if it has a space"),
         (["--compile", "False"], "with an equals sign"),
         (["--lr", "2e4"], "with its minus sign"),
