@@ -171,7 +171,9 @@ class Generator:
     def draw_each(self, prompts: dict[int, Prompt], settings: GenerationSettings, first: int) -> dict[int, list[int]]:
         """The ranks take turns at the prompts. Each has a seed of its own, by `first` plus its number."""
         seed, parallel = self._seed(settings) + first, self.wrapper.parallel
-        own = list(prompts)[parallel.data_rank :: parallel.data_ranks]
+        own = list(prompts)
+        if not parallel.sharded:  # or else every pass gathers the weights, and needs all ranks
+            own = own[parallel.data_rank :: parallel.data_ranks]
         replies = {number: self.draw(prompts[number], settings, None, seed + number) for number in own}
         return {number: reply for part in self.ranks.gather(replies) for number, reply in part.items()}
 

@@ -269,6 +269,17 @@ def test_what_is_saved_after_lora_is_the_model_in_memory(strategy, ranks, tmp_pa
     assert not list(tmp_path.glob(".*"))
 
 
+def sampled_in_memory(strategy, folder):
+    module, _ = fitting.fit(folder / "model", PAIRS, strategy, {"lr": 1e-12})
+    return sftlib.load_model(module).generate(["1+1=", "2+2=", "3+3="], temperature=1, seed=0, max_new_tokens=4)
+
+
+def test_a_sharded_model_samples_prompts_that_do_not_divide_among_its_ranks(tmp_path):
+    tiny.save_model(tmp_path / "model")
+    (alone,) = run_ranks(sampled_in_memory, "single", tmp_path).succeeded().values
+    assert run_ranks(sampled_in_memory, "fsdp2", tmp_path, ranks=2, timeout=60).succeeded().values == [alone, alone]
+
+
 def fitted_twice(folder):
     module, _ = fitting.fit(folder / "model", PAIRS, module={"lr": 1e-2})
     with pytest.raises(sftlib.InputError, match="has run 1 step already; make a new one"):
