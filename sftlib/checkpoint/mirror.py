@@ -5,6 +5,7 @@ the store lacks. It keeps no queue, so a store that is slow or down only skips c
 """
 
 import contextlib
+import errno
 import math
 import threading
 import time
@@ -211,8 +212,9 @@ class Mirror:
         self.adopted.write(self.run, self._is_private)  # first, as it marks the folder
         for name in (*layout.RUN_FILES, *self.remote.answers().values()):
             if name != layout.RUN_INFO and (content := self.remote.read(name)) is not None:
-                (self.run / name).parent.mkdir(exist_ok=True)
-                atomic.write_text(self.run / name, content.decode(errors="replace"), self._is_private)
+                with atomic.writing(self.run / name):
+                    (self.run / name).parent.mkdir(exist_ok=True)
+                    atomic.write_text(self.run / name, content.decode(errors="replace"), self._is_private)
 
     def _fetch(self, name: str) -> bool:
         """Fetch a checkpoint or the finished model, and give whether it was whole."""
@@ -224,6 +226,10 @@ class Mirror:
         except Damaged as problem:
             warn(f"{problem}, so it is passed over")
             return False
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # any other may be the store's, and is tried again
+                raise
+            raise SftlibError(f"cannot fetch {name}: {error.strerror}; free some space in {self.run}") from error
         return True
 
     def _newest_whole(self) -> int:

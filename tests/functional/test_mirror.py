@@ -1,6 +1,7 @@
 """--ckpt-mirror, on a store of files that can be made to fail. `make mirror` uses a real S3 server."""
 
 import asyncio
+import errno
 import shutil
 import signal
 from functools import partial
@@ -19,7 +20,7 @@ from tests.processes import sftlib
 URL = "flaky://me:hunter2@host"
 
 
-def flaky_store(root, down_while=None, die_at=None):
+def flaky_store(root, down_while=None, die_at=None, disk_is_full=False):
     """In a rank. The store is down while `down_while` does not exist, and kills the run as it gets `die_at`."""
 
     class Flaky(LocalFileSystem):
@@ -35,6 +36,11 @@ def flaky_store(root, down_while=None, die_at=None):
             if die_at and die_at in path:
                 signal.raise_signal(signal.SIGKILL)
             return super().put_file(source, path, **options)
+
+        def get_file(self, path, target, **options):
+            if disk_is_full:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().get_file(path, target, **options)
 
     fsspec.register_implementation("flaky", Flaky, clobber=True)
     mirror.LONGEST_PAUSE = mirror.FIRST_WAIT = 0.1
@@ -87,6 +93,19 @@ def test_a_run_whose_disk_goes_with_it_ends_bit_identical_and_its_mirror_is_a_ru
     outcome = train(unbroken, tmp_path, "--auto-resume", ranks=2).succeeded()
     assert "passed over" in outcome.err and "step-000005" in outcome.out
     sftlib("verify", store).succeeded()
+
+
+def test_a_disk_too_full_for_the_mirrors_newer_checkpoint_stops_the_run(unbroken, tmp_path):
+    train(unbroken, tmp_path, "--stop-at-step", 1).succeeded()
+    behind = shutil.copytree(tmp_path / "run", tmp_path / "behind")
+    train(unbroken, tmp_path, "--auto-resume", "--stop-at-step", 3).succeeded()
+    in_mirror = runs.saved_steps(tmp_path / "store")
+    shutil.rmtree(tmp_path / "run")
+    behind.rename(tmp_path / "run")
+
+    outcome = train(unbroken, tmp_path, "--auto-resume", disk_is_full=True)
+    assert outcome.statuses == [1] and "No space left on device" in outcome.err and "free some space" in outcome.err
+    assert runs.saved_steps(tmp_path / "run") == [1] and runs.saved_steps(tmp_path / "store") == in_mirror
 
 
 def test_an_upload_that_was_cut_short_goes_even_if_the_run_then_ends_before_its_step(unbroken, tmp_path):
