@@ -43,6 +43,8 @@ def adapt(row, **flags):
         (SQUAD | {"answer": "a"}, {"prompt_column": "question", "ignore_field": ("context",)}, "q"),
         ({"question": "q", "answer": "a", "context": ""}, {}, "q"),
         ({"src": "q", "n": None, "dst": "a"}, {"prompt_template": "{n:?} {m:?} {src}"}, "q"),
+        ({"src": "q", "n": None, "dst": "a"}, {"prompt_template": "{src} {n:?} {m:?}"}, "q"),
+        ({"src": "q", "n": None, "dst": "a"}, {"prompt_template": "{src} {n:?} is "}, "q is "),
     ],
 )
 def test_pairs(row, flags, prompt):

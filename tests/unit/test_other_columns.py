@@ -189,5 +189,4 @@ def test_a_column_that_joins_a_preferences_prompt_displaces_no_other():
     with pytest.raises(InputError, match="hint holds text") as stop:
         examples(rows)
     first, _ = examples(rows, **stop.value.ways["To put hint into the prompt"] | {"format": "auto"})
-    assert first.prompt == first.rejected.prompt
-    assert first.prompt.rstrip() == "It is an old word. Plural? ox"
+    assert first.prompt == first.rejected.prompt == "It is an old word. Plural? ox"

@@ -237,16 +237,15 @@ class Template:
         is_absent = False
         for literal, name, spec in self._pieces:
             parts.append(literal.lstrip(" ") if is_absent else literal)
-            if not name:
-                continue
-            is_absent = "?" in spec and is_blank(find(fields, name))
-            if not is_absent:
+            is_absent = name is not None and "?" in spec and is_blank(find(fields, name))
+            if name and not is_absent:
                 values.append(_written(lookup(fields, name), name, spec.removesuffix("?")))
                 parts.append(values[-1])
         if all(map(is_blank, values)):
             names = shown(self.names + self.optional)
             raise BadRow(f"every field of --prompt-template ({names}) is empty; give one text")
-        return "".join(parts)
+        prompt = "".join(parts)
+        return prompt.rstrip(" ") if is_absent else prompt  # or the space before an absent last field would stay
 
 
 def _written(value: object, name: str, first_label: str) -> str:
