@@ -35,11 +35,15 @@ def restore_weights(wrapper: ModelWrapper, saved: Path) -> None:
         wrapper.adapter.load_weights(folder)
     elif wrapper.source.loaded is not None and published_names(wrapper.model, live) == live.keys():
         # The user may have added layers, which transformers' loader would not know of.
-        stored = dict(shards.read_tensors(folder))
-        for name in sorted(live.keys() | stored.keys()):
-            if name not in live or name not in stored or live[name].shape != stored[name].shape:
-                raise InputError(f"{folder} does not fit the model, as the two differ in {name}; build it as before")
-            fill(live[name], stored.pop(name))
+        differing = set(live)
+        for name, tensor in shards.read_tensors(folder):  # one at a time, so that no second model is held
+            if name in live and live[name].shape == tensor.shape:
+                fill(live[name], tensor)
+                differing.remove(name)
+            else:
+                differing.add(name)
+        if differing:
+            raise InputError(f"{folder} does not fit the model, as they differ in {min(differing)}; build it as before")
     else:
         # transformers' loader knows how the names and shapes in the files map to those in memory.
         loaded = load_like(wrapper, folder, torch.float32, own_config=False).weights()

@@ -107,6 +107,20 @@ def test_it_has_the_plain_loops_gradient_resumes_exactly_and_comes_back_as_it_wa
     assert max(run_ranks(gradient_and_resume, case, strategy, tmp_path, ranks=ranks).succeeded().values) < 1e-4
 
 
+def resumed_with_other_layers(folder):
+    fit(patched(), "single")[0].trainer.save_checkpoint(folder / "saved")
+    narrower, without = patched(), patched()
+    narrower.model.layers[1].mlp.gain = torch.nn.Sequential(torch.nn.Linear(32, 4), torch.nn.Linear(4, 32))
+    without.model.layers[1].mlp.gain = torch.nn.Identity()
+    for model in (narrower, without):
+        with pytest.raises(sftlib.InputError, match=r"does not fit the model, as they differ in .*mlp\.gain"):
+            fit(model, "single", ckpt_path=folder / "saved", data={"max_steps": 2})
+
+
+def test_a_checkpoint_is_refused_for_a_model_with_other_added_layers(tmp_path):
+    run_ranks(resumed_with_other_layers, tmp_path).succeeded()
+
+
 def in_bf16(strategy, folder):
     model = tiny.model().to(torch.bfloat16)
     model.model.embed_tokens.requires_grad_(False)
