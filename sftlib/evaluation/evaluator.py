@@ -314,22 +314,21 @@ def _reply_length(dataset: TokenizedDataset, index: int, of_any_turn: bool) -> i
 def expected_calls(prompts: Sequence[EvalPrompt], encoder: Encoder) -> tuple[list[list[Call] | None], str | None]:
     """For each prompt, the calls of its reference, or None if it gets no tool scores. And a warning, if one is due.
 
-    In a source where any reply calls a tool, every prompt that offers tools is scored, as not calling may be right.
+    Every prompt that offers tools is scored, as not calling may be right.
     """
-    calling = {prompt.source for prompt in prompts if prompt.calls}
+    scored = {number: prompt for number, prompt in enumerate(prompts) if prompt.tools or prompt.calls}
     expected: list[list[Call] | None] = [None] * len(prompts)
-    if not calling:
+    if not scored:
         return expected, None
     try:
         _ = encoder.call_syntax
     except Unreadable as error:
         return expected, f"there are no tool scores, as the chat template's calls cannot be read: {error}"
     unread = []
-    for number, prompt in enumerate(prompts):
-        if prompt.source in calling and (prompt.tools or prompt.calls):
-            expected[number] = _read_back(prompt, encoder)
-            if expected[number] is None:
-                unread.append(prompt.place)
+    for number, prompt in scored.items():
+        expected[number] = _read_back(prompt, encoder)
+        if expected[number] is None:
+            unread.append(prompt.place)
     if not unread:
         return expected, None
     return expected, (

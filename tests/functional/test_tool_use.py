@@ -67,6 +67,15 @@ def test_every_turn_that_calls_is_scored_and_the_best_step_goes_by_the_calls(fol
     assert (scored["tool_decision"], scored["tool_call"]) == (75, 50)
 
 
+def test_needless_calls_are_scored_where_no_reference_calls(folder, tmp_path):
+    chats = [[user("Thanks"), assistant("Welcome.")], [user("Rain"), assistant("Wet.")]]
+    tiny.save_rows(tmp_path / "no-calls.jsonl", [{"messages": messages, "tools": TOOLS} for messages in chats])
+    flags = ["--model", folder / "model", "--data", tmp_path / "no-calls.jsonl", "--tools-as-text", "--json"]
+    scored = json.loads(sftlib("evaluate", *flags, before=script_the_model).succeeded().out)
+    assert scored["tool_decision"] == 50
+    assert "tool_call" not in scored
+
+
 def test_a_call_that_carries_no_loss_still_has_room_and_a_file_of_predictions_warns_of_it(folder, tmp_path):
     chats = tmp_path / "chats.jsonl"
     tiny.save_rows(chats, [{"messages": TOOL_CHATS[0], "tools": TOOLS}])
