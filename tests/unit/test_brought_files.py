@@ -242,7 +242,7 @@ def test_rows_in_several_layouts_are_named_as_such(read):
         read([openai, sharegpt])
     with pytest.raises(InputError, match="the row has contents, which is another layout, and needs a --data file"):
         read([openai, gemini, gemini])
-    with pytest.raises(InputError, match=r"the row has mesages\. To leave out"):
+    with pytest.raises(InputError, match=r"the row has mesages\. To skip"):
         read([openai, {"mesages": openai["messages"]}])
     assert targets(read([openai, gemini], "--on-bad-row skip")[0]) == [["Hello"]]
 

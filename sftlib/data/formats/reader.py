@@ -57,7 +57,7 @@ class BadRows:
     def enforce(self, settings: DataSettings, any_usable: bool = True) -> None:
         """Stop at a bad row, unless those are skipped. Skipping is advised only if a row is known to be usable."""
         if self.count and settings.on_bad_row == "error":
-            advice = "To leave out such rows, pass --on-bad-row skip" if any_usable else "No row read is usable"
+            advice = "To skip such rows, pass --on-bad-row skip" if any_usable else "No row read is usable"
             raise UnusableRows(f"{self.first[0].rstrip('.')}. {advice}")
 
     def why_none_is_left(self, name: str) -> str:
