@@ -13,7 +13,7 @@ import torch
 import xxhash
 
 from sftlib.checkpoint import layout
-from sftlib.checkpoint.locate import find_model
+from sftlib.checkpoint.locate import find_model, require_whole_weights
 from sftlib.checkpoint.store import Damaged, Manifest
 from sftlib.console import say, tell, waiting_for, warn
 from sftlib.data.corpus.labels import Labels, named_labels
@@ -128,6 +128,7 @@ class LoadedModel:
         grid = None
         if self.settings.round4:
             grid = self.settings.qat_grid or self.source.grid or DEFAULT_GRID
+        require_whole_weights(self.source, self.ranks)
         wrapper = for_inference(self.source, vocabulary, self.parallel, precision, grid, self.ranks)
         if self.settings.show_layout:
             say(describe_layout(wrapper, self.ranks))

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import shlex
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
@@ -106,6 +108,24 @@ def find_model(settings: ModelSettings, adapter: str | None = None) -> ModelSour
             raise InputError(f"--init-adapter {adapter} has no {adapter_files.CONFIG}; give an adapter or a LoRA run")
         source = replace(source, adapter=SavedAdapter.open(layout.model_folder(found)))
     return source
+
+
+def require_whole_weights(source: ModelSource, ranks: Ranks) -> None:
+    """Check an export's weights before they load. Its other files are the user's to edit. Every rank must call this."""
+    for folder in [Path(source.name), *([source.adapter.folder] if source.adapter else [])]:
+        manifest = ranks.run_on_rank0(partial(Manifest.find, folder))
+        if manifest is None:
+            continue
+        weights = [name for name in manifest.files if name.endswith(".safetensors")]
+        try:
+            store.require_as_written(folder, manifest, weights, ranks)
+        except Damaged as error:
+            remedy = "Copy or export it again"
+            if folder.name == layout.FINAL and layout.checkpoints(folder.parent):
+                remedy = f"`sftlib train --ckpt-folder {shlex.quote(str(folder.parent))} --auto-resume` writes it anew"
+            raise Damaged(
+                f"{error}. {remedy}. If you changed it on purpose, use a copy of the folder without {layout.MANIFEST}"
+            ) from None
 
 
 def _as_trained(source: ModelSource, saved: Path) -> ModelSource:

@@ -110,10 +110,15 @@ def checksum_files(folder: Path, paths: Iterable[Path]) -> Files:
 
 
 def read_verified(folder: Path, ranks: Ranks = Ranks()) -> Manifest:
-    """Give the manifest, once every file is found to be as written. Each file is read by one rank."""
+    """Give the manifest, once every file is found to be as written."""
     manifest = ranks.run_on_all(lambda: Manifest.read(folder))[0]
-    checked = [name for name in manifest.files if name != layout.MODEL_CARD]
-    by_size = sorted(checked, key=lambda name: manifest.files[name]["size"])
+    require_as_written(folder, manifest, [name for name in manifest.files if name != layout.MODEL_CARD], ranks)
+    return manifest
+
+
+def require_as_written(folder: Path, manifest: Manifest, names: list[str], ranks: Ranks) -> None:
+    """Each file is read by one rank."""
+    by_size = sorted(names, key=lambda name: manifest.files[name]["size"])
 
     def check_share() -> None:
         for name in by_size[ranks.rank :: ranks.size]:  # dealt in turn, so that each rank reads about as much
@@ -123,7 +128,6 @@ def read_verified(folder: Path, ranks: Ranks = Ranks()) -> Manifest:
                 raise Damaged(f"{folder} is damaged: {name} has been cut short or changed")
 
     ranks.run_on_all(check_share)
-    return manifest
 
 
 def has_foreign_work(folder: Path) -> bool:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from sftlib.checkpoint.locate import find_model
+from sftlib.checkpoint.locate import find_model, require_whole_weights
 from sftlib.checkpoint.record import RunRecord
 from sftlib.console import note
 from sftlib.distributed.parallel_layout import ParallelLayout
@@ -188,6 +188,7 @@ class ModelHolder:
         self.wrapper = None  # so that two are never held
         if self.loaded is None:
             note(f"Loading the weights of {self.source.name}.")
+            require_whole_weights(self.source, ranks)
             adapter = _adapter_plan(resumed) if resumed else None
             wrapper = assembly.for_training(
                 self.source, settings, data.prepared.train, parallel, precision, data.settings.seed, ranks, adapter

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedConfig
 
-from sftlib.checkpoint.locate import find_model
+from sftlib.checkpoint.locate import find_model, require_whole_weights
 from sftlib.console import counted, note, warn
 from sftlib.data.batching.tree import MicroBatch
 from sftlib.data.corpus.dataset import TokenizedDataset
@@ -84,6 +84,7 @@ class Teacher:
         """Placed as the student is, in the precision that it computes in."""
         note(f"Loading the weights of the teacher, {self.source.name}.")
         with _as_teacher():
+            require_whole_weights(self.source, ranks)
             wrapper = assembly.for_inference(self.source, vocabulary, student.parallel, student.precision, None, ranks)
         return wrapper.requires_grad_(False)
 

@@ -100,6 +100,26 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.parametrize("lora", [[], ["--lora-r", 2]], ids=["model", "adapter"])
+def test_damaged_weights_of_a_finished_model_are_refused_and_written_anew(finished, tmp_path, lora):
+    run, other = tmp_path / "run", ["--ckpt-folder", tmp_path / "other"]
+    sftlib("train", *finished[0], *lora, "--ckpt-folder", run).succeeded()
+    with (run / "final/tokenizer_config.json").open("a") as file:
+        file.write("\n")  # an edit to another file is no damage
+    scores = sftlib("evaluate", "--model", run, "--json").succeeded().out
+    (weights,) = run.glob("final/*.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\x01\x02\x03\x04")
+
+    cause = f"{weights.name} has been cut short or changed"
+    sftlib("evaluate", "--model", run, ranks=2).refused(cause)
+    sftlib("generate", "--model", run / "final", "--prompt", "Who?", "--raw").refused(cause)
+    sftlib("train", *finished[0], "--teacher", run, *other).refused(cause)
+    refusal = sftlib("train", "--model", run, "--data", finished[1].parent / "val.jsonl", *other)
+    refusal.refused(cause)
+    sftlib(*shlex.split(refusal.err.split("`")[1])[1:]).succeeded()
+    assert sftlib("evaluate", "--model", run, "--json").succeeded().out == scores
+
+
 def test_no_command_writes_over_its_inputs(finished):
     run = finished[1]
     before, data = contents(run.parent), run.parent / "val.jsonl"
