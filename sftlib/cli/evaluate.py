@@ -163,7 +163,14 @@ def _prepared(args: argparse.Namespace, data: DataSettings) -> "list[tuple[Loade
     leader = next((model for model in models if model.saved_format), models[0])
     leading = _, first_rows = leader.on_data(request)
     labels = first_rows.labels()
-    scored = [leading if model is leader else model.on_data(request, first_rows) for model in models]
+    scored = []
+    for model in models:
+        try:
+            scored.append(leading if model is leader else model.on_data(request, first_rows))
+        except InputError as error:
+            raise InputError(
+                f"--model {model.settings.model} cannot take the rows: {error.cause}", error.ways
+            ) from error
     return [(model, rows, Evaluator.of(rows.dataset, scoring, labels)) for model, rows in scored]
 
 

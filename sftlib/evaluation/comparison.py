@@ -11,7 +11,7 @@ from sftlib.console import columns
 from sftlib.data.corpus.encoded import PART
 from sftlib.errors import InputError
 from sftlib.evaluation.evaluator import Evaluation
-from sftlib.evaluation.scores import number, scored_parts, scorer, shown_names, title
+from sftlib.evaluation.scores import figure, number, scored_parts, scorer, shown_names, title
 
 RESAMPLES = 1000
 FEWEST_ROWS = 10  # below which resamples may all agree by chance
@@ -92,16 +92,18 @@ def as_table(results: list[dict[str, Any]], found: list[dict[str, dict[str, floa
         lines.append(f"{letter}: {result['model']}{step}")
     rows = [["", *letters, *(f"{letter} - A, with its {LEVEL}% interval" for letter in letters[1:])]]
     for name in shown_names({key: None for result in results for key in result}):
-        cells = [number(name, result[name]) if name in result else "" for result in results]
-        rows.append([title(name), *cells, *(_in_words(name, own.get(name)) for own in found)])
-    is_too_few = results[0]["examples"] < FEWEST_ROWS
-    return "\n".join([*lines, "", columns(rows), *["On so few rows, any difference may be chance."] * is_too_few])
+        cells = [figure(result, name) if name in result else "" for result in results]
+        count = results[0].get(f"{name}_questions", results[0]["examples"])
+        rows.append([title(name), *cells, *(_in_words(name, own.get(name), count) for own in found)])
+    return "\n".join([*lines, "", columns(rows)])
 
 
-def _in_words(name: str, found: dict[str, float] | None) -> str:
+def _in_words(name: str, found: dict[str, float] | None, rows: int) -> str:
     if found is None:
         return "the tokens differ, so this does not compare" if name == "loss" else ""
     if not any(found.values()):
         return "none"
     difference, low, high = ("+" * (found[key] > 0) + number(name, found[key]) for key in ("difference", "low", "high"))
+    if rows < FEWEST_ROWS:
+        return f"{difference}, which on so few rows may be chance"
     return f"{difference} ({low} to {high})" + ", which may be chance" * (found["low"] <= 0 <= found["high"])

@@ -99,7 +99,7 @@ class OwnRun:
     def validation_data(self, data: DataSettings, encoder: Encoder, *, offline: bool, as_run: bool) -> TokenizedDataset:
         """With `as_run`, nothing was asked to differ, so the examples and tokens must count as they did in the run."""
         try:
-            dataset = self._rebuilt(data, encoder, offline)
+            dataset = self.rebuilt(data, encoder, offline)
         except InputError as error:
             raise self._refusal(error.cause) from error
         then, now = self.info.validation, DataRecord.of(dataset)
@@ -107,7 +107,7 @@ class OwnRun:
             raise self._refusal(f"its files have changed, from {then} to {now}")
         return dataset
 
-    def _rebuilt(self, data: DataSettings, encoder: Encoder, offline: bool) -> TokenizedDataset:
+    def rebuilt(self, data: DataSettings, encoder: Encoder, offline: bool) -> TokenizedDataset:
         seed = self.info.settings["seed"]
         # Otherwise the training data decides which rows are left out, and whether the column flags apply.
         if data.has_old_rules and data.val_data and not flag_columns(data):
@@ -178,7 +178,7 @@ class ScoredRows:
     ) -> Self:
         """`like` has the rows of another model, which this one is to read too."""
         flags, seed, system, tools = request.flags, request.seed, request.system, request.tools
-        given, offline, deciding = DataSettings(**flags), source.settings.offline, like.run if like else run
+        given, offline = DataSettings(**flags), source.settings.offline
         if run and saved:
             saved = run.with_own_variables(saved)
         if like:
@@ -194,11 +194,11 @@ class ScoredRows:
         encoder = encoder.with_preamble(encoder.preamble.with_system(system))
         if tools is not None:
             encoder = prompting.with_tools(encoder, tools)
-        if deciding and not given.data:
-            if not like:
-                tell(f"No --data, so this scores the validation data of the run {deciding.folder}")
-            as_run = not (flags or like or system or tools)
-            dataset = deciding.validation_data(data, encoder, offline=offline, as_run=as_run)
+        if like and like.run and not given.data:
+            return cls(source, saved, run, data, like.run.rebuilt(data, encoder, offline))
+        if run and not like and not given.data:
+            tell(f"No --data, so this scores the validation data of the run {run.folder}")
+            dataset = run.validation_data(data, encoder, offline=offline, as_run=not (flags or system or tools))
             return cls(source, saved, run, data, dataset)
 
         shared = saved and replace(saved.preamble, system=None if saved.added_system else saved.system).describe()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sftlib import load_model
 from sftlib.data.encoding.overlong import in_parts
 from sftlib.data.encoding.turns import TurnIds
-from sftlib.evaluation.comparison import differences
+from sftlib.evaluation.comparison import as_table, differences
 from sftlib.evaluation.evaluator import Evaluation
 from sftlib.evaluation.scores import Prediction
 from tests import runs, tiny
@@ -158,3 +158,12 @@ def test_the_interval_is_that_of_the_paired_differences():
     found = differences(answered(first), answered(second))["exact_match"]
     expected = {"difference": paired.mean(), "low": paired.mean() - half, "high": paired.mean() + half}
     assert found == pytest.approx(expected, abs=0.15 * half)
+
+
+def test_a_score_over_few_of_the_rows_gets_no_interval():
+    first = {"model": "a", "step": None, "examples": 40, "f1": 10.0, "tool_call": 0.0, "tool_call_questions": 1}
+    other = first | {"model": "b", "f1": 30.0, "tool_call": 100.0}
+    found = {"f1": {"difference": 20, "low": 5, "high": 35}, "tool_call": {"difference": 100, "low": 100, "high": 100}}
+    *_, f1, call = as_table([first, other], [found]).splitlines()
+    assert f1.endswith("+20.0 (+5.0 to +35.0)")
+    assert "(n=1)" in call and call.endswith("+100.0, which on so few rows may be chance")

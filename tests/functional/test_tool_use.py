@@ -65,6 +65,9 @@ def test_every_turn_that_calls_is_scored_and_the_best_step_goes_by_the_calls(fol
     assert answers[2]["calls"] == [{"name": "get_weather", "arguments": {"city": "Bern"}}]
     scored = json.loads(sftlib("evaluate", "--model", tmp_path, "--json", before=script_the_model).succeeded().out)
     assert (scored["tool_decision"], scored["tool_call"]) == (75, 50)
+    both = ["evaluate", f"--model={folder / 'model'}", f"--model={tmp_path}"]
+    sftlib(*both).refused(f"--model {folder / 'model'} cannot take the rows", "--tools-as-text")
+    sftlib(*both, "--tools-as-text", before=script_the_model).succeeded()
 
 
 def test_needless_calls_are_scored_where_no_reference_calls(folder, tmp_path):
