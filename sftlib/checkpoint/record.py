@@ -210,7 +210,7 @@ class RunRecord:
             raise InputError(
                 f"cannot resume from {checkpoint}, as that would change the steps or the model: {'; '.join(found)}. "
                 "Restore the old values, or start a new run from its weights with "
-                f"--model {shlex.quote(str(checkpoint))}"
+                f"--model {shlex.quote(str(checkpoint))} and a new --ckpt-folder"
             )
 
 
