@@ -209,8 +209,8 @@ class RunRecord:
         if found := self.differences(saved):
             raise InputError(
                 f"cannot resume from {checkpoint}, as that would change the steps or the model: {'; '.join(found)}. "
-                "Restore the old values, or start a new run from its weights with "
-                f"--model {shlex.quote(str(checkpoint))} and a new --ckpt-folder"
+                "Restore the old values, or start a new run from its weights, in a new --ckpt-folder, with "
+                f"--model {shlex.quote(str(checkpoint))}"
             )
 
 

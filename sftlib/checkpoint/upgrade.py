@@ -119,8 +119,8 @@ def _require_known(identity: Json, checkpoint: str) -> None:
     if unknown or missing:
         raise InputError(
             f"cannot resume from {checkpoint}: this version of sftlib cannot check its {min(unknown | missing)!r}. "
-            f"Upgrade sftlib, or start a new run from its weights with --model {shlex.quote(checkpoint)} "
-            "and a new --ckpt-folder"
+            "Upgrade sftlib, or start a new run from its weights, in a new --ckpt-folder, with "
+            f"--model {shlex.quote(checkpoint)}"
         )
 
 
