@@ -68,15 +68,16 @@ class _Watchdog:
         if self._is_set or threading.current_thread() != threading.main_thread():
             yield
             return
-        handler = signal.signal(signal.SIGVTALRM, self._tick)
-        timer = signal.setitimer(signal.ITIMER_VIRTUAL, 1 / _TICKS_A_SECOND, 1 / _TICKS_A_SECOND)
+        # This timer counts the kernel's time too, which is most of what filling memory takes.
+        handler = signal.signal(signal.SIGPROF, self._tick)
+        timer = signal.setitimer(signal.ITIMER_PROF, 1 / _TICKS_A_SECOND, 1 / _TICKS_A_SECOND)
         self._is_set = True
         try:
             yield
         finally:
             self._is_set = False
-            signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
-            signal.signal(signal.SIGVTALRM, handler)
+            signal.setitimer(signal.ITIMER_PROF, *timer)
+            signal.signal(signal.SIGPROF, handler)
 
     def _tick(self, *_: object) -> None:
         if self.ticks is None:
