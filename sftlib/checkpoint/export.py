@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBa
 
 from sftlib.checkpoint import atomic, layout, portable, shards
 from sftlib.checkpoint.conversion import Conversion, read_model_settings
-from sftlib.checkpoint.locate import base_of, find_model, remember_base
+from sftlib.checkpoint.locate import base_of, find_model, remember_base, require_whole_weights
 from sftlib.checkpoint.portable import GENERATION_CONFIG, Json
 from sftlib.checkpoint.record import RunRecord
 from sftlib.checkpoint.store import Damaged, Draft, Manifest, read_verified
@@ -333,6 +333,7 @@ def merged(source: Path, output: Path, settings: ModelSettings) -> Iterator[Path
         yield source
         return
     base = base_of(adapter, settings)
+    require_whole_weights(base, Ranks())
     if base.is_quantized:
         say(f"{base.name} is quantized, so the adapter is merged into the values that its codes stand for.")
     tokenizer = base.tokenizer()

@@ -120,6 +120,14 @@ def test_damaged_weights_of_a_finished_model_are_refused_and_written_anew(finish
     assert sftlib("evaluate", "--model", run, "--json").succeeded().out == scores
 
 
+def test_an_adapter_is_not_merged_into_a_damaged_base(finished, tmp_path):
+    base = shutil.copytree(finished[1] / "final", tmp_path / "base")
+    sftlib("train", *finished[0], "--model", base, "--lora-r", 2, "--ckpt-folder", tmp_path / "run").succeeded()
+    weights = base / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\x01\x02\x03\x04")
+    sftlib("export", tmp_path / "run", "--output", tmp_path / "merged").refused(f"{base} is damaged")
+
+
 def test_no_command_writes_over_its_inputs(finished):
     run = finished[1]
     before, data = contents(run.parent), run.parent / "val.jsonl"
